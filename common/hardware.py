@@ -1,0 +1,101 @@
+"""What this machine offers a process: a device, cores and number formats."""
+
+import math
+import os
+import platform
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from common.errors import UsageError
+from common.ranks import Placement
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def device_kind(wanted: str, gpu: int | None, alone: bool) -> str:
+    """'cuda', 'mps' or 'cpu'. `alone` is false in a job of several processes, which MPS can't serve."""
+    if gpu is not None and wanted not in ("auto", "cuda"):
+        raise UsageError(f"--gpu {gpu} names a CUDA device, but --device is {wanted}")
+    if gpu is not None or wanted == "cuda":
+        if not torch.cuda.is_available():
+            flag = "--device cuda" if gpu is None else f"--gpu {gpu}"
+            raise UsageError(f"{flag}: PyTorch sees no CUDA device here; without the flag, the CPU is used")
+        return "cuda"
+    has_mps = alone and torch.backends.mps.is_available()
+    if wanted == "mps" and not has_mps:
+        raise UsageError("--device mps needs a Mac with Metal, and a single process")
+    if wanted == "auto":
+        return "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
+    return wanted
+
+
+def choose_device(wanted: str, gpu: int | None, placement: Placement) -> torch.device:
+    kind = device_kind(wanted, gpu, alone=placement.world_size == 1)
+    if kind != "cuda":
+        return torch.device(kind)
+    count = torch.cuda.device_count()
+    # With srun --gpus-per-task=1, every rank sees only its own GPU, as number 0.
+    masked = count == 1 and placement.launcher in ("SLURM", "Open MPI")
+    index = gpu if gpu is not None else 0 if masked else placement.local_rank
+    if index >= count:
+        asked = f"--gpu {gpu}" if gpu is not None else f"{placement.local_size} processes on this node"
+        raise UsageError(f"{asked}, but PyTorch sees only {count} CUDA device{'s' * (count > 1)}")
+    return torch.device("cuda", index)
+
+
+def cores_for(placement: Placement) -> int:
+    """This process's share of the cores that its affinity mask and its container allow."""
+    present = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else present
+    if placement.launcher in ("SLURM", "Open MPI") and allowed * placement.local_size <= present:
+        return allowed  # the launcher has already dealt the cores out
+    with suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        allowed = min(allowed, math.ceil(int(quota) / int(period)))
+    return max(1, allowed // placement.local_size)
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether bf16 runs in hardware. Where it is emulated, it is slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    checks = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
+    return device.type == "cpu" and any(getattr(torch.cpu, check, bool)() for check in checks)
+
+
+def choose_precision(wanted: str, device: torch.device) -> str:
+    if wanted == "auto":
+        return "bf16" if has_bf16(device) else "fp32"
+    if wanted == "bf16" and device.type == "cuda" and not has_bf16(device):
+        raise UsageError(f"--precision bf16: {describe(device)} has no bf16; use fp16 or fp32")
+    return wanted
+
+
+def memory_format(device: torch.device, precision: str) -> torch.memory_format:
+    """Channels-last suits oneDNN and tensor cores. GPUs before Ampere use their tensor cores in fp16 only."""
+    suits = device.type == "cpu" or (device.type == "cuda" and (precision != "fp32" or has_bf16(device)))
+    return torch.channels_last if suits else torch.contiguous_format
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy from the host without waiting for the GPU, which a copy from pageable memory would."""
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)

@@ -1,0 +1,169 @@
+"""How ranks find each other, and how a rank that waits learns for whom."""
+
+import os
+import re
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from urllib.parse import urlparse
+
+from torch.distributed import FileStore, PrefixStore, Store, TCPStore
+
+from common.errors import LostPeerError, UsageError
+from common.ranks import LOOPBACK, Placement
+
+_TRANSPORT_ERROR = re.compile(r"gloo|NCCL|Connection (closed|reset)|Timed out", re.IGNORECASE)
+
+
+def free_loopback_url() -> str:
+    with socket.create_server((LOOPBACK, 0)) as probe:
+        return f"tcp://{LOOPBACK}:{probe.getsockname()[1]}"
+
+
+def is_loopback(url: str) -> bool:
+    host = urlparse(url).hostname or ""
+    return host in ("localhost", "::1") or host.startswith("127.")
+
+
+class Rendezvous:
+    """The job's key-value store, and a thread that reports who is late."""
+
+    def __init__(self, url: str, placement: Placement, timeout: float) -> None:
+        self.rank, self.world_size, self.timeout = placement.rank, placement.world_size, timeout
+        self.patience = min(15.0, timeout / 3)  # seconds of waiting before a rank speaks up
+        self.store = self._open_store(url)
+        self._meetings = 0  # every rank enters the same waits in the same order, so a count names a wait
+        self._current: tuple[int, str, float] | None = None
+        self._late: list[int] = []
+        self._closed = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, name="late ranks", daemon=True)
+        self._watcher.start()
+
+    def join(self) -> None:
+        """Return once every rank has arrived."""
+        deadline = time.monotonic() + self.timeout
+        with self.waiting("to join"):
+            self.store.add("joined", 1)
+            while self.store.add("joined", 0) < self.world_size:
+                if time.monotonic() > deadline:
+                    raise RuntimeError("Timed out")
+                time.sleep(0.02)
+
+    @contextmanager
+    def waiting(self, purpose: str) -> Iterator[None]:
+        """Wrap a call that blocks on other ranks. It costs no traffic unless the wait drags on."""
+        self._meetings += 1
+        start = time.monotonic()
+        self._late, self._current = [], (self._meetings, purpose, start)
+        try:
+            yield
+        except RuntimeError as error:
+            if not _TRANSPORT_ERROR.search(f"{type(error).__name__} {error}") and "Dist" not in type(error).__name__:
+                raise
+            if time.monotonic() - start >= 0.9 * self.timeout:
+                raise self._gave_up(f"{_name(self._late)} {purpose}") from error
+            others = _name([rank for rank in range(self.world_size) if rank != self.rank] * (self.world_size == 2))
+            reason = re.sub(r"^\[\S+\] ", "", str(error)).splitlines()[0].split(". ")[0]
+            raise LostPeerError(f"lost contact with {others} ({reason})") from error
+        finally:
+            self._current = None
+
+    def first_to_say(self, message: str) -> bool:
+        """True on one of the ranks that fail with this message, so that it is shown once."""
+        try:
+            first = self.store.add(f"said/{message}", 1) == 1
+            deadline = time.monotonic() + 2  # the store ends with rank 0, which lingers for the others
+            while self.rank == 0 and time.monotonic() < deadline:
+                if self.store.add(f"said/{message}", 0) == self.world_size:
+                    break
+                time.sleep(0.02)
+        except RuntimeError:
+            return True
+        return first
+
+    def close(self) -> None:
+        self._closed.set()
+        self._watcher.join(1)
+
+    def _watch(self) -> None:
+        published, reported_at = 0, 0.0
+        while not self._closed.wait(self.patience / 8):
+            if (current := self._current) is None:
+                continue
+            meeting, purpose, start = current
+            waited = time.monotonic() - start
+            with suppress(RuntimeError):  # a store that is gone fails the wait itself
+                if waited > self.patience / 4 and published < meeting:
+                    published = self.store.add(f"at/{self.rank}", meeting - published)
+                if waited < self.patience:
+                    continue
+                if self.rank != 0 and not self._late:
+                    self._late = [0]  # stands if the look-up hangs, since rank 0 serves the store
+                present = [rank for rank in range(self.world_size) if self.store.add(f"at/{rank}", 0) >= meeting]
+                self._late = sorted(set(range(self.world_size)) - set(present))
+                if self._late and present[0] == self.rank and time.monotonic() - reported_at > 4 * self.patience:
+                    reported_at = time.monotonic()
+                    self._say_waiting(f"{_name(self._late)} {purpose}")
+
+    def _open_store(self, url: str) -> Store:
+        if url.startswith("file://"):
+            path = url.removeprefix("file://")
+            if not os.path.isdir(os.path.dirname(path) or "."):
+                raise UsageError(f"--dist-url {url}: its folder does not exist")
+            return FileStore(path, self.world_size)
+        try:
+            parts = urlparse(url)
+            host, port = parts.hostname, parts.port
+        except ValueError:
+            host = port = None
+        if not url.startswith("tcp://") or not host or not port:
+            raise UsageError(f"--dist-url {url}: expected tcp://HOST:PORT, file://PATH or env://")
+        timeout = timedelta(seconds=self.timeout)
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and str(port) == os.environ.get("MASTER_PORT"):
+            # torchrun serves the store, and keeps it across restarts.
+            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+            return PrefixStore(f"attempt{attempt}", TCPStore(host, port, timeout=timeout))
+        if self.rank != 0:
+            self._await_server(host, port)
+            return TCPStore(host, port, timeout=timeout)
+        # Bound here, because TCPStore alone listens on every interface, even for a loopback address.
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        try:
+            listener = socket.create_server((host if is_loopback(url) else "", port), family=family)
+        except OSError as error:
+            raise UsageError(
+                f"can't listen on port {port} ({os.strerror(error.errno or 0)}): choose another with --dist-url"
+            ) from None
+        return TCPStore(
+            host, port, is_master=True, timeout=timeout, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+
+    def _await_server(self, host: str, port: int) -> None:
+        whom, start, said = f"rank 0 to listen at {host}:{port}", time.monotonic(), False
+        while time.monotonic() - start < self.timeout:
+            try:
+                socket.create_connection((host, port), timeout=self.patience).close()
+                return
+            except OSError:
+                time.sleep(0.05)
+            if not said and time.monotonic() - start > self.patience:
+                said = True
+                self._say_waiting(whom)
+        raise self._gave_up(whom)
+
+    def _say_waiting(self, whom: str) -> None:
+        sys.stderr.write(f"rank {self.rank} is waiting for {whom} (for up to {self.timeout:g} s)\n")
+
+    def _gave_up(self, whom: str) -> LostPeerError:
+        return LostPeerError(f"timed out after {self.timeout:g} s waiting for {whom}; --dist-timeout sets the limit")
+
+
+def _name(ranks: Sequence[int]) -> str:
+    if not ranks:
+        return "another rank"
+    more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{more}"

@@ -1,0 +1,81 @@
+"""The folder that holds one run: its name, its single writer, its settings and its summary."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from common.errors import UsageError
+from common.files import PARTIAL, write_atomically
+from common.options import Options, Scope, flag
+
+CONFIG = "config.yaml"
+SUMMARY = "summary.json"
+_HEADING = "# Every setting of this run. --config takes this file back.\n"
+_LOCK_SECONDS = 5.0  # a run that was just stopped may still be saving
+
+
+def default_folder(command: str, data_name: str, recipe: object) -> Path:
+    digest = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:8]
+    name = re.sub(r"[^\w.-]+", "_", data_name)[:40]
+    return Path("runs") / f"{command}-{name}-{digest}"
+
+
+def is_ours(folder: Path) -> bool:
+    with suppress(OSError), (folder / CONFIG).open(errors="replace") as file:
+        return file.readline() == _HEADING
+    return False
+
+
+def describe_differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:
+    """Empty if the two recipes agree on every setting that both have."""
+    changed = [name for name in wanted if name in stored and stored[name] != wanted[name]]
+    return ", ".join(f"{flag(name)} {stored[name]} there, {wanted[name]} here" for name in changed)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Be the folder's only writer. The system drops the lock when its holder dies, so none is ever stale."""
+    lock = FileLock(folder / ".lock", timeout=_LOCK_SECONDS)
+    try:
+        created = [path for path in (folder, *folder.parents) if not path.exists()]
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise UsageError(f"another run is writing to {folder}: stop it, or give another --output-dir") from None
+    except NotImplementedError:
+        raise UsageError(f"the file system of {folder} has no file locks: give another --output-dir") from None
+    except OSError as error:
+        raise UsageError(f"can't write to {folder} ({error.strerror}): give another --output-dir") from None
+    try:
+        for leftover in folder.glob(f".*{PARTIAL}"):
+            leftover.unlink()
+        yield
+    finally:
+        lock.release()
+        with suppress(OSError):  # a command that was refused leaves no empty folder behind
+            if created and set(os.listdir(folder)) <= {".lock"}:
+                (folder / ".lock").unlink(missing_ok=True)
+                for path in created:
+                    path.rmdir()
+
+
+def write_config(folder: Path, options: Options) -> None:
+    def dump(*scopes: Scope) -> str:
+        return yaml.safe_dump(options.settings(*scopes), sort_keys=False, allow_unicode=True, default_flow_style=False)
+
+    # As comments, so that the file serves another machine or a changed recipe as it is.
+    launch = "".join(f"# {line}\n" for line in dump(Scope.LAUNCH).splitlines())
+    text = f"{_HEADING}{dump(Scope.RECIPE)}\n{dump(Scope.RUN)}\n# How the run was last started:\n{launch}"
+    write_atomically(folder / CONFIG, text.encode())
+
+
+def write_summary(folder: Path, summary: Mapping[str, Any]) -> None:
+    write_atomically(folder / SUMMARY, json.dumps(summary, indent=2).encode() + b"\n")
