@@ -1,0 +1,2 @@
+# Derives the recipe from the data and the device, and prints each setting with its reason. Flags still win.
+auto: true

@@ -1,0 +1,1 @@
+"""From a user's files to batches on a device: layouts -> dataset -> decode -> pixels -> order, views -> feed."""

@@ -1,0 +1,157 @@
+"""Batches of rendered views on the device, for training, evaluation and embedding alike."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from common import dist
+from common.errors import RunError
+from moco.data.order import PADDING, Order, padded
+from moco.data.pixels import Loaded, PixelStore
+from moco.data.views import Augmentation, centre_crops
+from moco.kernels.choose import Render
+from moco.kernels.views import Canvas, Images, Views
+
+_AHEAD = 3  # batches in the making: one decoding, one on its way to the device, one rendering
+_STAND_IN_TRIES = 20
+
+
+@dataclass(frozen=True)
+class Batch:
+    """This rank's share of a global batch."""
+
+    views: list[Tensor]
+    indices: NDArray[np.int64]  # into the source; PADDING where a row holds no image
+    unreadable: dict[int, str]
+    shuffle: NDArray[np.int64] | None = None  # if set, the second view is a share of the global batch in this order
+
+
+@dataclass(frozen=True)
+class ViewPlan:
+    augmentation: Augmentation
+    size: int
+
+
+class TrainingFeed(Protocol):
+    def training(
+        self, order: Order, steps: range, plans: Callable[[int], Sequence[ViewPlan]], shuffled: bool
+    ) -> Iterator[Batch]: ...
+
+
+class Feed:
+    def __init__(self, store: PixelStore, render: Render, canvas: Canvas, centre_share: float) -> None:
+        self.store, self.canvas, self.centre_share = store, canvas, centre_share
+        self._kernel = render
+        # MPS can't be driven from two threads, so its views are made on the host.
+        self._workbench = replace(canvas, device=torch.device("cpu")) if canvas.device.type == "mps" else canvas
+        self._render_lock = threading.Lock()  # Triton compiles on first use, which is not thread-safe
+        self._local = threading.local()
+        # On a CPU, decoding ahead would only take cores from the step, whose threads wait for their slowest.
+        self._pool = None if canvas.device.type == "cpu" else ThreadPoolExecutor(_AHEAD, "feed")
+
+    def training(
+        self, order: Order, steps: range, plans: Callable[[int], Sequence[ViewPlan]], shuffled: bool
+    ) -> Iterator[Batch]:
+        """`plans(step)` describes the views. `shuffled` asks for the second view in the key shuffle's order."""
+        mine, alone = dist.share(order.batch_size), dist.world_size() == 1
+
+        def make(step: int) -> Batch:
+            indices, loaded = self._load_with_stand_ins(order, step, mine)
+            shuffle = order.key_shuffle(step) if shuffled else None
+            views = []
+            for number, plan in enumerate(plans(step)):
+                # On one device the shuffle costs nothing: the keys are simply rendered in its order.
+                rows = shuffle if shuffle is not None and number == 1 and alone else np.arange(len(indices))
+                images, key = loaded.images[rows], (order.seed, step // order.steps_per_epoch, number)
+                drawn = plan.augmentation.draw(key, indices[rows], images.sizes, plan.size)
+                views.append(self._render(images, drawn, plan.size))
+            return Batch(views, indices, loaded.unreadable, shuffle)
+
+        for batch in self._ahead(make, steps):
+            if batch.shuffle is not None and not alone:
+                keys = dist.permute(batch.views[1], torch.from_numpy(batch.shuffle))
+                batch.views[1] = keys.contiguous(memory_format=self.canvas.memory_format)
+            yield batch
+
+    def in_order(self, indices: NDArray[np.int64], batch_size: int) -> Iterator[Batch]:
+        """Centre crops of these images, each on exactly one rank. All ranks get equally many batches."""
+        batch_size = max(1, -(-min(batch_size, len(indices)) // dist.world_size())) * dist.world_size()
+        mine = dist.share(batch_size)
+
+        def make(start: int) -> Batch:
+            wanted = padded(indices[start : start + batch_size], batch_size)[mine]
+            loaded = self.store.load(wanted)
+            crops = centre_crops(loaded.images.sizes, self.canvas.size, self.centre_share)
+            view = self._render(loaded.images, crops, self.canvas.size)
+            return Batch([view], np.where(np.isin(wanted, list(loaded.unreadable)), PADDING, wanted), loaded.unreadable)
+
+        return self._ahead(make, range(0, len(indices), batch_size))
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.shutdown(wait=False, cancel_futures=True)
+        self.store.close()
+
+    def _load_with_stand_ins(self, order: Order, step: int, mine: slice) -> tuple[NDArray[np.int64], Loaded]:
+        indices = order.batch(step)[mine].copy()
+        loaded = self.store.load(indices)
+        images, unreadable = loaded.images, dict(loaded.unreadable)
+        for attempt in range(_STAND_IN_TRIES):
+            rows = np.flatnonzero(np.isin(indices, list(loaded.unreadable))) if loaded.unreadable else ()
+            if not len(rows):
+                return indices, Loaded(images, unreadable)
+            indices[rows] = [order.stand_in(step, mine.start + row, attempt) for row in rows]
+            loaded = self.store.load(indices[rows])
+            unreadable |= loaded.unreadable
+            images = images.with_rows(np.asarray(rows), loaded.images)
+        index, reason = next(iter(unreadable.items()))
+        raise RunError(f"hardly any image can be read, such as {self.store.source.name(index)}: {reason}")
+
+    def _render(self, images: Images, views: Views, size: int) -> Tensor:
+        canvas = replace(self._workbench, size=size)
+        if not images.pixels.is_cuda:
+            return self._kernel(images, views, canvas)
+        with self._render_lock:
+            return self._kernel(images, views, canvas)
+
+    def _ahead(self, make: Callable[[int], Batch], items: Iterable[int]) -> Iterator[Batch]:
+        if self._pool is None:
+            yield from map(make, items)
+            return
+        pending: deque[Future[Batch]] = deque()
+        try:
+            for item in items:
+                pending.append(self._pool.submit(self._make_aside, make, item))
+                if len(pending) > _AHEAD:
+                    yield self._hand_over(pending.popleft().result())
+            while pending:
+                yield self._hand_over(pending.popleft().result())
+        finally:
+            for future in pending:
+                future.cancel()
+
+    def _make_aside(self, make: Callable[[int], Batch], item: int) -> Batch:
+        device = self.canvas.device
+        if device.type != "cuda":
+            return make(item)
+        if not hasattr(self._local, "stream"):
+            torch.cuda.set_device(device)
+            self._local.stream = torch.cuda.Stream(device)
+        with torch.cuda.stream(self._local.stream):
+            batch = make(item)
+        self._local.stream.synchronize()  # this thread waits, so that the training thread never has to
+        return batch
+
+    def _hand_over(self, batch: Batch) -> Batch:
+        for view in batch.views:
+            if view.is_cuda:  # made on another stream, which must not reuse the memory before the step has read it
+                view.record_stream(torch.cuda.current_stream())
+        return replace(batch, views=[view.to(self.canvas.device) for view in batch.views])

@@ -1,0 +1,82 @@
+"""Drawing each view's random parameters on the host, distributed as torchvision's transforms draw them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from common import seeded
+from moco.kernels.views import VIEW, Colour, Views
+
+_CROP_TRIES = 10
+_ASPECT = 4 / 3  # of a crop, at most, either way
+_LONGEST_ASPECT = 16  # of the part of a strip that is resized for a centre crop
+
+Sizes = NDArray[np.int64]  # [n, 2]: height and width
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """Ranges and chances. The defaults are the linear probe's: a crop and a flip."""
+
+    crop_min: float = 0.08  # a crop's share of the image's area
+    crop_max: float = 1.0
+    flip_x: float = 0.5
+    flip_y: float = 0.0
+    quarter_turns: bool = False
+    jitter: float = 0.0
+    strengths: tuple[float, float, float, float] = (0.4, 0.4, 0.4, 0.1)  # brightness, contrast, saturation, hue
+    grey: float = 0.0
+    grey_first: bool = False  # before the jitter
+    blur: float = 0.0
+    sigmas: tuple[float, float] = (0.1, 2.0)
+    solarise: float = 0.0
+
+    def draw(self, key: tuple[int | str, ...], samples: NDArray[np.int64], sizes: Sizes, size: int) -> Views:
+        """One row for each sample, which depends on the key and that sample alone."""
+        views = np.zeros(len(samples), VIEW)
+        views["box"] = self._boxes(seeded.uniform((*key, "crop"), samples, 2 * _CROP_TRIES + 2), sizes)
+        views["resized"] = size
+
+        flip_x, flip_y, turn, jitter, grey, blur, sigma, solarise = seeded.uniform((*key, "chances"), samples, 8).T
+        turns = (4 * turn).astype(int) * self.quarter_turns  # each a transposition or none, and flips
+        views["transpose"] = turns % 2
+        views["flip_x"] = (flip_x < self.flip_x) ^ (turns >= 2)
+        views["flip_y"] = (flip_y < self.flip_y) ^ ((turns == 1) | (turns == 2))
+        views["blur"] = (blur < self.blur) * (self.sigmas[0] + sigma * (self.sigmas[1] - self.sigmas[0]))
+        views["solarise"] = solarise < self.solarise
+
+        places, shares = np.split(seeded.uniform((*key, "colour"), samples, 8), 2, axis=1)
+        strengths, neutral = np.array(self.strengths), np.array([1, 1, 1, 0])
+        low, high = np.maximum(neutral - strengths, [0, 0, 0, -0.5]), np.minimum(neutral + strengths, [9, 9, 9, 0.5])
+        order = places.argsort(1)
+        jitter_slots, grey_slot = (slice(1, 5), 0) if self.grey_first else (slice(0, 4), 4)
+        active = (jitter < self.jitter)[:, None] & (strengths[order] > 0)
+        views["colour"][:, jitter_slots] = np.where(active, Colour.BRIGHTNESS + order, Colour.NONE)
+        views["amount"][:, jitter_slots] = np.take_along_axis(low + shares * (high - low), order, 1)
+        views["colour"][:, grey_slot] = np.where(grey < self.grey, Colour.SATURATION, Colour.NONE)
+        return views
+
+    def _boxes(self, draws: NDArray[np.float64], sizes: Sizes) -> NDArray[np.float64]:
+        """The first of ten tries that fits, or else the centre at the nearest allowed aspect."""
+        full = sizes[:, ::-1]  # width, height
+        area = full.prod(1, keepdims=True) * (self.crop_min + draws[:, :_CROP_TRIES] * (self.crop_max - self.crop_min))
+        aspect = _ASPECT ** (2 * draws[:, _CROP_TRIES:-2] - 1)
+        tries = np.sqrt(np.stack([area * aspect, area / aspect], axis=2)).round()
+        fits = ((tries > 0) & (tries <= full[:, None])).all(2)
+        found = fits.any(1, keepdims=True)
+        extent = np.where(found, tries[np.arange(len(tries)), fits.argmax(1)], np.minimum(full, (sizes * _ASPECT).round()))
+        corner = np.where(found, draws[:, -2:] * (full - extent + 1), (full - extent) / 2)
+        return np.column_stack([np.floor(corner), extent])
+
+
+def centre_crops(sizes: Sizes, size: int, share: float) -> Views:
+    """Resize the shorter side to `size / share`, and keep the central square."""
+    full = sizes[:, ::-1]
+    shorter = full.min(1, keepdims=True)
+    extent = np.minimum(full, _LONGEST_ASPECT * shorter)
+    views = np.zeros(len(sizes), VIEW)
+    views["box"] = np.column_stack([(full - extent) // 2, extent])
+    views["resized"] = round(size / share) * extent // shorter
+    views["window"] = ((views["resized"] - size) / 2).round()
+    return views

@@ -1,0 +1,110 @@
+"""From options to a data set and its feed, with the lines of the log that describe them."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from common import dist, hardware
+from common.errors import UsageError
+from moco.data.dataset import NO_LABEL, Dataset, Part
+from moco.data.decode import Decoder
+from moco.data.feed import Feed
+from moco.data.gpu_jpeg import GpuJpeg
+from moco.data.layouts import open_dataset
+from moco.data.pixels import PixelStore
+from moco.data.survey import Survey, survey
+from moco.engine.options import InputOptions
+from moco.kernels.choose import choose_render
+from moco.kernels.views import Canvas
+
+_DETAIL = 3  # an image is shrunk only while its shorter side stays this many times the view's, so crops lose nothing
+_FEW_CORES = 6  # for one GPU. A core decodes about 800 ImageNet JPEGs a second, and an H100 trains on over 4,000
+
+
+@dataclass(frozen=True)
+class Data:
+    dataset: Dataset
+    survey: Survey
+
+
+def say(topic: str, text: str) -> None:
+    """One line of the table that opens the log."""
+    dist.rank_zero_info(f"{topic:<11}{text}", stacklevel=2)
+
+
+def open_data(options: InputOptions, dataset: Dataset | None = None) -> Data:
+    if dataset is None:
+        if (location := options.data) is None:
+            raise UsageError("no data given: name a folder of images as DIR")
+        dataset = dist.once_per_node_first(lambda: open_dataset(location), "to list the data")
+    prints = dist.all_gather_objects(dataset.fingerprint)
+    if others := [rank for rank, seen in enumerate(prints) if seen != prints[0]]:
+        raise UsageError(f"{options.data} holds other images on rank {others[0]} than on rank 0")
+    return Data(dataset, dist.from_rank_zero(lambda: survey(dataset, decoder_for(options)), "to look at the data"))
+
+
+def decoder_for(options: InputOptions) -> Decoder:
+    return Decoder(_DETAIL * options.image_size, options.max_pixels, options.value_range, options.bands)
+
+
+def describe_data(data: Data, options: InputOptions) -> None:
+    dataset, labelled = data.dataset, data.dataset.labelled
+    counts = np.bincount(dataset.parts, minlength=len(Part))
+    sizes = [f"{counts[part]:,} {part.name.lower()}" for part in (Part.TRAIN, Part.VAL, Part.TEST) if counts[part]]
+    classes = f"{len(dataset.classes):,} classes" if labelled else "no classes"
+    say("data", f"{options.data or dataset.name}: {', '.join(sizes)}; {classes}; about {data.survey.typical_side} px")
+    for note in dataset.notes:
+        say("", note)
+    if labelled and labelled.val_name == "held out":
+        say("", f"no labelled validation split: {len(labelled.val):,} training images are held out from classifiers")
+    elif labelled and labelled.val_name == "test":
+        say("", "no labelled val split: the test split validates")
+    if labelled and len(labelled.train) + len(labelled.val) < (dataset.parts != Part.UNUSED).sum():
+        if unlabelled := int((dataset.labels[dataset.train] == NO_LABEL).sum()):
+            say("", f"{unlabelled:,} training images have no label, and serve pretraining only")
+    if labelled and len(unseen := np.setdiff1d(dataset.labels[labelled.val], dataset.labels[labelled.train])):
+        names = ", ".join(dataset.classes[label] for label in unseen[:5])
+        dist.rank_zero_warn(f"{len(unseen)} validation classes have no training images, and will score 0: {names}")
+    if options.value_range:
+        say("", "in 16-bit and float images, {:g} is black and {:g} white (--value-range)".format(*options.value_range))
+
+
+def describe_devices(precision: str) -> None:
+    place, device = dist.placement(), dist.device()
+    launcher = "" if place.launcher in ("none", "spawn") else f", started by {place.launcher}"
+    threads = f", {torch.get_num_threads()} threads" if device.type == "cpu" else ""
+    layout = ", channels-last" * (hardware.memory_format(device, precision) == torch.channels_last)
+    say("devices", f"{place.world_size} x {device.type} ({hardware.describe(device)}{threads}){launcher}; {precision}{layout}")
+
+
+@contextmanager
+def open_feed(data: Data, options: InputOptions, *, reused: bool = True, quiet: bool = False) -> Iterator[Feed]:
+    """`reused` says that the images are needed more than once, so that keeping them decoded pays."""
+    device, place = dist.device(), dist.placement()
+    precision = hardware.choose_precision(options.precision, device)
+    renderer, decoder = choose_render(device, options.fast_path), decoder_for(options)
+    home = device if renderer.is_triton else torch.device("cpu")
+    cores = hardware.cores_for(place)
+    threads = max(1, min(options.workers // place.local_size, cores))
+    resident = reused and data.survey.mean_bytes(decoder) * len(data.dataset.source) <= options.keep_decoded * 2**20
+
+    decoding, gpu_jpeg = f"on {threads} CPU thread{'s' * (threads > 1)}", None
+    if options.decode == "gpu" or (options.decode == "auto" and home.type == "cuda" and cores < _FEW_CORES and not resident):
+        candidate = GpuJpeg(decoder, home)
+        reason = candidate.why_not() if home.type == "cuda" else "it needs the Triton views on a CUDA device"
+        gpu_jpeg = None if reason else candidate
+        decoding += f" (no nvJPEG: {reason})" if reason else ", and ordinary JPEGs with nvJPEG"
+    if not quiet:
+        describe_devices(precision)
+        say("views", f"{renderer.description}; decoded {decoding}{f', once, and kept on {home.type}' * resident}")
+
+    store = PixelStore(data.dataset.source, decoder, home, threads, gpu_jpeg)
+    dtype, layout = hardware.DTYPES[precision], hardware.memory_format(device, precision)
+    canvas = Canvas(options.image_size, options.mean, options.std, device, dtype, layout)
+    with closing(Feed(store, renderer.function, canvas, options.centre_crop)) as feed:
+        if resident:
+            store.keep_resident()
+        yield feed

@@ -1,0 +1,207 @@
+"""The one training loop, for every method and for the probe."""
+
+import math
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common import console, dist, stop
+from common.errors import RunError, Stopped
+from moco.data.feed import Batch
+from moco.engine.inputs import say
+from moco.engine.meter import Meter
+from moco.engine.profiling import profiled
+from moco.engine.run import Run
+from moco.engine.skipped import Skipped
+
+
+class Task(Protocol):
+    """What is being trained."""
+
+    section: str  # of TensorBoard
+    figure_names: Sequence[str]  # of what `step` returns; the loss is first
+
+    def batches(self, steps: range) -> Iterator[Batch]: ...
+
+    def step(self, batch: Batch, step: int) -> Tensor: ...
+
+    def rate(self, step: int) -> float: ...
+
+    def evaluate(self, *, final: bool) -> list[str]:
+        """Called at the start, after each epoch, and when --max-steps stops the run. Returns names to save under."""
+
+    def checkpoint_entries(self) -> Mapping[str, Any]:
+        """`model`, `optimizer` and anything else of the task's own."""
+
+    def names_to_keep(self) -> tuple[list[str], list[str]]:
+        """At the end of an epoch: names to save under, and older names to delete."""
+
+    def finish(self) -> dict[str, Any]:
+        """The task's part of the summary."""
+
+
+def check_for_stop(*flags: bool) -> list[int]:
+    """All ranks raise Stopped here if any got a signal. Returns, for each flag, whether any rank has it set."""
+    signal_number, *agreed = dist.host_max(stop.requested(), *flags, purpose="to reach the next step")
+    if signal_number:
+        raise Stopped(signal_number)
+    return agreed
+
+
+class Loop:
+    def __init__(self, task: Task, run: Run, skipped: Skipped) -> None:
+        self.task, self.run, self.state, self.options, self.skipped = task, run, run.state, run.options, skipped
+        self.total = self.options.epochs * run.steps_per_epoch
+        self.last = self.total if self.options.max_steps is None else min(self.total, self.options.max_steps)
+        self._on_device: list[Tensor] = []  # figures of the steps that the host has not looked at yet
+        self._meter = Meter()
+        self._saved_at = time.monotonic()
+
+    def train(self) -> dict[str, Any]:
+        """Train to the end, or to --max-steps, and return the summary."""
+        state, run = self.state, self.run
+        say("schedule", f"{self.options.epochs} epochs of {run.steps_per_epoch:,} steps, {self.total:,} in total")
+        if run.start.checkpoint is not None:
+            say("resuming", f"{run.start.checkpoint.path}, at step {state.step:,} (restart {state.restarts})")
+        say("run folder", str(run.folder))
+        if self.options.dry_run:
+            dist.rank_zero_info("dry run: nothing was trained or written")
+            return {}
+        if run.start.in_place and state.closed_step >= self.total:
+            dist.rank_zero_info(f"this run is finished; to extend it, give --resume {run.folder} and more --epochs")
+            state.restarts -= 1
+            return self._summarise()
+        with closing(run), stop.deferred():
+            run.open()
+            try:
+                self._train()
+            except Stopped:
+                self._save()
+                dist.rank_zero_info(f"saved at step {state.step:,} in {run.folder}; the same command resumes")
+                raise
+            return self._summarise()
+
+    def _train(self) -> None:
+        state, run = self.state, self.run
+        if state.step % run.steps_per_epoch == 0 and state.closed_step != state.step:
+            self._close_epoch(save=run.start.checkpoint is not None or state.step >= self.last)
+        batches = self.task.batches(range(state.step, self.last))
+        if self.options.profile and dist.rank() == 0:
+            batches = profiled(batches, run.folder / "trace.json")
+        self._meter = Meter()
+        with console.Progress("", self.last, state.step, unit="step", visible=dist.rank() == 0) as progress:
+            for batch in self._meter.timed(batches):
+                (save_due,) = check_for_stop(time.monotonic() - self._saved_at >= 60 * self.options.save_minutes)
+                if save_due:
+                    self._save()
+                progress.label = f"epoch {run.epoch + 1}/{self.options.epochs}"
+                self._on_device.append(self.task.step(batch, state.step))
+                self.skipped.note(batch.unreadable)
+                state.step += 1
+                self._meter.count(self.options.batch_size)
+                progress.advance()
+                if state.step % self.options.print_freq == 0 or state.step == self.total:
+                    progress.report(self._log())
+                if state.step % run.steps_per_epoch == 0:
+                    self._close_epoch(save=run.epoch % self.options.save_freq == 0 or state.step == self.last)
+            if state.step < self.total:
+                # What is logged after this save is cut off on resuming, so the logs match an unbroken run's.
+                if state.closed_step != state.step:
+                    self._save()
+                if state.unlogged:
+                    progress.report(self._log())
+        if state.step < self.total:
+            self._evaluate_at_pause()
+
+    def _evaluate_at_pause(self) -> None:
+        with suppress(Stopped):  # saved already, and with the logs as they must be resumed
+            self.task.evaluate(final=True)
+        dist.rank_zero_info(f"paused at --max-steps {self.last:,}; without that flag, the same command goes on")
+
+    def _close_epoch(self, save: bool) -> None:
+        with self._meter.paused():
+            self._fetch_figures()
+            names = self.task.evaluate(final=self.state.step >= self.total)
+            self.state.closed_step = self.state.step
+            if save or names:
+                kept, outdated = self.task.names_to_keep() if save and self.state.step else ([], [])
+                self._save(names + kept, outdated)
+
+    def _fetch_figures(self) -> None:
+        """The one place where the host waits for the device's results."""
+        self.skipped.announce()
+        if not self._on_device:
+            return
+        rows = (dist.all_sum(torch.stack(self._on_device)) / dist.world_size()).tolist()
+        self._on_device = []
+        for step, (loss, *_) in enumerate(rows, self.state.step - len(rows) + 1):
+            if not math.isfinite(loss):
+                raise self._diverged(f"the loss is {loss} at step {step:,}")
+        self.state.unlogged += rows
+
+    def _log(self) -> str:
+        self._fetch_figures()
+        means = np.mean(self.state.unlogged, axis=0).tolist()
+        figures = dict(zip(self.task.figure_names, means, strict=True))
+        self.state.unlogged, self.state.results["loss"] = [], figures["loss"]
+        figures["lr"] = self.task.rate(self.state.step - 1)
+        line = f"loss {means[0]:.4f}  acc {means[1]:.1f}  lr {figures['lr']:.3g}"
+        warm, (images, seconds, waited) = self._meter.warm, self._meter.take()
+        if images:
+            if warm:
+                self.state.timed_images += images
+                self.state.timed_seconds += seconds
+            speed = self.state.timed_images / self.state.timed_seconds if self.state.timed_images else images / seconds
+            self.state.results["images_per_second"] = speed
+            figures |= {"images_per_second": images / seconds, "data_wait_share": waited / seconds}
+            line += f"  {images / seconds:,.0f} images/s  data {waited / seconds:.0%}"
+        self.run.log_figures(self.task.section, figures)
+        try:
+            self.skipped.check()
+        except RunError:
+            self.state.skipped = {}  # they may be mended by the next start
+            self._save()
+            raise
+        return line
+
+    def _save(self, also_as: Sequence[str] = (), delete: Sequence[str] = ()) -> None:
+        with self._meter.paused():
+            self._fetch_figures()
+            entries = self.task.checkpoint_entries()
+
+            def write() -> None:
+                if not all(torch.stack([tensor.isfinite().all() for tensor in entries["model"].values()]).tolist()):
+                    raise self._diverged(f"the weights are not finite after step {self.state.step:,}")
+                self.run.save(entries, also_as, delete)
+
+            dist.from_rank_zero(write, "to save")
+        self._saved_at = time.monotonic()
+
+    def _diverged(self, what: str) -> RunError:
+        cause = "fp16 overflowed: try --precision bf16 or fp32, or" if self.options.precision == "fp16" else "the rate is too high: try"
+        rate = self.task.rate(max(0, self.state.step - 1))
+        return RunError(f"{what}. Most likely {cause} a lower --lr (now {rate:g}). No checkpoint was overwritten")
+
+    def _summarise(self) -> dict[str, Any]:
+        state = self.state
+        self.skipped.announce()
+        summary = {
+            "step": state.step,
+            "epoch": self.run.epoch,
+            "finished": state.step >= self.total,
+            "restarts": state.restarts,
+            "loss": state.results.get("loss"),
+            "images_per_second": state.results.get("images_per_second"),
+            "skipped": len(state.skipped),
+            **self.task.finish(),
+            "skipped_files": sorted(state.skipped.values()),
+        }
+        if state.skipped:
+            dist.rank_zero_info(f"{len(state.skipped):,} unreadable images were skipped; summary.json names them")
+        self.run.write_summary(summary)
+        return summary

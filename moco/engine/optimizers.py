@@ -1,0 +1,97 @@
+"""Optimizers, and their state as checkpoints hold it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import SGD, AdamW, Optimizer
+
+from common.errors import UsageError
+
+_TRUST = 0.001
+_HOW_IT_RAN = {"fused": None, "foreach": None, "capturable": False}
+
+
+class LARS(Optimizer):
+    """SGD whose step on each weight matrix is in proportion to its norm (arXiv 1708.03888).
+
+    As in MoCo v3, biases and normalisation gains get neither that scaling nor weight decay.
+    """
+
+    def __init__(self, params: Iterable[Any], lr: float | Tensor, momentum: float, weight_decay: float) -> None:
+        super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "trust_coefficient": _TRUST})
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            matrices = [p for p in group["params"] if p.grad is not None and p.ndim > 1]
+            vectors = [p for p in group["params"] if p.grad is not None and p.ndim <= 1]
+            updates = torch._foreach_add([p.grad for p in matrices], matrices, alpha=group["weight_decay"])
+            sizes, steps = (torch.stack(torch._foreach_norm(tensors)) for tensors in (matrices, updates))
+            ratios = torch.where((sizes > 0) & (steps > 0), group["trust_coefficient"] * sizes / steps, 1.0)
+            torch._foreach_mul_(updates, ratios.unbind())
+            velocities = [self.state[p]["mu"] for p in matrices + vectors]
+            torch._foreach_mul_(velocities, group["momentum"])
+            torch._foreach_add_(velocities, [*updates, *(p.grad for p in vectors)])
+            torch._foreach_sub_(matrices + vectors, torch._foreach_mul(velocities, group["lr"]))
+
+
+def make_optimizer(name: str, groups: list[dict[str, Any]], momentum: float, weight_decay: float) -> Optimizer:
+    """With its state made in advance, so that the first step is like any other and can be captured."""
+    device = groups[0]["params"][0].device
+    on_gpu = device.type == "cuda"
+    for group in groups:
+        group["lr"] = torch.zeros((), device=device) if on_gpu else 0.0  # a CUDA graph would freeze a plain number
+    optimizer: Optimizer
+    if name == "sgd":
+        optimizer = SGD(groups, momentum=momentum, weight_decay=weight_decay, fused=device.type != "mps")
+        names = ["momentum_buffer"] * (momentum > 0)
+    elif name == "lars":
+        optimizer, names = LARS(groups, 0.0, momentum, weight_decay), ["mu"]
+    else:
+        optimizer = AdamW(groups, weight_decay=weight_decay, fused=device.type != "mps", capturable=on_gpu)
+        names = ["exp_avg", "exp_avg_sq"]
+    for parameter in _parameters(optimizer):
+        if parameter.requires_grad:
+            optimizer.state[parameter] = {key: torch.zeros_like(parameter) for key in names}
+            if name == "adamw":
+                optimizer.state[parameter]["step"] = torch.zeros((), device=device if on_gpu else "cpu")
+    return optimizer
+
+
+def set_rates(optimizer: Optimizer, rates: Iterable[float]) -> None:
+    for group, rate in zip(optimizer.param_groups, rates, strict=True):
+        if isinstance(group["lr"], Tensor):
+            group["lr"].fill_(rate)
+        else:
+            group["lr"] = rate
+
+
+def portable_state(optimizer: Optimizer) -> dict[str, Any]:
+    """As a stock optimizer would save it, so that one can load it on any device."""
+    state = optimizer.state_dict()
+    groups = [
+        {key: _HOW_IT_RAN.get(key, value) for key, value in group.items()} | {"lr": float(group["lr"])}
+        for group in state["param_groups"]
+    ]
+    return {"state": state["state"], "param_groups": groups}
+
+
+def load_state(optimizer: Optimizer, saved: dict[str, Any], origin: object) -> None:
+    """Copy the values in. Our tensors keep their parameters' memory order, which the fused kernels rely on."""
+    numbers = [number for group in saved["param_groups"] for number in group["params"]]
+    parameters = _parameters(optimizer)
+    if len(numbers) != len(parameters):
+        raise UsageError(f"{origin}: its optimizer has {len(numbers)} parameters, and this model {len(parameters)}")
+    for number, parameter in zip(numbers, parameters, strict=True):
+        theirs, ours = saved["state"].get(number, {}), optimizer.state.get(parameter, {})
+        if theirs and ours and theirs.keys() != ours.keys():
+            raise UsageError(f"{origin} was trained with another --optimizer")
+        for key in ours.keys() & theirs.keys():
+            if theirs[key] is not None:
+                ours[key].copy_(torch.as_tensor(theirs[key]))
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

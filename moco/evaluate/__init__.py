@@ -1,0 +1,1 @@
+"""Judging a backbone: features, kNN, scores, and health without labels."""

@@ -1,0 +1,119 @@
+"""Whether pretraining is going well, told without labels. docs/evaluation.md says how the thresholds were set."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from common import dist
+from moco.backbones import encode, head_name, statistics_kept, without_head
+from moco.builder import MoCo
+from moco.builder_v3 import MoCoV3
+from moco.data.feed import Batch
+from moco.engine.executor import autocast
+from moco.engine.loop import check_for_stop
+from moco.evaluate.features import evaluating
+
+MIN_STEPS = 100  # before this, running statistics and the key encoder have not settled, and nothing is judged
+COLLAPSED_RANK_SHARE = 0.25  # of the effective rank at the start
+COLLAPSED_SPREAD = 0.05
+CHEATING_GAP = 15.0  # points
+LEAST_GAIN = 2.0  # points of matching accuracy
+KNN_DROP = 3.0  # points
+
+
+def effective_rank(features: Tensor) -> float:
+    """How many directions the features really use: the exponential of the entropy of their singular values."""
+    values = torch.linalg.svdvals((features - features.mean(0)).cpu())
+    return float(torch.special.entr(values / values.sum().clamp(min=1e-30)).sum().exp())
+
+
+def measure(model: MoCo | MoCoV3, batches: Sequence[Batch], precision: str) -> dict[str, float]:
+    """From two views of a few batches, through the query encoder. The model is left as it was."""
+    encoder = model.encoder_q if isinstance(model, MoCo) else model.base_encoder
+    if isinstance(model, MoCo):
+        model.prepare_groups(len(batches[0].views[0]))
+    with evaluating(encoder):
+        features = _encode_pairs(without_head(encoder), batches, precision, model.micro_batches)
+        with torch.no_grad():
+            first, second = (F.normalize(getattr(encoder, head_name(encoder))(view), dim=1) for view in features)
+    if not (features[0].isfinite().all() and first.isfinite().all()):
+        return {}
+    images = torch.from_numpy(np.concatenate([np.concatenate(dist.all_gather_objects(b.indices)) for b in batches]))
+    different = (images[:, None] != images).to(first.device)
+    batch_of = torch.arange(len(batches), device=first.device).repeat_interleave(len(first) // len(batches))
+    # Like the queue's, rivals come from other batches. A network that reads batch statistics rules them out at once.
+    rivals = different & (batch_of[:, None] != batch_of)
+    positive = (first * second).sum(1).mean()
+    figures = {
+        "effective_rank": effective_rank(features[0]),
+        "spread": float(first.var(0, correction=0).sum().sqrt()),
+        "alignment": float(2 - 2 * positive),
+        "uniformity": float((4 * (first @ first.T - 1))[different].exp().mean().log()),
+        "positive_similarity": float(positive),
+        "negative_similarity": float((first @ second.T)[different].mean()),
+        "matching_top1": _matching_top1(first, second, rivals),
+    }
+    if isinstance(model, MoCo):
+        with statistics_kept(encoder):
+            views = _encode_pairs(encoder, batches, precision, model.micro_batches)
+        figures["batch_norm_gap"] = _matching_top1(*(F.normalize(v, dim=1) for v in views), rivals) - figures["matching_top1"]
+    return figures
+
+
+@torch.no_grad()
+def _encode_pairs(network: nn.Module, batches: Sequence[Batch], precision: str, micro_batches: int) -> list[Tensor]:
+    """The outputs for all first views and for all second views, in one order."""
+    outputs: list[list[Tensor]] = [[], []]
+    for batch in batches:
+        for number, view in enumerate(batch.views):
+            check_for_stop()
+            with autocast(view.device, precision):
+                output = dist.all_gather(encode(network, view, micro_batches).float())
+            outputs[number].append(output[batch.shuffle.argsort()] if number and batch.shuffle is not None else output)
+    return [torch.cat(parts) for parts in outputs]
+
+
+def _matching_top1(first: Tensor, second: Tensor, rivals: Tensor) -> float:
+    similarities = first @ second.T
+    return 100 * float((similarities.diagonal() > similarities.masked_fill(~rivals, -2).amax(1)).float().mean())
+
+
+def describe(figures: Mapping[str, float]) -> str:
+    if "spread" not in figures:
+        return "the features are not finite"
+    return "views matched {matching_top1:.1f}%  effective rank {effective_rank:.0f}  spread {spread:.2f}".format(**figures)
+
+
+def diagnose(
+    start: Mapping[str, float], now: Mapping[str, float], step: int, share_done: float, *, has_queue: bool
+) -> dict[str, str]:
+    """What is wrong now, by name, each in plain words with what to try."""
+    if step < MIN_STEPS or "spread" not in now or "spread" not in start:
+        return {}
+    found = {}
+    gain = now["matching_top1"] - start["matching_top1"]
+    narrow = now["effective_rank"] < COLLAPSED_RANK_SHARE * start["effective_rank"]
+    if narrow or now["spread"] < min(COLLAPSED_SPREAD, start["spread"] / 2):
+        found["collapse"] = (
+            f"the features are collapsing: they use {now['effective_rank']:.0f} directions ({start['effective_rank']:.0f} "
+            f"at the start), with a spread of {now['spread']:.2f}. Try a lower --lr or --weight-decay, or a higher --moco-m"
+        )
+    if has_queue and now["batch_norm_gap"] > CHEATING_GAP:
+        found["cheating"] = (
+            f"the network is cheating through BatchNorm: it matches views {now['batch_norm_gap']:.0f} points better "
+            "with batch statistics than without. Use more --bn-groups, or a larger --batch-size"
+        )
+    if not found and share_done >= 0.25 and gain < LEAST_GAIN and now["matching_top1"] < 90:
+        found["no learning"] = (
+            f"nothing is being learned: {now['matching_top1']:.1f}% of views are matched, against "
+            f"{start['matching_top1']:.1f}% at the start. Try a higher --lr, a lower --moco-m, or --config auto"
+        )
+    if share_done >= 0.25 and now.get("knn_top1", 0) < start.get("knn_top1", 0) - KNN_DROP:
+        found["worse than the start"] = (
+            f"the features are worse than at the start: kNN fell from {start['knn_top1']:.1f} to {now['knn_top1']:.1f}. "
+            "From pretrained weights, try a tenth of the --lr or use them as they are; else try milder views"
+        )
+    return found

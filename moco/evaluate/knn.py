@@ -1,0 +1,29 @@
+"""The weighted nearest-neighbour classifier of Wu et al. (arXiv 1805.01978)."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moco.data.dataset import Dataset
+from moco.evaluate.features import Features
+
+_SIMILARITIES = 2**25  # held at a time
+
+
+def nearest(queries: Tensor, bank: Tensor, k: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """For the queries in chunks: the cosine similarities and the rows of their k nearest in the bank."""
+    bank = F.normalize(bank, dim=1)
+    for chunk in F.normalize(queries, dim=1).split(max(1, _SIMILARITIES // len(bank))):
+        similarities, rows = (chunk @ bank.T).topk(k)
+        yield similarities, rows
+
+
+def knn_top1(bank: Features, queries: Features, dataset: Dataset, k: int, temperature: float) -> float:
+    """In percent. With more voters than a tenth of the bank, the largest class would always win."""
+    labels, predictions = bank.labels(dataset), []
+    for similarities, rows in nearest(queries.values, bank.values, max(1, min(k, len(labels) // 10))):
+        weights = ((similarities - similarities[:, :1]) / temperature).exp()
+        predictions.append(weights.new_zeros(len(rows), len(dataset.classes)).scatter_add_(1, labels[rows], weights).argmax(1))
+    return 100 * int((torch.cat(predictions) == queries.labels(dataset)).sum()) / len(queries.indices)

@@ -1,0 +1,1 @@
+"""The linear probe: classifiers trained on a frozen backbone."""

@@ -1,0 +1,217 @@
+"""Training and scoring the probe's heads."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from common import dist, hardware, seeded
+from common.errors import RunError
+from moco import checkpoint, norm
+from moco.backbones import head_name, without_head
+from moco.checkpoint import Checkpoint
+from moco.data.dataset import Dataset, Labelled, sample
+from moco.data.feed import Batch, ViewPlan
+from moco.data.order import PADDING, Order
+from moco.data.views import Augmentation
+from moco.engine import optimizers
+from moco.engine.executor import Executor, place
+from moco.engine.inputs import say
+from moco.engine.run import Run
+from moco.engine.schedules import rate_factor
+from moco.evaluate import scores
+from moco.evaluate.features import Extractor, Features
+from moco.evaluate.knn import knn_top1
+from moco.lincls.heads import RATES, Probe, Subsets
+from moco.lincls.options import LinclsOptions
+from moco.sync_norm import synchronise_batch_norms
+
+_FINETUNE_RATE, _REFERENCE_RATE = 0.01, 30.0
+
+
+class Probing:
+    section = "probe"
+    figure_names = ("loss", "train_top1")
+
+    def __init__(self, run: Run, network: nn.Module, dataset: Dataset, order: Order, extractor: Extractor) -> None:
+        assert dataset.labelled is not None
+        self.run, self.dataset, self.order, self.extractor = run, dataset, order, extractor
+        self.labelled: Labelled = dataset.labelled
+        self.options: LinclsOptions = run.options
+        options, resumed = self.options, run.start.checkpoint
+        self.subsets = Subsets.of(self.labelled.train, dataset.labels, sweep=options.lr is None and not options.finetune)
+        default_rates = RATES if len(self.subsets.held_out) else (_FINETUNE_RATE if options.finetune else _REFERENCE_RATE,)
+        self.rates = default_rates if options.lr is None else (options.lr,)
+
+        self.head_name, head = head_name(network), getattr(network, head_name(network))
+        backbone, rows = without_head(network), self.subsets.membership.shape[1]
+        if options.finetune:
+            synchronise_batch_norms(backbone, dist.device())
+        self.probe = Probe(backbone, head.in_features, head.out_features, len(self.rates), rows, finetune=options.finetune)
+        self.probe.skips_backbone = options.cache_features
+        place(self.probe, extractor.precision)
+        groups = [{"params": [*head]} for head in zip(self.probe.weights, self.probe.biases, strict=True)]
+        groups[0]["params"][:0] = [parameter for parameter in backbone.parameters() if parameter.requires_grad]
+        self.optimizer = optimizers.make_optimizer("sgd", groups, options.momentum, options.weight_decay)
+        self.executor = Executor(
+            self.probe, self.optimizer, extractor.precision, no_graph_because="--no-fast-path" * (not options.fast_path)
+        )
+        if resumed is not None:
+            self._restore(resumed)
+        self._frozen = {} if options.finetune else {name: value.clone() for name, value in backbone.state_dict().items()}
+        self._features: dict[str, Features] = {}
+        rates = f"rate {self.rates[0]:g}" if len(self.rates) == 1 else (
+            f"rates {RATES[0]:g} to {RATES[-1]:g}, chosen on {len(self.subsets.held_out):,} held-out training images"
+        )
+        say("probe", f"{options.arch}, {'fine-tuned' if options.finetune else 'frozen'}; {head.in_features} features; {rates}")
+
+    @property
+    def chosen(self) -> int:
+        return int(self.run.state.results.get("chosen", len(self.rates) // 2))
+
+    def batches(self, steps: range) -> Iterator[Batch]:
+        if not self.options.cache_features:
+            plans = [ViewPlan(Augmentation(crop_min=self.options.crop_min), self.options.image_size)]
+            yield from self.extractor.feed.training(self.order, steps, lambda step: plans, shuffled=False)
+            return
+        cached = self._features_of("training images", self.labelled.train)
+        for step in steps:
+            indices = self.order.batch(step)[dist.share(self.order.batch_size)]
+            rows = np.searchsorted(cached.indices, indices).clip(max=len(cached.indices) - 1)
+            values = cached.values[hardware.to_device(torch.from_numpy(rows), dist.device())]
+            yield Batch([values], np.where(cached.indices[rows] == indices, indices, PADDING), {})
+
+    def step(self, batch: Batch, step: int) -> Tensor:
+        if self.options.finetune:
+            torch.manual_seed(seeded.integer((self.options.seed, step, dist.rank())))  # for a backbone with dropout
+        membership = self.subsets.membership
+        # Each row's mean is over its images in the global batch. DDP averages over ranks, which undoes the factor.
+        shares = membership[batch.indices] * (dist.world_size() / membership[self.order.batch(step)].sum(0).clip(min=1))
+        labels = self.dataset.labels[batch.indices].clip(min=0)
+        inputs = (torch.from_numpy(labels).long(), torch.from_numpy(shares).float())
+        on_device = [hardware.to_device(tensor, dist.device()) for tensor in inputs]
+        return self.executor.step([batch.views[0], *on_device], [rate * self._factor(step) for rate in self.rates])
+
+    def rate(self, step: int) -> float:
+        return self.rates[self.chosen] * self._factor(step)
+
+    def _factor(self, step: int) -> float:
+        epoch = step // self.order.steps_per_epoch
+        return rate_factor(epoch, self.options.epochs, cos=self.options.cos, milestones=self.options.schedule)
+
+    def evaluate(self, *, final: bool) -> list[str]:
+        state, options = self.run.state, self.options
+        if state.step == 0 and not final:
+            return []
+        if options.finetune:
+            self._features.clear()
+            dist.broadcast(norm.running_statistics(self.probe))
+        val = self._features_of("validation", self.labelled.val)
+        chosen, details = (self._best_rate(row=1) if len(self.rates) > 1 else 0), {}
+        logits, labels = F.linear(val.values, *self.probe.head(chosen)), val.labels(self.dataset)
+        figures = scores.accuracies(logits, labels, len(self.dataset.classes))
+        if final:
+            details = scores.by_class(logits, labels, self.dataset.classes) | self._sweep_details(val)
+            if options.knn_images:
+                bank = self._features_of("training images", sample(self.labelled.train, options.knn_images, "kNN"))
+                figures["knn_top1"] = knn_top1(bank, val, self.dataset, options.knn_k, options.knn_t)
+
+        is_best = figures["top1"] > state.results.get("best_top1", -1) and state.step % self.run.steps_per_epoch == 0
+        state.results |= figures | details | {"chosen": chosen, "val_images": len(labels)}
+        state.results |= {"best_top1": figures["top1"]} if is_best else {}
+        self.probe.get_buffer("shown").fill_(chosen)
+        self.run.log_figures("validation", figures)
+        if final or not options.cache_features:
+            dist.rank_zero_info(f"epoch {self.run.epoch}/{options.epochs}  {describe(figures)}  at rate {self.rates[chosen]:g}")
+        return [checkpoint.BEST] * is_best
+
+    def _features_of(self, name: str, indices: NDArray[np.int64]) -> Features:
+        """A frozen backbone sees each image once: its features are the same after every epoch."""
+        for known in self._features.values():
+            rows = np.isin(known.indices, indices)
+            if rows.sum() >= len(indices) - np.isin(indices, list(self.run.state.skipped)).sum():
+                return known if rows.all() else known[rows]
+        self._features[name] = self.extractor.extract(self.probe.backbone, indices, name)
+        return self._features[name]
+
+    def _top1_by_rate(self, features: Features, row: int) -> list[float]:
+        labels = features.labels(self.dataset)
+        predictions = [F.linear(features.values, *self.probe.head(rate, row)).argmax(1) for rate in range(len(self.rates))]
+        return [100 * hits / len(labels) for hits in (torch.stack(predictions) == labels).sum(1).tolist()]
+
+    def _best_rate(self, row: int) -> int:
+        """Neighbouring rates do nearly alike, so their scores are blended in to tell luck from merit."""
+        top1 = self._top1_by_rate(self._features_of("held-out images", self.subsets.held_out), row)
+        return int(np.convolve(np.pad(top1, 1, mode="edge"), [1, 2, 1], "valid").argmax())
+
+    def _sweep_details(self, val: Features) -> dict[str, Any]:
+        if len(self.rates) == 1:
+            return {}
+        held_out = self._top1_by_rate(self._features_of("held-out images", self.subsets.held_out), 1)
+        few = {f"{share:.0%}": self._top1_by_rate(val, row)[self._best_rate(row)] for share, row in self.subsets.few_labels.items()}
+        return {"held_out_top1_by_rate": dict(zip(map("{:g}".format, self.rates), held_out, strict=True)), "few_label_top1": few}
+
+    def checkpoint_entries(self) -> Mapping[str, Any]:
+        """The reference's keys hold the chosen head alone. `sweep` holds them all."""
+        weight, bias = self.probe.head(self.chosen)
+        model = self.probe.backbone.state_dict() | {f"{self.head_name}.weight": weight, f"{self.head_name}.bias": bias}
+        entries = {"optimizer": optimizers.portable_state(self.optimizer), "scaler": self.executor.scaler.state_dict()}
+        if len(self.rates) > 1:
+            everything = entries["optimizer"]
+            slots = [everything["state"].get(2 * self.chosen + number, {}) for number in range(2)]
+            entries["sweep"] = {"optimizer": everything, "heads": [*self.probe.weights, *self.probe.biases]}
+            entries["optimizer"] = {
+                "state": {n: {key: value[: len(bias)].clone() for key, value in slot.items()} for n, slot in enumerate(slots)},
+                "param_groups": [everything["param_groups"][self.chosen] | {"params": [0, 1]}],
+            }
+        return {"model": model, "best_acc1": torch.tensor(self.run.state.results.get("best_top1", 0.0)), **entries}
+
+    @torch.no_grad()
+    def _restore(self, resumed: Checkpoint) -> None:
+        heads = [resumed.weights[f"{self.head_name}.{name}"] for name in ("weight", "bias")]
+        saved = resumed.content.get("sweep", {"heads": heads, "optimizer": resumed.content.get("optimizer")})
+        for ours, theirs in zip([*self.probe.weights, *self.probe.biases], saved["heads"], strict=True):
+            ours.copy_(theirs)
+        if saved["optimizer"] is not None:
+            optimizers.load_state(self.optimizer, saved["optimizer"], resumed.path)
+        if resumed.content.get("scaler"):
+            self.executor.scaler.load_state_dict(resumed.content["scaler"])
+        if not resumed.is_ours:
+            self.run.state.results["best_top1"] = float(resumed.content["best_acc1"])
+        self.probe.get_buffer("shown").fill_(self.chosen)
+
+    def names_to_keep(self) -> tuple[list[str], list[str]]:
+        return [checkpoint.PROBE_EPOCH], []
+
+    def finish(self) -> dict[str, Any]:
+        now = self.probe.backbone.state_dict()
+        if changed := [name for name, value in self._frozen.items() if not torch.equal(value, now[name])]:
+            raise RunError(f"the frozen backbone changed during training, in {changed[0]}; its scores mean nothing")
+        results, rate = dict(self.run.state.results), self.rates[self.chosen]
+        results.pop("chosen", None)
+        held_out = list(results.get("held_out_top1_by_rate", {}).values())
+        if held_out and self.chosen in (0, len(RATES) - 1) and held_out.count(held_out[self.chosen]) < 3:
+            side = "lower" if self.chosen == 0 else "higher"
+            dist.rank_zero_warn(f"the best rate, {rate:g}, is at the edge of those tried: a {side} --lr may do better")
+        if "top1_interval" in results:
+            checked = "; the backbone is unchanged" * bool(self._frozen)
+            dist.rank_zero_info(describe_in_full(results) + checked)
+        return {"top5": None, "knn_top1": None, **results, "lr": rate, "classes": len(self.dataset.classes), "class_names": list(self.dataset.classes)}
+
+
+def describe(figures: Mapping[str, Any]) -> str:
+    names = {"top1": "top-1", "top5": "top-5", "knn_top1": "kNN"}
+    return "  ".join(f"{label} {figures[name]:.2f}" for name, label in names.items() if figures.get(name) is not None)
+
+
+def describe_in_full(results: Mapping[str, Any]) -> str:
+    low, high = results["top1_interval"]
+    few = "".join(f"; {top1:.1f} with {share} of the labels" for share, top1 in results.get("few_label_top1", {}).items())
+    return (
+        f"on {results['val_images']:,} images: top-1 {results['top1']:.2f} (95% interval {low:.1f} to {high:.1f}), "
+        f"balanced {results['balanced_top1']:.2f}{few}"
+    )

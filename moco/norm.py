@@ -1,0 +1,115 @@
+"""BatchNorm groups: one device normalises its batch as several devices would.
+
+MoCo needs a query and its key normalised with different batch statistics, or the network matches them by those.
+"""
+
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet
+
+from common.errors import UsageError
+from moco.kernels.norm import add_and_activate, grouped_norm
+from moco.kernels.choose import Norm
+
+_IMAGES_A_GROUP = 32  # the published runs: 256 images on 8 GPUs
+
+
+def default_groups(batch_size: int, devices: int = 1) -> int:
+    """The count that gives nearest 32 images each, or the one nearest to that which the devices can share."""
+    counts = [count for count in range(2, batch_size // 2 + 1) if batch_size % count == 0]
+    shared = [count for count in counts if count % devices == 0]
+    if not shared:
+        multiple = 2 * devices if devices > 1 else 2
+        raise UsageError(
+            f"a batch of {batch_size} can't be split into 2 or more equal BatchNorm groups of 2 or more images"
+            f"{f' on {devices} devices' * (devices > 1)}: try --batch-size {max(4, batch_size // multiple * multiple, multiple)}"
+        )
+    ideal = min(counts, key=lambda count: abs(batch_size / count - _IMAGES_A_GROUP))
+    return min(shared, key=lambda count: abs(count - ideal))
+
+
+def check_groups(batch_size: int, groups: int, devices: int) -> None:
+    if batch_size % groups or batch_size < 2 * groups:
+        raise UsageError(f"--batch-size {batch_size} can't fill --bn-groups {groups} equally, with 2 or more images each")
+    if groups % devices:
+        fitting = ", ".join(str(count) for count in range(1, groups + 1) if groups % count == 0)
+        raise UsageError(f"{devices} devices can't hold --bn-groups {groups} equally: that many groups fit on {fitting}")
+
+
+class GroupedBatchNorm(_BatchNorm):
+    """BatchNorm with the same state-dict keys, which also takes over the residual sum and ReLU that follow it."""
+
+    groups = 1  # on this device
+    relu = False
+
+    def __init__(self, layer: _BatchNorm) -> None:
+        super().__init__(layer.num_features, layer.eps, layer.momentum, layer.affine, layer.track_running_stats)
+        for name, tensor in (*layer.named_parameters(), *layer.named_buffers()):
+            setattr(self, name, tensor)
+        self.train(layer.training)
+        self.kernel: Norm = grouped_norm
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        """Any number of dimensions will do."""
+
+    def forward(self, input: Tensor, skip: Tensor | None = None) -> Tensor:
+        if self.training:
+            return self.kernel(input, self, self.groups, skip, self.relu)
+        return add_and_activate(super().forward(input), skip, self.relu)
+
+
+class _FusedBasicBlock(BasicBlock):
+    def forward(self, x: Tensor) -> Tensor:
+        skip = x if self.downsample is None else self.downsample(x)
+        return self.bn2(self.conv2(self.bn1(self.conv1(x))), skip)
+
+
+class _FusedBottleneck(Bottleneck):
+    def forward(self, x: Tensor) -> Tensor:
+        skip = x if self.downsample is None else self.downsample(x)
+        return self.bn3(self.conv3(self.bn2(self.conv2(self.bn1(self.conv1(x))))), skip)
+
+
+_FUSED_BLOCKS: dict[type, type] = {BasicBlock: _FusedBasicBlock, Bottleneck: _FusedBottleneck}
+
+
+def group_batch_norms(module: nn.Module) -> None:
+    """Give a network grouped BatchNorm, in place. Its state dict and what it computes with one group stay the same."""
+    for name, child in module.named_children():
+        if type(child) in (nn.BatchNorm1d, nn.BatchNorm2d):
+            setattr(module, name, GroupedBatchNorm(child))  # type: ignore[arg-type]
+        else:
+            group_batch_norms(child)
+    _fuse_activations(module)
+
+
+def _fuse_activations(module: nn.Module) -> None:
+    """Only where the order of calls is known: in torchvision's own classes, and in a Sequential."""
+    norms = [child for child in module.children() if isinstance(child, GroupedBatchNorm)]
+    if type(module) in _FUSED_BLOCKS and len(norms) == (2 if type(module) is BasicBlock else 3):
+        module.__class__ = _FUSED_BLOCKS[type(module)]
+        for layer in norms:
+            layer.relu = True
+    elif type(module) is ResNet and norms and type(module.relu) is nn.ReLU:
+        norms[0].relu, module.relu = True, nn.Identity()
+    elif isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward:
+        for index in range(1, len(module)):
+            before = module[index - 1]
+            if isinstance(before, GroupedBatchNorm) and type(module[index]) is nn.ReLU:
+                before.relu, module[index] = True, nn.Identity()
+
+
+def set_groups(model: nn.Module, groups: int) -> None:
+    for layer in model.modules():
+        if isinstance(layer, GroupedBatchNorm):
+            layer.groups = groups
+
+
+def set_kernel(model: nn.Module, kernel: Norm) -> None:
+    for layer in model.modules():
+        if isinstance(layer, GroupedBatchNorm):
+            layer.kernel = kernel
+
+
+def running_statistics(model: nn.Module) -> list[Tensor]:
+    return [buffer for layer in model.modules() if isinstance(layer, _BatchNorm) for buffer in layer.buffers()]

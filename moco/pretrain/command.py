@@ -1,0 +1,142 @@
+"""`main_moco.py`: put pretraining together, and run it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from common import dist, hardware
+from common.errors import UsageError
+from common.options import flag
+from moco import norm
+from moco.backbones import CUSTOM
+from moco.checkpoint import PRETRAIN
+from moco.data.dataset import Dataset
+from moco.data.feed import Feed, TrainingFeed
+from moco.data.order import Order
+from moco.engine import resume
+from moco.engine.command import run_command
+from moco.engine.inputs import Data, describe_data, open_data, open_feed, say
+from moco.engine.loop import Loop
+from moco.engine.run import Run
+from moco.engine.skipped import Skipped
+from moco.evaluate.features import Extractor
+from moco.pretrain import auto
+from moco.pretrain.options import PretrainOptions
+from moco.pretrain.task import Pretraining, build_model
+from moco.weights import encoder_settings, load_weights
+
+
+def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
+    return run_command(pretrain, PretrainOptions, argv, prog, "Pretrain an image encoder by momentum contrast.")
+
+
+def pretrain(
+    given: Mapping[str, Any],
+    dataset: Dataset | None = None,
+    backbone: nn.Module | None = None,
+    training_feed: Callable[[Feed], TrainingFeed] = lambda feed: feed,
+) -> dict[str, Any]:
+    settings = {name: value for name, value in given.items() if value is not None}
+    resumed = resume.load_resumed(given["resume"], PRETRAIN) if given.get("resume") else None
+    if resumed is not None and "optimizer" not in resumed.content:
+        raise UsageError(f"{resumed.path} holds no optimizer, so it can't be resumed: start from it with --init-from")
+    weights = load_weights(given["init_from"]) if given.get("init_from") else None
+    if resumed is None:
+        settings = encoder_settings(weights) | settings | ({"arch": CUSTOM} if backbone is not None else {})
+    settings = resume.settings_of(PretrainOptions, resumed, settings)
+    asked = PretrainOptions(**settings)
+    asked.architecture(backbone)  # fails before the data is listed, which can take minutes
+    data = open_data(asked, dataset)
+
+    open_names = ({"bn_groups", "value_range"} | (auto.NAMES if asked.auto else set())) - settings.keys()
+    derive = partial(_derive, data=data, fixed=settings)
+    with resume.start_run(PRETRAIN, asked, data.dataset, resumed, weights, derive, frozenset(open_names), _for_naming(asked)) as start:
+        options = start.options
+        _check_batch(options, len(data.dataset.train))
+        describe_data(data, options)
+        model = build_model(options, None if start.checkpoint else weights, backbone)
+        _describe_model(options, model, data)
+        order = Order(data.dataset.train, options.batch_size, options.seed, drop_last=True)
+        run = Run(start, order.steps_per_epoch)
+        skipped = Skipped(data.dataset.source, options.max_skipped, run.state.skipped)
+        with open_feed(data, options) as feed:
+            precision = hardware.choose_precision(options.precision, dist.device())
+            extractor = Extractor(feed, skipped, options.batch_size // options.micro_batches, precision)
+            task = Pretraining(run, model, data.dataset, order, training_feed(feed), extractor)
+            summary = Loop(task, run, skipped).train()
+    if summary and dataset is None and data.dataset.labelled is not None:
+        dist.rank_zero_info(f"next, probe it: moco lincls --pretrained {run.folder}")
+    return summary
+
+
+def _derive(asked: PretrainOptions, data: Data, fixed: Mapping[str, Any]) -> PretrainOptions:
+    """Fill in what a new run takes from its data and its devices."""
+    images, devices = len(data.dataset.train), dist.world_size()
+    options = replace(asked, value_range=asked.value_range or data.survey.value_range)
+    if options.auto:
+        derived = auto.derive(images, data.survey, dist.device(), devices, fixed)
+        for name, (value, reason) in derived.items():
+            shown = " ".join(map(str, value)) if isinstance(value, tuple) else value
+            setting = flag(name if value else f"no_{name}") if isinstance(value, bool) else f"{flag(name)} {shown}"
+            say("auto", f"{setting:<26} {reason}")
+        options = replace(options, **{name: value for name, (value, _) in derived.items()})
+    _check_images(options, images)
+    if options.method == "queue" and options.bn_groups is None:
+        usual, groups = (norm.default_groups(options.batch_size, n) for n in (1, devices * options.micro_batches))
+        if groups != usual:
+            dist.rank_zero_info(f"{usual} BatchNorm groups can't be shared out equally here, so this run has {groups}")
+        if options.auto:
+            say("auto", f"{f'--bn-groups {groups}':<26} about 32 images each, and at least 2 groups")
+        options = replace(options, bn_groups=groups)
+    return options
+
+
+def _for_naming(asked: PretrainOptions) -> PretrainOptions:
+    """Spelling out the default number of groups, as config.yaml does, names the same run."""
+    if asked.bn_groups and asked.batch_size % asked.bn_groups == 0 and asked.batch_size >= 2 * asked.bn_groups >= 4:
+        return replace(asked, bn_groups=None) if asked.bn_groups == norm.default_groups(asked.batch_size) else asked
+    return asked
+
+
+def _check_images(options: PretrainOptions, images: int) -> None:
+    if images < options.batch_size:
+        raise UsageError(
+            f"{images:,} training images can't fill one batch of {options.batch_size}: lower --batch-size"
+            + ", or try --config auto" * (not options.auto)
+        )
+
+
+def _check_batch(options: PretrainOptions, images: int) -> None:
+    _check_images(options, images)
+    devices, parts = dist.world_size(), dist.world_size() * options.micro_batches
+    if options.bn_groups is not None:
+        norm.check_groups(options.batch_size, options.bn_groups, devices)
+        if options.bn_groups % parts:
+            raise UsageError(f"--micro-batches {options.micro_batches} must divide a device's {options.bn_groups // devices} BatchNorm groups")
+    elif options.batch_size % parts or options.batch_size < 2 * parts:
+        raise UsageError(f"--batch-size {options.batch_size} can't give {parts} devices or micro-batches 2 or more images each, equally")
+
+
+def _describe_model(options: PretrainOptions, model: nn.Module, data: Data) -> None:
+    images, side = len(data.dataset.train), data.survey.typical_side
+    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    method = "MoCo v3" if options.method == "v3" else f"a queue of {options.moco_k:,}{', symmetric' * options.symmetric}"
+    say("model", f"{options.arch}{', small stem' * (options.stem == 'small')}, {trained / 1e6:.1f} M parameters, {options.image_size} px; {method}")
+    if options.method == "queue":
+        filling = -(-options.moco_k // (options.batch_size * (1 + options.symmetric)))
+        say("", f"expect the loss to rise for the first {filling:,} steps, while real keys replace the queue's random ones")
+        if options.moco_k > images:
+            dist.rank_zero_warn(
+                f"the queue ({options.moco_k:,}) is longer than the data ({images:,} images), so it holds each image "
+                "several times over: lower --moco-k, or try --config auto"
+            )
+        if options.bn_groups == 1:
+            dist.rank_zero_warn("with --bn-groups 1, the network can cheat through BatchNorm")
+    if 2 * side < options.image_size:
+        dist.rank_zero_warn(
+            f"the images (about {side} px) are far smaller than the views ({options.image_size} px): "
+            "lower --image-size, or try --config auto"
+        )

@@ -1,0 +1,102 @@
+"""What watches over pretraining between epochs: kNN where there are labels, health, and pictures of the views."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from common import dist
+from moco import checkpoint, norm
+from moco.backbones import without_head
+from moco.builder import MoCo
+from moco.builder_v3 import MoCoV3
+from moco.data.dataset import Dataset, sample
+from moco.data.feed import Batch, TrainingFeed, ViewPlan
+from moco.data.order import Order
+from moco.engine.run import Run
+from moco.evaluate import health
+from moco.evaluate.features import Extractor
+from moco.evaluate.knn import knn_top1
+from moco.pictures import pair_sheet
+from moco.pretrain.options import PretrainOptions
+
+_KNN_QUERIES = 10_000
+_HEALTH_SHARE = 0.01  # of the images trained on between checks; each costs about as much as training on it
+_HEALTH_MOST = 2048
+
+
+class Monitor:
+    def __init__(
+        self,
+        run: Run,
+        model: MoCo | MoCoV3,
+        dataset: Dataset,
+        extractor: Extractor,
+        feed: TrainingFeed,
+        plans: Callable[[int], Sequence[ViewPlan]],
+    ) -> None:
+        self.run, self.model, self.dataset, self.extractor, self.feed, self.plans = run, model, dataset, extractor, feed, plans
+        self.options: PretrainOptions = run.options
+        self.encoder = model.encoder_q if isinstance(model, MoCo) else model.base_encoder
+
+    def check(self, *, final: bool) -> list[str]:
+        """Before the first step, after the first epoch, every --knn-freq epochs, and at the end."""
+        options, state = self.options, self.run.state
+        first = "checked_step" not in state.results
+        due = first or final or self.run.epoch == 1 or (options.knn_freq and self.run.epoch % options.knn_freq == 0)
+        if not due or state.results.get("checked_step") == state.step:
+            return []
+        figures, batches = {}, self._sample_batches(None if options.knn_freq else 1)
+        if options.knn_freq:
+            dist.broadcast(norm.running_statistics(self.model))  # rank 0's follow group 0
+            figures = self._knn() | health.measure(self.model, batches, self.extractor.precision)
+        self.run.log_picture("views/pairs", pair_sheet(batches[0], options.mean, options.std))
+        state.results["checked_step"] = state.step
+        if not figures:
+            return []
+
+        self.run.log_figures("monitor", figures)
+        start = state.results.setdefault("at_start", figures)
+        is_best = not first and figures.get("knn_top1", -1) > state.results.get("best_knn_top1", -1)
+        is_best &= state.step % self.run.steps_per_epoch == 0
+        state.results |= {"latest": figures} | ({"best_knn_top1": figures["knn_top1"]} if is_best else {})
+        knn = f"kNN {figures['knn_top1']:.2f}  " if "knn_top1" in figures else ""
+        when = "before training" if state.step == 0 else f"after step {state.step:,}"
+        dist.rank_zero_info(f"{when}: {knn}{health.describe(figures)}")
+        self._warn(start, figures)
+        return [checkpoint.BEST] * is_best
+
+    def _warn(self, start: dict[str, float], figures: dict[str, float]) -> None:
+        state, options = self.run.state, self.options
+        share_done = state.step / (options.epochs * self.run.steps_per_epoch)
+        found = health.diagnose(start, figures, state.step, share_done, has_queue=isinstance(self.model, MoCo))
+        for name in found.keys() - state.results.get("warnings", {}).keys():
+            dist.rank_zero_warn(found[name])
+        state.results["warnings"] = found
+
+    def _sample_batches(self, count: int | None) -> list[Batch]:
+        """Full-size views of the same images at every check, so that the figures can be compared."""
+        options, train = self.options, self.dataset.train
+        wanted = min(_HEALTH_MOST, _HEALTH_SHARE * len(train) * min(options.knn_freq, options.epochs / 2))
+        order = Order(train, options.batch_size, seed=-1, drop_last=True)
+        steps = range(count or max(2, int(wanted) // options.batch_size))
+        plans = self.plans(options.epochs * self.run.steps_per_epoch)
+        return list(self.feed.training(order, steps, lambda step: plans, shuffled=options.method == "queue"))
+
+    def _knn(self) -> dict[str, float]:
+        options, labelled = self.options, self.dataset.labelled
+        if labelled is None:
+            return {}
+        network = self.encoder if options.knn_features == "head" else without_head(self.encoder)
+        bank = self.extractor.extract(network, sample(labelled.train, options.knn_images, "kNN"), "kNN bank")
+        queries = self.extractor.extract(network, sample(labelled.val, _KNN_QUERIES, "kNN"), "kNN queries")
+        return {"knn_top1": knn_top1(bank, queries, self.dataset, options.knn_k, options.knn_t)}
+
+    def summary(self) -> dict[str, Any]:
+        results = self.run.state.results
+        latest, start = results.get("latest", {}), results.get("at_start", {})
+        return {
+            "knn_top1": latest.get("knn_top1"),
+            "knn_top1_at_start": start.get("knn_top1"),
+            "best_knn_top1": results.get("best_knn_top1"),
+            "health": {name: value for name, value in latest.items() if name != "knn_top1"},
+            "warnings": results.get("warnings", {}),
+        }

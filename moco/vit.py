@@ -1,0 +1,64 @@
+"""The Vision Transformer as MoCo v3 trains it. Parameter names are timm's, so weights move between the two."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_EPS = 1e-6
+
+
+class VisionTransformer(nn.Module):
+    def __init__(self, width: int, heads: int, image_size: int, patch: int, num_classes: int, depth: int = 12) -> None:
+        super().__init__()
+        self.cls_token = nn.Parameter(1e-6 * torch.randn(1, 1, width))
+        self.pos_embed = nn.Parameter(sine_cosine_positions(image_size // patch, width), requires_grad=False)
+        self.patch_embed = nn.ModuleDict({"proj": nn.Conv2d(3, width, patch, patch)})
+        self.blocks = nn.Sequential(*(_Block(width, heads) for _ in range(depth)))
+        self.norm = nn.LayerNorm(width, _EPS)
+        self.head = nn.Linear(width, num_classes)
+        for name, layer in self.named_modules():
+            if isinstance(layer, nn.Linear | nn.Conv2d):  # Xavier, with query, key and value as three layers
+                outputs = len(layer.weight) // (3 if name.endswith("qkv") else 1)
+                bound = math.sqrt(6 / (outputs + layer.weight[0].numel()))
+                nn.init.uniform_(layer.weight, -bound, bound)
+                nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
+
+    def forward(self, images: Tensor) -> Tensor:
+        patches = self.patch_embed["proj"](images)  # [N, width, side, side]
+        tokens = torch.cat([self.cls_token.expand(len(images), -1, -1), patches.flatten(2).mT], 1)
+        tokens = self.blocks(tokens + resized_positions(self.pos_embed, patches.shape[-1]))
+        return self.head(self.norm(tokens[:, 0]))
+
+
+class _Block(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.norm1 = nn.LayerNorm(width, _EPS)
+        self.attn = nn.ModuleDict({"qkv": nn.Linear(width, 3 * width), "proj": nn.Linear(width, width)})
+        self.norm2 = nn.LayerNorm(width, _EPS)
+        self.mlp = nn.ModuleDict({"fc1": nn.Linear(width, 4 * width), "fc2": nn.Linear(4 * width, width)})
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.attn["qkv"](self.norm1(x)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        x = x + self.attn["proj"](F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+        return x + self.mlp["fc2"](F.gelu(self.mlp["fc1"](self.norm2(x))))
+
+
+def sine_cosine_positions(side: int, width: int) -> Tensor:
+    """[1, 1 + side * side, width]: zeros for the class token; then sines and cosines of the row, and of the column."""
+    frequencies = 10000.0 ** -(torch.arange(width // 4) / (width // 4))
+    cells = torch.arange(side * side)
+    rows, columns = (cells // side)[:, None] * frequencies, (cells % side)[:, None] * frequencies
+    return F.pad(torch.cat([rows.sin(), rows.cos(), columns.sin(), columns.cos()], 1), (0, 0, 1, 0))[None]
+
+
+def resized_positions(positions: Tensor, side: int) -> Tensor:
+    """The same positions for a grid with another number of patches."""
+    old_side = math.isqrt(positions.shape[1] - 1)
+    if side == old_side:
+        return positions
+    grid = F.interpolate(positions[:, 1:].mT.unflatten(2, (old_side, old_side)), side, mode="bicubic")
+    return torch.cat([positions[:, :1], grid.flatten(2).mT], 1)
