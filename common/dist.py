@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial, wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 import torch.distributed as c10d
@@ -112,15 +112,32 @@ def _resolve_url(url: str | None, outer: Placement) -> str:
     return find_address(outer)
 
 
+@contextmanager
+def session(options: LaunchOptions) -> Iterator[None]:
+    """For a program with its own `main`: be one rank of the job, alone or under a launcher. Errors are raised."""
+    outer = _outer_placement(options)
+    if _processes_to_start(options, outer) > 1:
+        raise UsageError("processes can't be started from inside Python: run your script with torchrun or srun")
+    url = _resolve_url(options.dist_url, outer) if outer.world_size > 1 else ""
+    with _stoppable(outer), _joined(options, url, outer):
+        yield
+        barrier("to finish")
+
+
+@contextmanager
+def _stoppable(placement: Placement) -> Iterator[None]:
+    # A terminal and our launcher both pass on the same Ctrl-C, so there the launcher does the counting.
+    with stop.handled(on_second_interrupt=(lambda: None) if placement.launcher == "spawn" else stop.exit_at_once):
+        if placement.launcher in ("spawn", "torchrun"):
+            stop.when_orphaned(int(os.environ.get(SPAWNED, os.getppid())))
+        yield
+
+
 def _run_rank(main: Callable[[], object], options: LaunchOptions, url: str, placement: Placement | None = None) -> int:
     placement = placement or find_placement()
-    # A terminal and our launcher both pass on the same Ctrl-C, so there the launcher does the counting.
-    on_second_interrupt = (lambda: None) if placement.launcher == "spawn" else stop.exit_at_once
     with ExitStack() as stack:
         try:
-            stack.enter_context(stop.handled(on_second_interrupt))
-            if placement.launcher in ("spawn", "torchrun"):
-                stop.when_orphaned(int(os.environ.get(SPAWNED, os.getppid())))
+            stack.enter_context(_stoppable(placement))
             stack.enter_context(_joined(options, url, placement))
             main()
             barrier("to finish")
@@ -132,7 +149,7 @@ def _run_rank(main: Callable[[], object], options: LaunchOptions, url: str, plac
 
 def _report(error: BaseException, placement: Placement) -> int:
     if isinstance(error, Stopped):
-        rank_zero_info(str(error))
+        rank_zero_info(f"stopped by {error.signal.name}")
         return error.status
     prefix = f"rank {placement.rank}: " if placement.world_size > 1 else ""
     if not isinstance(error, CommandError):
@@ -175,7 +192,7 @@ def _joined(options: LaunchOptions, url: str, placement: Placement) -> Iterator[
                     timeout=timeout,
                 )
                 stack.callback(c10d.destroy_process_group)
-                job.host_group = c10d.new_group(backend="gloo", timeout=timeout)
+                job.host_group = cast(c10d.ProcessGroup, c10d.new_group(backend="gloo", timeout=timeout))
         _job = job
         try:
             yield

@@ -23,9 +23,9 @@ class LostPeerError(RunError):
     """Another rank died or hangs: a consequence, where that rank's own ending is the cause."""
 
 
-class Stopped(BaseException):
-    """A signal ended the command. Like KeyboardInterrupt, it passes through `except Exception`."""
+class Stopped(SystemExit):
+    """A signal ended the command. Uncaught, it ends a program quietly, with the signal's exit status."""
 
     def __init__(self, signal_number: int) -> None:
-        super().__init__(f"stopped by {signal.Signals(signal_number).name}")
-        self.status = 128 + signal_number
+        self.status, self.signal = 128 + signal_number, signal.Signals(signal_number)
+        super().__init__(self.status)

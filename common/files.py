@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from common.errors import RunError
+from common.errors import RunError, UsageError
 
 PARTIAL = ".partial"
 
@@ -43,6 +43,24 @@ def write_atomically(path: Path, content: bytes | memoryview, *, keep_old_as: Pa
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+@contextmanager
+def creating(path: Path) -> Iterator[Path]:
+    """For a command's one output. Yields a path to write, which takes the real name only if all goes well."""
+    partial = path.with_name(f".{path.name}{PARTIAL}")
+    try:
+        if path.is_dir():
+            raise UsageError(f"{path} is a folder: name a file")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.touch()
+        yield partial
+        os.replace(partial, path)
+    except OSError as error:
+        raise UsageError(f"can't write {path}: {error.strerror or error}") from None
+    finally:
+        with suppress(OSError):
+            partial.unlink()
 
 
 def digest(path: Path) -> str:

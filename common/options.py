@@ -74,11 +74,11 @@ def pick(cls: type[Options], given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def parse(
-    cls: type[Options], argv: Sequence[str] | None, *, prog: str | None, description: str, recipes: Path
+    cls: type[Options], argv: Sequence[str] | None, *, prog: str | None, description: str, recipes: Path | None
 ) -> dict[str, Any]:
     """The settings that the user gave, converted and checked. Defaults are left out, so callers can tell."""
     parser = _build_parser(cls, prog, description, recipes)
-    namespace, extra = parser.parse_known_args(argv)
+    namespace, extra = parser.parse_known_intermixed_args(argv)
     if extra:
         word = next((word for word in extra if word.startswith("-")), None)
         if word is None:
@@ -87,7 +87,7 @@ def parse(
         raise UsageError(f"unknown flag {name}{did_you_mean(name, parser._option_string_actions)}")
     flags = vars(namespace)
     config = flags.pop("config", None)
-    from_file = read_config(cls, find_config(config, recipes)) if config is not None else {}
+    from_file = read_config(cls, find_config(config, recipes)) if config is not None and recipes else {}
     specs = {spec.name: spec for spec in fields(cls)}
     return from_file | {name: _convert(specs[name], value) for name, value in flags.items() if value is not None}
 
@@ -168,16 +168,20 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(message)
 
 
-def _build_parser(cls: type[Options], prog: str | None, description: str, recipes: Path) -> _Parser:
+def _build_parser(cls: type[Options], prog: str | None, description: str, recipes: Path | None) -> _Parser:
     # No abbreviations: one that works today would turn ambiguous when a flag is added.
-    parser = _Parser(prog, "%(prog)s [options] DIR", description, allow_abbrev=False, argument_default=argparse.SUPPRESS)
-    parser.add_argument("--config", help=f"a YAML file of settings, or one of: {', '.join(_recipe_names(recipes))}")
+    parser = _Parser(prog, None, description, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    if recipes is not None:
+        parser.add_argument("--config", help=f"a YAML file of settings, or one of: {', '.join(_recipe_names(recipes))}")
     unplaced = {spec.name: spec for spec in fields(cls)}
     for owner in cls.__mro__:  # each class lists its own flags, under the first line of its docstring
         own = [unplaced.pop(name) for name in vars(owner).get("__annotations__", ()) if name in unplaced]
         group = parser.add_argument_group((owner.__doc__ or "").splitlines()[0])
         for spec in own:
             _add_flag(group, spec)
+    parser.usage = " ".join(
+        ["%(prog)s [options]", *(str(action.metavar) for action in parser._get_positional_actions())]
+    )
     return parser
 
 
@@ -190,7 +194,9 @@ def _add_flag(group: argparse._ArgumentGroup, spec: Field[Any]) -> None:
     )
     names = (*meta["aliases"], flag(spec.name))
     if meta["positional"]:
-        group.add_argument(spec.name, metavar=meta["positional"], nargs="?", default=None, help=text)
+        group.add_argument(
+            spec.name, metavar=meta["positional"], nargs="*" if is_list else "?", default=None, help=text
+        )
     elif kind is bool:
         group.add_argument(*names, dest=spec.name, action=argparse.BooleanOptionalAction, help=text)
     else:

@@ -20,7 +20,11 @@ from moco.vit import VisionTransformer
 _FAMILIES = ("resnet", "resnext", "wide_resnet", "regnet", "shufflenet")
 VIT_WIDTHS = {"vit_small": 384, "vit_base": 768}
 VIT_HEADS = 12  # also in ViT-S, where timm has 6
-NAMES = (*(name for name in torchvision.models.list_models(torchvision.models) if name.startswith(_FAMILIES)), *VIT_WIDTHS, "convnet")
+NAMES = (
+    *(name for name in torchvision.models.list_models(torchvision.models) if name.startswith(_FAMILIES)),
+    *VIT_WIDTHS,
+    "convnet",
+)
 TIMM, CUSTOM = "timm/", "custom"
 HEAD_NAMES = ("fc", "head")
 

@@ -205,7 +205,9 @@ def load_file(path: Path) -> Checkpoint:
     weights = content
     if isinstance(content, Mapping):
         if (version := content.get("format_version", 0)) > FORMAT_VERSION:
-            raise UsageError(f"{path} has checkpoint format {version}; this release reads up to {FORMAT_VERSION}: upgrade")
+            raise UsageError(
+                f"{path} has checkpoint format {version}; this release reads up to {FORMAT_VERSION}: upgrade"
+            )
         weights = content.get("state_dict", content.get("model", content))
     if not (isinstance(weights, Mapping) and weights and all(isinstance(value, Tensor) for value in weights.values())):
         raise UsageError(f"{path} is a PyTorch file, but holds no model weights")
@@ -233,7 +235,9 @@ def _read(path: Path) -> Any:
             return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged pickle can raise any type
         if isinstance(error, pickle.UnpicklingError) and (named := re.search(r"GLOBAL (\S+)", str(error))):
-            raise UsageError(f"{path} holds a Python object ({named[1]}); loading it could run code, so it is refused") from None
+            raise UsageError(
+                f"{path} holds a Python object ({named[1]}); loading it could run code, so it is refused"
+            ) from None
         raise DamagedCheckpoint(f"{path} is cut short or is not a PyTorch file") from None
 
 

@@ -8,8 +8,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet
 
 from common.errors import UsageError
-from moco.kernels.norm import add_and_activate, grouped_norm
 from moco.kernels.choose import Norm
+from moco.kernels.norm import add_and_activate, grouped_norm
 
 _IMAGES_A_GROUP = 32  # the published runs: 256 images on 8 GPUs
 
@@ -19,10 +19,10 @@ def default_groups(batch_size: int, devices: int = 1) -> int:
     counts = [count for count in range(2, batch_size // 2 + 1) if batch_size % count == 0]
     shared = [count for count in counts if count % devices == 0]
     if not shared:
-        multiple = 2 * devices if devices > 1 else 2
+        nearest = max(4, 2 * devices, batch_size - batch_size % (2 * devices))
         raise UsageError(
             f"a batch of {batch_size} can't be split into 2 or more equal BatchNorm groups of 2 or more images"
-            f"{f' on {devices} devices' * (devices > 1)}: try --batch-size {max(4, batch_size // multiple * multiple, multiple)}"
+            f"{f' on {devices} devices' * (devices > 1)}: try --batch-size {nearest}"
         )
     ideal = min(counts, key=lambda count: abs(batch_size / count - _IMAGES_A_GROUP))
     return min(shared, key=lambda count: abs(count - ideal))
@@ -30,10 +30,14 @@ def default_groups(batch_size: int, devices: int = 1) -> int:
 
 def check_groups(batch_size: int, groups: int, devices: int) -> None:
     if batch_size % groups or batch_size < 2 * groups:
-        raise UsageError(f"--batch-size {batch_size} can't fill --bn-groups {groups} equally, with 2 or more images each")
+        raise UsageError(
+            f"--batch-size {batch_size} can't fill --bn-groups {groups} equally, with 2 or more images each"
+        )
     if groups % devices:
         fitting = ", ".join(str(count) for count in range(1, groups + 1) if groups % count == 0)
-        raise UsageError(f"{devices} devices can't hold --bn-groups {groups} equally: that many groups fit on {fitting}")
+        raise UsageError(
+            f"{devices} devices can't hold --bn-groups {groups} equally: that many groups fit on {fitting}"
+        )
 
 
 class GroupedBatchNorm(_BatchNorm):

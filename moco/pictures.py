@@ -9,9 +9,17 @@ from torch import Tensor
 from torchvision.utils import make_grid
 
 from common import dist
+from moco.data.dataset import NO_LABEL, Dataset, sample
 from moco.data.feed import Batch
+from moco.data.pixels import PixelStore, table_of
+from moco.data.views import centre_crops
+from moco.evaluate.features import Features
+from moco.evaluate.knn import nearest
+from moco.kernels.views import Canvas, Images, render
 
 _PAIRS, _COLUMNS = 16, 8
+_TILE, _LOADED_AT_ONCE = 72, 128
+_AGREES, _DIFFERS = (40, 170, 90), (220, 50, 50)
 
 
 def to_bytes(views: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
@@ -30,3 +38,36 @@ def pair_sheet(batch: Batch, mean: Sequence[float], std: Sequence[float]) -> NDA
     if batch.shuffle is not None:
         second = dist.permute(second, torch.from_numpy(batch.shuffle.argsort()))
     return sheet(to_bytes(torch.stack([first[:_PAIRS], second[:_PAIRS]], 1).flatten(0, 1), mean, std), _COLUMNS)
+
+
+def thumbnails(store: PixelStore, indices: NDArray[np.int64], size: int) -> Tensor:
+    """[n, 3, size, size] bytes."""
+    parts = []
+    for start in range(0, len(indices), _LOADED_AT_ONCE):
+        images = store.load(indices[start : start + _LOADED_AT_ONCE]).images
+        if images.pixels.is_cuda:  # only these images' pixels, for the store may hold a whole data set
+            spans = [images.pixels[offset : offset + 3 * h * w] for offset, h, w in images.table.tolist()]
+            images = Images(torch.cat(spans).cpu(), table_of(images.sizes.tolist()))
+        canvas = Canvas(size, (0, 0, 0), (1, 1, 1), torch.device("cpu"))
+        parts.append(to_bytes(render(images, centre_crops(images.sizes, size, 1.0), canvas), canvas.mean, canvas.std))
+    return torch.cat(parts)
+
+
+def neighbour_sheet(features: Features, dataset: Dataset, store: PixelStore, queries: int, k: int) -> NDArray[np.uint8]:
+    """A row for each query: itself, a gap, and its nearest others. Where there are labels, a bar says if they agree."""
+    chosen = sample(np.arange(len(features.indices)), queries, "queries")
+    found = torch.cat(
+        [rows for _, rows in nearest(features[chosen].values, features.values, min(k + 1, len(features.indices)))]
+    )
+    rows = [
+        [query, *[row for row in near if row != query][: len(near) - 1]]
+        for query, near in zip(chosen, found.tolist(), strict=True)
+    ]
+    indices = features.indices[np.array(rows)]
+    tiles = thumbnails(store, indices.flatten(), _TILE)
+    if dataset.labelled is not None:
+        labels = dataset.labels[indices]
+        colours = torch.tensor([_DIFFERS, _AGREES], dtype=torch.uint8)[torch.from_numpy(labels == labels[:, :1]).long()]
+        colours[torch.from_numpy((labels == NO_LABEL) | (labels[:, :1] == NO_LABEL))] = colours[:, 0] = 255
+        tiles = torch.cat([tiles, colours.view(-1, 3, 1, 1).expand(-1, 3, 4, _TILE)], 2)
+    return np.insert(sheet(tiles, indices.shape[1]), [_TILE + 2] * 10, 255, axis=1)

@@ -60,7 +60,12 @@ def _from_timm(location: str) -> Checkpoint:
     name = location.removeprefix(TIMM)
     model = require("timm", "timm").create_model(name, pretrained=True, num_classes=0)
     family, config = name.partition(".")[0], model.pretrained_cfg
-    settings = {"arch": TIMM + family, "mean": config["mean"], "std": config["std"], "image_size": config["input_size"][-1]}
+    settings = {
+        "arch": TIMM + family,
+        "mean": config["mean"],
+        "std": config["std"],
+        "image_size": config["input_size"][-1],
+    }
     if family in NAMES and family.startswith(("resnet", "resnext", "wide_resnet")):
         settings["arch"] = family
     elif family.removesuffix("_patch16_224") in VIT_WIDTHS and "clip" not in name:

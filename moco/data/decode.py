@@ -25,7 +25,7 @@ with suppress(ImportError):
 
 Image.init()
 # Pillow's other formats are rare, and one of them runs Ghostscript.
-_FORMATS = [
+_FORMATS: list[str] = [
     name
     for name in ("JPEG", "PNG", "TIFF", "WEBP", "GIF", "BMP", "PPM", "JPEG2000", "AVIF", "HEIF", "TGA")
     if name in Image.OPEN
@@ -93,7 +93,7 @@ class Decoder:
 
     def header(self, content: bytes) -> Image.Image:
         """The image opened, and its size checked, with no pixel decoded yet."""
-        if Image.MAX_IMAGE_PIXELS is not None and 2 * Image.MAX_IMAGE_PIXELS < self.max_pixels:
+        if Image.MAX_IMAGE_PIXELS is not None and self.max_pixels > 2 * Image.MAX_IMAGE_PIXELS:
             Image.MAX_IMAGE_PIXELS = self.max_pixels
         try:
             image = Image.open(io.BytesIO(content), formats=_FORMATS)
@@ -114,7 +114,9 @@ class Decoder:
             colour = colour[..., [band - 1 for band in self.bands]]
         if raw.is_deep:
             low, high = self.value_range or (0, _opaque(samples.dtype))
-            scaled = (np.nan_to_num(colour.astype(np.float32), nan=low) - low).clip(0, high - low) * (255 / (high - low))
+            scaled = (np.nan_to_num(colour.astype(np.float32), nan=low) - low).clip(0, high - low) * (
+                255 / (high - low)
+            )
             colour = scaled.round().astype(np.uint8)
         if raw.has_alpha:  # over white: what lies under a transparent pixel is often garbage
             alpha = (samples[..., -1:] / np.float32(_opaque(samples.dtype))).clip(0, 1)
@@ -130,7 +132,9 @@ class Decoder:
 
     def _from_pillow(self, image: Image.Image, content: bytes) -> Raw:
         (width, height), mode = image.size, image.mode
-        samples = self._from_jpeg(image, content) if content and image.format in ("JPEG", "MPO") else None
+        samples: NDArray[Any] | None = (
+            self._from_jpeg(image, content) if content and image.format in ("JPEG", "MPO") else None
+        )
         if samples is None and content and _is_deep_colour_png(image):
             samples = _from_deep_colour_png(image, content)
         if samples is None:
@@ -168,7 +172,12 @@ class Decoder:
             bits, extras = image.tag_v2.get(258, (1,)), image.tag_v2.get(338, ())
             bands = image.tag_v2.get(277, 1)
             signed_bytes = 2 in image.tag_v2.get(339, ()) and max(bits) == 8
-            if (bands == 1 or max(bits) <= 8) and 0 not in extras and not signed_bytes and not (self.bands and bands > 3):
+            if (
+                (bands == 1 or max(bits) <= 8)
+                and 0 not in extras
+                and not signed_bytes
+                and not (self.bands and bands > 3)
+            ):
                 return None
         import tifffile
 

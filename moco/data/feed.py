@@ -21,7 +21,7 @@ from moco.kernels.choose import Render
 from moco.kernels.views import Canvas, Images, Views
 
 _AHEAD = 3  # batches in the making: one decoding, one on its way to the device, one rendering
-_STAND_IN_TRIES = 20
+STAND_IN_TRIES = 20
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class Feed:
         indices = order.batch(step)[mine].copy()
         loaded = self.store.load(indices)
         images, unreadable = loaded.images, dict(loaded.unreadable)
-        for attempt in range(_STAND_IN_TRIES):
+        for attempt in range(STAND_IN_TRIES):
             rows = np.flatnonzero(np.isin(indices, list(loaded.unreadable))) if loaded.unreadable else ()
             if not len(rows):
                 return indices, Loaded(images, unreadable)

@@ -1,7 +1,6 @@
 """Which images make each step's batch: a function of the seed and the step alone."""
 
 from dataclasses import dataclass, field
-from threading import Lock
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +17,6 @@ class Order:
     seed: int
     drop_last: bool
     _epochs: dict[int, NDArray[np.int64]] = field(default_factory=dict, init=False)
-    _lock: Lock = field(default_factory=Lock, init=False)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -27,11 +25,10 @@ class Order:
     def batch(self, step: int) -> NDArray[np.int64]:
         """The global batch."""
         epoch, number = divmod(step, self.steps_per_epoch)
-        with self._lock:
-            if epoch not in self._epochs:
-                self._epochs = {epoch - 1: self._epochs[epoch - 1]} if epoch - 1 in self._epochs else {}
-                self._epochs[epoch] = self.indices[seeded.permutation((self.seed, epoch, "order"), len(self.indices))]
-            shuffled = self._epochs[epoch]
+        known = self._epochs  # replaced whole, never changed, so the feed's threads need no lock
+        if (shuffled := known.get(epoch)) is None:
+            shuffled = self.indices[seeded.permutation((self.seed, epoch, "order"), len(self.indices))]
+            self._epochs = {other: known[other] for other in known if abs(other - epoch) == 1} | {epoch: shuffled}
         return padded(shuffled[number * self.batch_size : (number + 1) * self.batch_size], self.batch_size)
 
     def key_shuffle(self, step: int) -> NDArray[np.int64]:

@@ -63,7 +63,7 @@ class PixelStore:
         jobs = np.array_split(np.arange(len(indices)), max(_JOBS_A_THREAD * self.threads, len(indices) // 256))
         decoded = self._pool.map(lambda rows: [decode(index) for index in indices[rows].tolist()], jobs)
         pictures = [picture for part in decoded for picture in part]
-        table = _table([picture.shape[:2] for picture in pictures])
+        table = table_of([picture.shape[:2] for picture in pictures])
         buffer = torch.empty(sum(picture.size for picture in pictures), dtype=torch.uint8, pin_memory=pinned)
         flat = buffer.numpy()
 
@@ -74,12 +74,14 @@ class PixelStore:
         list(self._pool.map(pack, jobs))
         pixels = buffer.to(self.device, non_blocking=True)
         if on_gpu:
-            places = dict(zip(on_gpu, _table([image.shape[:2] for image in on_gpu.values()], len(pixels)), strict=True))
+            places = dict(
+                zip(on_gpu, table_of([image.shape[:2] for image in on_gpu.values()], len(pixels)), strict=True)
+            )
             table = np.stack([places.get(index, row) for index, row in zip(indices.tolist(), table, strict=True)])
             pixels = torch.cat([pixels, *(image.reshape(-1) for image in on_gpu.values())])
         return Loaded(Images(pixels, table), unreadable)
 
 
-def _table(sizes: Sequence[Sequence[int]], start: int = 0) -> NDArray[np.int64]:
+def table_of(sizes: Sequence[Sequence[int]], start: int = 0) -> NDArray[np.int64]:
     lengths = 3 * np.prod(sizes, axis=1, dtype=np.int64)
     return np.column_stack([start + lengths.cumsum() - lengths, sizes])

@@ -65,7 +65,9 @@ class Augmentation:
         tries = np.sqrt(np.stack([area * aspect, area / aspect], axis=2)).round()
         fits = ((tries > 0) & (tries <= full[:, None])).all(2)
         found = fits.any(1, keepdims=True)
-        extent = np.where(found, tries[np.arange(len(tries)), fits.argmax(1)], np.minimum(full, (sizes * _ASPECT).round()))
+        extent = np.where(
+            found, tries[np.arange(len(tries)), fits.argmax(1)], np.minimum(full, (sizes * _ASPECT).round())
+        )
         corner = np.where(found, draws[:, -2:] * (full - extent + 1), (full - extent) / 2)
         return np.column_stack([np.floor(corner), extent])
 

@@ -1,7 +1,9 @@
 """The frame around every command: parse, launch, and turn each kind of ending into a line and an exit status."""
 
+import re
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -10,18 +12,20 @@ import torch
 from common import console, dist
 from common.dist import LaunchOptions
 from common.errors import CommandError, RunError
-from common.options import parse, pick
-from moco.engine.options import RECIPES
+from common.options import Options, parse, pick
+from moco.engine.options import RECIPES, TrainingOptions
 
 Settings = dict[str, Any]
 
 
 def run_command(
-    work: Callable[[Settings], object], cls: type[LaunchOptions], argv: Sequence[str] | None, prog: str | None, about: str
+    work: Callable[[Settings], object], cls: type[Options], argv: Sequence[str] | None, prog: str | None, about: str
 ) -> int:
     try:
-        given = parse(cls, argv, prog=prog, description=about, recipes=RECIPES)
-        return dist.launch(partial(_explaining_memory, work, given), LaunchOptions(**pick(LaunchOptions, given)))
+        given = parse(
+            cls, argv, prog=prog, description=about, recipes=RECIPES if issubclass(cls, TrainingOptions) else None
+        )
+        return dist.launch(partial(_work, work, given), LaunchOptions(**pick(LaunchOptions, given)))
     except CommandError as error:
         console.error(str(error))
         return error.status
@@ -29,14 +33,27 @@ def run_command(
         return 128 + signal.SIGINT
 
 
-def _explaining_memory(work: Callable[[Settings], object], given: Settings) -> None:
-    try:
+def _work(work: Callable[[Settings], object], given: Settings) -> None:
+    with explained():
         work(given)
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Say what to change when memory runs out or a loader's process dies, instead of where it happened."""
+    try:
+        yield
     except (MemoryError, RuntimeError) as error:
-        out_of_memory = "allocate memory" in str(error) or "out of memory" in str(error) or "bad_alloc" in str(error)
-        if not (isinstance(error, MemoryError | torch.OutOfMemoryError) or out_of_memory):
-            raise
-        raise RunError(
-            "out of memory: add devices, pretrain in --micro-batches, or lower --batch-size, --image-size, --moco-k "
-            "or --keep-decoded"
-        ) from None
+        if re.search(r"shared memory|Bus error", str(error)):
+            raise RunError("/dev/shm is too small: enlarge it (Docker: --shm-size 8g), or use 0 workers") from None
+        if died := re.search(r"DataLoader worker \(pid\D*(\d+)", str(error)):
+            raise RunError(f"the loader worker with process id {died[1]} died; the same command resumes") from None
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or re.search(
+            r"allocate memory|out of memory|bad_alloc", str(error)
+        ):
+            raise RunError(
+                "out of memory: add devices, pretrain in --micro-batches, or lower --batch-size, "
+                "--image-size, --moco-k "
+                "or --keep-decoded"
+            ) from None
+        raise

@@ -55,7 +55,9 @@ class Executor:
             "fp16's loss scaling can't be captured": precision == "fp16",
         }
         reason = no_graph_because or next((text for text, holds in reasons.items() if holds), "")
-        self.description = f"no CUDA graph ({reason})" if reason else "one CUDA graph, once it has matched plain launches"
+        self.description = (
+            f"no CUDA graph ({reason})" if reason else "one CUDA graph, once it has matched plain launches"
+        )
         self._run = self._eager_step if reason else GraphedStep(self._eager_step, self._state)
         self._in_flight: deque[torch.cuda.Event] = deque()
 

@@ -9,7 +9,7 @@ import torch
 
 from common import dist, hardware
 from common.errors import UsageError
-from moco.data.dataset import NO_LABEL, Dataset, Part
+from moco.data.dataset import NO_LABEL, Dataset, Labelled, Part
 from moco.data.decode import Decoder
 from moco.data.feed import Feed
 from moco.data.gpu_jpeg import GpuJpeg
@@ -46,6 +46,15 @@ def open_data(options: InputOptions, dataset: Dataset | None = None) -> Data:
     return Data(dataset, dist.from_rank_zero(lambda: survey(dataset, decoder_for(options)), "to look at the data"))
 
 
+def labelled_images(data: Data, options: InputOptions) -> Labelled:
+    if data.dataset.labelled is None:
+        raise UsageError(
+            f"{options.data or 'the data'} has no labels to learn from: a classifier needs two or more classes, "
+            "such as train/cat/ and train/dog/"
+        )
+    return data.dataset.labelled
+
+
 def decoder_for(options: InputOptions) -> Decoder:
     return Decoder(_DETAIL * options.image_size, options.max_pixels, options.value_range, options.bands)
 
@@ -62,9 +71,8 @@ def describe_data(data: Data, options: InputOptions) -> None:
         say("", f"no labelled validation split: {len(labelled.val):,} training images are held out from classifiers")
     elif labelled and labelled.val_name == "test":
         say("", "no labelled val split: the test split validates")
-    if labelled and len(labelled.train) + len(labelled.val) < (dataset.parts != Part.UNUSED).sum():
-        if unlabelled := int((dataset.labels[dataset.train] == NO_LABEL).sum()):
-            say("", f"{unlabelled:,} training images have no label, and serve pretraining only")
+    if labelled and (unlabelled := int((dataset.labels[dataset.train] == NO_LABEL).sum())):
+        say("", f"{unlabelled:,} training images have no label, and serve pretraining only")
     if labelled and len(unseen := np.setdiff1d(dataset.labels[labelled.val], dataset.labels[labelled.train])):
         names = ", ".join(dataset.classes[label] for label in unseen[:5])
         dist.rank_zero_warn(f"{len(unseen)} validation classes have no training images, and will score 0: {names}")
@@ -77,7 +85,10 @@ def describe_devices(precision: str) -> None:
     launcher = "" if place.launcher in ("none", "spawn") else f", started by {place.launcher}"
     threads = f", {torch.get_num_threads()} threads" if device.type == "cpu" else ""
     layout = ", channels-last" * (hardware.memory_format(device, precision) == torch.channels_last)
-    say("devices", f"{place.world_size} x {device.type} ({hardware.describe(device)}{threads}){launcher}; {precision}{layout}")
+    say(
+        "devices",
+        f"{place.world_size} x {device.type} ({hardware.describe(device)}{threads}){launcher}; {precision}{layout}",
+    )
 
 
 @contextmanager
@@ -92,7 +103,9 @@ def open_feed(data: Data, options: InputOptions, *, reused: bool = True, quiet: 
     resident = reused and data.survey.mean_bytes(decoder) * len(data.dataset.source) <= options.keep_decoded * 2**20
 
     decoding, gpu_jpeg = f"on {threads} CPU thread{'s' * (threads > 1)}", None
-    if options.decode == "gpu" or (options.decode == "auto" and home.type == "cuda" and cores < _FEW_CORES and not resident):
+    if options.decode == "gpu" or (
+        options.decode == "auto" and home.type == "cuda" and cores < _FEW_CORES and not resident
+    ):
         candidate = GpuJpeg(decoder, home)
         reason = candidate.why_not() if home.type == "cuda" else "it needs the Triton views on a CUDA device"
         gpu_jpeg = None if reason else candidate

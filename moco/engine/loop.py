@@ -24,7 +24,7 @@ class Task(Protocol):
     """What is being trained."""
 
     section: str  # of TensorBoard
-    figure_names: Sequence[str]  # of what `step` returns; the loss is first
+    figure_names: tuple[str, str]  # of what `step` returns: the loss, and an accuracy
 
     def batches(self, steps: range) -> Iterator[Batch]: ...
 
@@ -183,7 +183,11 @@ class Loop:
         self._saved_at = time.monotonic()
 
     def _diverged(self, what: str) -> RunError:
-        cause = "fp16 overflowed: try --precision bf16 or fp32, or" if self.options.precision == "fp16" else "the rate is too high: try"
+        cause = (
+            "fp16 overflowed: try --precision bf16 or fp32, or"
+            if self.options.precision == "fp16"
+            else "the rate is too high: try"
+        )
         rate = self.task.rate(max(0, self.state.step - 1))
         return RunError(f"{what}. Most likely {cause} a lower --lr (now {rate:g}). No checkpoint was overwritten")
 
@@ -204,4 +208,4 @@ class Loop:
         if state.skipped:
             dist.rank_zero_info(f"{len(state.skipped):,} unreadable images were skipped; summary.json names them")
         self.run.write_summary(summary)
-        return summary
+        return summary | {"folder": str(self.run.folder)}

@@ -20,7 +20,9 @@ class LARS(Optimizer):
     """
 
     def __init__(self, params: Iterable[Any], lr: float | Tensor, momentum: float, weight_decay: float) -> None:
-        super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "trust_coefficient": _TRUST})
+        super().__init__(
+            params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "trust_coefficient": _TRUST}
+        )
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]

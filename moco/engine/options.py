@@ -11,7 +11,9 @@ from common.options import Scope, option
 from moco.backbones import Architecture
 
 _PACKAGE = Path(__file__).parent.parent
-RECIPES = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"  # a wheel, a checkout
+RECIPES = (
+    _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+)  # a wheel, a checkout
 
 RUN, LAUNCH = Scope.RUN, Scope.LAUNCH
 # What a trained backbone brings along: how it is built, and how images must be prepared for it.

@@ -30,7 +30,9 @@ class Start(Generic[O]):
     @property
     def in_place(self) -> bool:
         """Whether the checkpoint is the folder's own, so that the folder's logs and files continue."""
-        return self.checkpoint is not None and self.checkpoint.is_ours and _same(self.checkpoint.path.parent, self.folder)
+        return (
+            self.checkpoint is not None and self.checkpoint.is_ours and _same(self.checkpoint.path.parent, self.folder)
+        )
 
 
 def load_resumed(location: str, kind: str) -> Checkpoint:
@@ -51,7 +53,9 @@ def settings_of(cls: type[O], resumed: Checkpoint | None, given: Mapping[str, An
         return dict(given)
     stored = pick(cls, resumed.settings)
     recipe = _recipe(cls, stored) if resumed.is_ours else stored
-    wanted = {name: value for name, value in cls(**stored | dict(given)).settings(Scope.RECIPE).items() if name in given}
+    wanted = {
+        name: value for name, value in cls(**stored | dict(given)).settings(Scope.RECIPE).items() if name in given
+    }
     if wanted.get("epochs", 0) > recipe.get("epochs", 0):
         del wanted["epochs"]
     if differences := run_folder.describe_differences(recipe, {k: v for k, v in wanted.items() if v is not None}):
@@ -78,7 +82,7 @@ def start_run(
     `open_names` are the settings that a new run derives from its data and devices, with `derive`, and that an
     existing run has already fixed.
     """
-    identity = {
+    identity: dict[str, Any] = {
         "data": {"fingerprint": dataset.fingerprint, "images": len(dataset.source), "classes": list(dataset.classes)},
         "weights": weights.digest if weights else resumed.content.get("weights") if resumed else None,
         "resumed_from": resumed.digest if resumed else None,
@@ -121,7 +125,9 @@ def choose_folder(
         # Defaults are left out, so that a release which adds a setting still finds the runs of the one before.
         defaults = _recipe(type(asked), {})
         recipe = {name: value for name, value in asked.settings(Scope.RECIPE).items() if value != defaults[name]}
-        return run_folder.default_folder(kind, dataset.name, [recipe, weights and weights.digest, resumed and resumed.digest])
+        return run_folder.default_folder(
+            kind, dataset.name, [recipe, weights and weights.digest, resumed and resumed.digest]
+        )
 
     return dist.from_rank_zero(choose, "to name the run")
 
@@ -152,7 +158,9 @@ def _check_same_run(own: Checkpoint, options: TrainingOptions, identity: Mapping
             f"or continue that run with --resume {folder}, which may add --epochs"
         )
     if identity["weights"] != own.content["weights"]:
-        raise UsageError(f"{folder} holds a run that began from other {_restart_flag(own.kind)} weights: give another --output-dir")
+        raise UsageError(
+            f"{folder} holds a run that began from other {_restart_flag(own.kind)} weights: give another --output-dir"
+        )
     if not extended and identity["resumed_from"] not in (None, own.content["resumed_from"]):
         raise UsageError(f"{folder} holds a run that did not begin from {options.resume}: give another --output-dir")
 
@@ -169,7 +177,8 @@ def _check_same_data(start: Checkpoint, now: Mapping[str, Any], options: Trainin
         change = "as many images, but with other names, sizes or labels"
     fresh = f"--init-from {start.path} and " if start.kind == checkpoint.PRETRAIN else ""
     raise UsageError(
-        f"{options.data or 'the data'} is not the data that {start.path} was trained on ({change}). If that data has moved, "
+        f"{options.data or 'the data'} is not the data that {start.path} was trained on ({change}). If that "
+        "data has moved, "
         f"name its new place; to train on this data, give {fresh}a new --output-dir"
     )
 

@@ -59,6 +59,7 @@ class Run:
     def open(self) -> None:
         run_folder.write_config(self.folder, self.options)
         self._log = MetricsLog(self.folder, self.state.log_lengths)
+        self._log.add_hyperparameters(self.options.settings(Scope.RECIPE))
 
     def close(self) -> None:
         if self._log is not None:

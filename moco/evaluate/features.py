@@ -52,7 +52,10 @@ class Extractor:
     def stream(self, network: nn.Module, indices: NDArray[np.int64], label: str) -> Iterator[Features]:
         """Batch by batch, in order. Every rank gets all of each batch, with each readable image exactly once."""
         device = dist.device()
-        with evaluating(network), console.Progress(label, len(indices), unit="image", visible=dist.rank() == 0) as progress:
+        with (
+            evaluating(network),
+            console.Progress(label, len(indices), unit="image", visible=dist.rank() == 0) as progress,
+        ):
             for batch in self.feed.in_order(indices, self.batch_size):
                 check_for_stop()
                 self.skipped.note(batch.unreadable)

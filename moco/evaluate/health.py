@@ -58,8 +58,10 @@ def measure(model: MoCo | MoCoV3, batches: Sequence[Batch], precision: str) -> d
     }
     if isinstance(model, MoCo):
         with statistics_kept(encoder):
-            views = _encode_pairs(encoder, batches, precision, model.micro_batches)
-        figures["batch_norm_gap"] = _matching_top1(*(F.normalize(v, dim=1) for v in views), rivals) - figures["matching_top1"]
+            first, second = (
+                F.normalize(view, dim=1) for view in _encode_pairs(encoder, batches, precision, model.micro_batches)
+            )
+        figures["batch_norm_gap"] = _matching_top1(first, second, rivals) - figures["matching_top1"]
     return figures
 
 
@@ -84,7 +86,9 @@ def _matching_top1(first: Tensor, second: Tensor, rivals: Tensor) -> float:
 def describe(figures: Mapping[str, float]) -> str:
     if "spread" not in figures:
         return "the features are not finite"
-    return "views matched {matching_top1:.1f}%  effective rank {effective_rank:.0f}  spread {spread:.2f}".format(**figures)
+    return "views matched {matching_top1:.1f}%  effective rank {effective_rank:.0f}  spread {spread:.2f}".format(
+        **figures
+    )
 
 
 def diagnose(
@@ -98,8 +102,10 @@ def diagnose(
     narrow = now["effective_rank"] < COLLAPSED_RANK_SHARE * start["effective_rank"]
     if narrow or now["spread"] < min(COLLAPSED_SPREAD, start["spread"] / 2):
         found["collapse"] = (
-            f"the features are collapsing: they use {now['effective_rank']:.0f} directions ({start['effective_rank']:.0f} "
-            f"at the start), with a spread of {now['spread']:.2f}. Try a lower --lr or --weight-decay, or a higher --moco-m"
+            f"the features are collapsing: they use {now['effective_rank']:.0f} directions "
+            f"({start['effective_rank']:.0f} "
+            f"at the start), with a spread of {now['spread']:.2f}. Try a lower --lr or --weight-decay, or a "
+            "higher --moco-m"
         )
     if has_queue and now["batch_norm_gap"] > CHEATING_GAP:
         found["cheating"] = (
@@ -113,7 +119,8 @@ def diagnose(
         )
     if share_done >= 0.25 and now.get("knn_top1", 0) < start.get("knn_top1", 0) - KNN_DROP:
         found["worse than the start"] = (
-            f"the features are worse than at the start: kNN fell from {start['knn_top1']:.1f} to {now['knn_top1']:.1f}. "
+            f"the features are worse than at the start: kNN fell from {start['knn_top1']:.1f} to "
+            f"{now['knn_top1']:.1f}. "
             "From pretrained weights, try a tenth of the --lr or use them as they are; else try milder views"
         )
     return found

@@ -25,5 +25,7 @@ def knn_top1(bank: Features, queries: Features, dataset: Dataset, k: int, temper
     labels, predictions = bank.labels(dataset), []
     for similarities, rows in nearest(queries.values, bank.values, max(1, min(k, len(labels) // 10))):
         weights = ((similarities - similarities[:, :1]) / temperature).exp()
-        predictions.append(weights.new_zeros(len(rows), len(dataset.classes)).scatter_add_(1, labels[rows], weights).argmax(1))
+        predictions.append(
+            weights.new_zeros(len(rows), len(dataset.classes)).scatter_add_(1, labels[rows], weights).argmax(1)
+        )
     return 100 * int((torch.cat(predictions) == queries.labels(dataset)).sum()) / len(queries.indices)

@@ -15,7 +15,11 @@ def accuracies(logits: Tensor, labels: Tensor, classes: int) -> dict[str, float]
     """Top-5 says nothing with five classes or fewer, so it is left out there."""
     hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
     top5 = {"top5": 100 * int(hits.sum()) / len(labels)} if classes > 5 else {}
-    return {"top1": 100 * int(hits[:, 0].sum()) / len(labels), **top5, "val_loss": float(F.cross_entropy(logits, labels))}
+    return {
+        "top1": 100 * int(hits[:, 0].sum()) / len(labels),
+        **top5,
+        "val_loss": float(F.cross_entropy(logits, labels)),
+    }
 
 
 def wilson_interval(top1: float, count: int) -> list[float]:
@@ -28,8 +32,12 @@ def wilson_interval(top1: float, count: int) -> list[float]:
 def by_class(logits: Tensor, labels: Tensor, classes: Sequence[str]) -> dict[str, Any]:
     """`confusion` lists [true class, predicted class, count] where the count is not 0."""
     predictions, labels = logits.argmax(1).cpu(), labels.cpu()
-    counts, correct = (values.bincount(minlength=len(classes)).tolist() for values in (labels, labels[predictions == labels]))
-    per_class = {name: 100 * right / count for name, right, count in zip(classes, correct, counts, strict=True) if count}
+    counts, correct = (
+        values.bincount(minlength=len(classes)).tolist() for values in (labels, labels[predictions == labels])
+    )
+    per_class = {
+        name: 100 * right / count for name, right, count in zip(classes, correct, counts, strict=True) if count
+    }
     pairs, times = torch.stack([labels, predictions], 1).unique(dim=0, return_counts=True)
     return {
         "balanced_top1": sum(per_class.values()) / len(per_class),

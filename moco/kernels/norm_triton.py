@@ -216,7 +216,14 @@ class _Tiling(NamedTuple):
 class _GroupedNorm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, skip: Tensor | None, weight: Tensor, bias: Tensor, layer: _BatchNorm, groups: int, relu: bool
+        ctx: Any,
+        x: Tensor,
+        skip: Tensor | None,
+        weight: Tensor,
+        bias: Tensor,
+        layer: _BatchNorm,
+        groups: int,
+        relu: bool,
     ) -> Tensor:
         x = _channels_last(x)
         skip = None if skip is None else _channels_last(skip.to(x.dtype))

@@ -65,7 +65,7 @@ class Images:
     def with_rows(self, rows: NDArray[np.int64], others: "Images") -> "Images":
         """A copy in which these rows are the other images."""
         table, shared = self.table.copy(), others.pixels is self.pixels
-        table[rows] = others.table + (0 if shared else len(self.pixels), 0, 0)
+        table[rows] = others.table + np.array([0 if shared else len(self.pixels), 0, 0])
         return Images(self.pixels if shared else torch.cat([self.pixels, others.pixels]), table)
 
 

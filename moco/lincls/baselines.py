@@ -15,10 +15,10 @@ _COMPARED = ("top1", "top1_interval", "balanced_top1", "knn_top1", "lr")
 
 
 def compare(
-    ours: Mapping[str, Any], options: LinclsOptions, folder: Path, probe: Callable[[dict[str, Any]], dict[str, Any]]
+    ours: Mapping[str, Any], options: LinclsOptions, probe: Callable[[dict[str, Any]], dict[str, Any]]
 ) -> dict[str, Any]:
     """Each baseline is a run of its own inside the folder, so it resumes like any other."""
-    rows = {}
+    folder, rows = Path(ours["folder"]), {}
     for name in options.baselines:
         dist.rank_zero_info(f"\nbaseline: {name}")
         settings = options.settings(Scope.RECIPE, Scope.RUN)
@@ -32,12 +32,14 @@ def compare(
     dist.rank_zero_info(f"\n{'backbone':<{width}}  top-1  95% interval    kNN")
     for name, row in ({"ours": ours} | rows).items():
         knn = "" if row["knn_top1"] is None else f"{row['knn_top1']:.1f}"
-        dist.rank_zero_info(f"{name:<{width}}  {row['top1']:5.1f}  {'{:.1f} to {:.1f}'.format(*row['top1_interval']):>12}  {knn:>5}")
+        dist.rank_zero_info(
+            f"{name:<{width}}  {row['top1']:5.1f}  {'{:.1f} to {:.1f}'.format(*row['top1_interval']):>12}  {knn:>5}"
+        )
     summary = {**ours, "baselines": rows}
     dist.rank_zero_info(verdict(summary))
     if dist.rank() == 0:
         with run_folder.locked(folder):
-            run_folder.write_summary(folder, summary)
+            run_folder.write_summary(folder, {key: value for key, value in summary.items() if key != "folder"})
     return summary
 
 
@@ -46,4 +48,8 @@ def verdict(summary: Mapping[str, Any]) -> str:
     gain, (low, high) = summary["top1"] - best["top1"], summary["top1_interval"]
     if low <= best["top1"] <= high:
         return f"No clear difference from {name}: {gain:+.1f} points is within the 95% interval."
-    return f"Pretraining was worth it: {gain:.1f} points above {name}." if gain > 0 else f"{name} is better, by {-gain:.1f} points."
+    return (
+        f"Pretraining was worth it: {gain:.1f} points above {name}."
+        if gain > 0
+        else f"{name} is better, by {-gain:.1f} points."
+    )

@@ -15,12 +15,12 @@ from common.errors import UsageError
 from moco import checkpoint
 from moco.backbones import CUSTOM, HEAD_NAMES, head_name, without_head
 from moco.checkpoint import LINCLS, Checkpoint
-from moco.data.dataset import Dataset, Labelled, sample
+from moco.data.dataset import Dataset, sample
 from moco.data.order import Order
 from moco.engine import resume
 from moco.engine.command import run_command
 from moco.engine.executor import place
-from moco.engine.inputs import Data, describe_data, open_data, open_feed, say
+from moco.engine.inputs import Data, describe_data, labelled_images, open_data, open_feed, say
 from moco.engine.loop import Loop
 from moco.engine.options import ENCODER_SETTINGS
 from moco.engine.run import Run
@@ -39,21 +39,23 @@ def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
     return run_command(lincls, LinclsOptions, argv, prog, about)
 
 
-def lincls(given: Mapping[str, Any], dataset: Dataset | None = None, backbone: nn.Module | None = None) -> dict[str, Any]:
-    summary, options, folder = _probe(given, dataset, backbone)
+def lincls(
+    given: Mapping[str, Any], dataset: Dataset | None = None, backbone: nn.Module | None = None
+) -> dict[str, Any]:
+    summary, options = _probe(given, dataset, backbone)
     if options.baselines and summary.get("finished"):
-        summary = baselines.compare(summary, options, folder, lambda settings: _probe(settings, dataset, backbone)[0])
+        summary = baselines.compare(summary, options, lambda settings: _probe(settings, dataset, backbone)[0])
     return summary
 
 
 def _probe(
     given: Mapping[str, Any], dataset: Dataset | None, backbone: nn.Module | None
-) -> tuple[dict[str, Any], LinclsOptions, Path]:
+) -> tuple[dict[str, Any], LinclsOptions]:
     options, weights, resumed = _resolve(given, backbone)
     data = open_data(options, dataset)
     labelled = labelled_images(data, options)
     if options.evaluate:
-        return _evaluate(options, data, weights, resumed, backbone), options, Path()
+        return _evaluate(options, data, weights, resumed, backbone), options
     if options.batch_size % dist.world_size():
         raise UsageError(f"--batch-size {options.batch_size} can't be shared equally by {dist.world_size()} devices")
 
@@ -72,20 +74,15 @@ def _probe(
         run = Run(start, order.steps_per_epoch)
         skipped = Skipped(data.dataset.source, options.max_skipped, run.state.skipped)
         with open_feed(data, options, reused=not options.cache_features) as feed:
-            extractor = Extractor(feed, skipped, options.batch_size, hardware.choose_precision(options.precision, dist.device()))
-            return Loop(Probing(run, network, data.dataset, order, extractor), run, skipped).train(), options, run.folder
+            extractor = Extractor(
+                feed, skipped, options.batch_size, hardware.choose_precision(options.precision, dist.device())
+            )
+            return Loop(Probing(run, network, data.dataset, order, extractor), run, skipped).train(), options
 
 
-def labelled_images(data: Data, options: Any) -> Labelled:
-    if data.dataset.labelled is None:
-        raise UsageError(
-            f"{options.data or 'the data'} has no labels to learn from: a classifier needs two or more classes, "
-            "such as train/cat/ and train/dog/"
-        )
-    return data.dataset.labelled
-
-
-def _resolve(given: Mapping[str, Any], backbone: nn.Module | None) -> tuple[LinclsOptions, Checkpoint | None, Checkpoint | None]:
+def _resolve(
+    given: Mapping[str, Any], backbone: nn.Module | None
+) -> tuple[LinclsOptions, Checkpoint | None, Checkpoint | None]:
     """The options, the pretrained weights, and the probe to resume."""
     if not given.get("pretrained") and not given.get("resume"):
         raise UsageError("no backbone given: name a checkpoint or a run folder with --pretrained")
@@ -94,7 +91,9 @@ def _resolve(given: Mapping[str, Any], backbone: nn.Module | None) -> tuple[Linc
     settings = {name: value for name, value in given.items() if value is not None}
     if weights is not None:
         inherited = encoder_settings(weights) | {"data": weights.settings.get("data")}
-        if weights.is_ours and any(settings.get(name, inherited.get(name)) != inherited.get(name) for name in ("stem", "vit_heads")):
+        if weights.is_ours and any(
+            settings.get(name, inherited.get(name)) != inherited.get(name) for name in ("stem", "vit_heads")
+        ):
             raise UsageError(f"{weights.path} has its own --stem and --vit-heads: leave those flags out")
         settings = inherited | settings if resumed is None or not resumed.is_ours else settings
         settings["pretrained"] = os.path.abspath(weights.path) if weights.path.exists() else given["pretrained"]
@@ -137,9 +136,14 @@ def _evaluate(
     if trained is None:
         folder = resume.choose_folder(LINCLS, options, dataset, None, weights)
         if not dist.from_rank_zero(lambda: checkpoint.is_run_folder(folder), "to find the probe"):
-            raise UsageError(f"-e needs a trained probe, and {options.pretrained} is only a backbone: train one first, or give --resume")
+            raise UsageError(
+                f"-e needs a trained probe, and {options.pretrained} is only a backbone: train one first, or "
+                "give --resume"
+            )
         trained = resume.load_resumed(str(folder), LINCLS)
-    options = replace(options, value_range=options.value_range or trained.settings.get("value_range") or data.survey.value_range)
+    options = replace(
+        options, value_range=options.value_range or trained.settings.get("value_range") or data.survey.value_range
+    )
     network = _network(options, trained, dataset, custom, with_head=True)
     known = trained.content["data"]["classes"] if trained.is_ours else list(dataset.classes)
     if unknown := [name for name in dataset.classes if name not in known]:
@@ -156,9 +160,16 @@ def _evaluate(
         backbone, head = without_head(network), getattr(network, head_name(network))
         val = extractor.extract(backbone, labelled.val, "validation")
         # The data's classes are matched to the head's outputs by name.
-        labels = torch.tensor([known.index(name) for name in dataset.classes], device=dist.device())[val.labels(dataset)]
+        labels = torch.tensor([known.index(name) for name in dataset.classes], device=dist.device())[
+            val.labels(dataset)
+        ]
         logits = F.linear(val.values, head.weight.detach(), head.bias.detach())
-        summary = {"top5": None, "knn_top1": None, "classes": len(dataset.classes), "val_images": len(labels)}
+        summary: dict[str, Any] = {
+            "top5": None,
+            "knn_top1": None,
+            "classes": len(dataset.classes),
+            "val_images": len(labels),
+        }
         summary |= scores.accuracies(logits, labels, len(known)) | scores.by_class(logits, labels, known)
         if options.knn_images:
             bank = extractor.extract(backbone, sample(labelled.train, options.knn_images, "kNN"), "training images")

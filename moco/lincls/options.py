@@ -11,17 +11,23 @@ from moco.engine.options import LAUNCH, RUN, TrainingOptions
 class LinclsOptions(TrainingOptions):
     """the probe (data and backbone default to the checkpoint's)"""
 
-    pretrained: str = option("", "the checkpoint or run folder to probe; or random, torchvision/NAME, timm/NAME", scope=RUN)
+    pretrained: str = option(
+        "", "the checkpoint or run folder to probe; or random, torchvision/NAME, timm/NAME", scope=RUN
+    )
     evaluate: bool = option(False, "only score a trained probe on the validation images", "-e", scope=LAUNCH)
     epochs: int = option(100, "passes over the training images", low=1)
-    lr: float | None = option(None, "the rate (default: try 0.001 to 300 at once, and choose)", "--learning-rate", low=0)
+    lr: float | None = option(
+        None, "the rate (default: try 0.001 to 300 at once, and choose)", "--learning-rate", low=0
+    )
     schedule: tuple[int, ...] = option((60, 80), "epochs at which the rate falls tenfold", low=0)
     weight_decay: float = option(0.0, "on every trained parameter", "--wd", low=0)
     crop_min: float = option(0.08, "least share of an image's area in a training crop", above=0, high=1)
     cache_features: bool = option(False, "run the backbone once, without augmentation, and train on its features")
     finetune: bool = option(False, "train the backbone too (default rate: 0.01)")
     knn_images: int = option(50_000, "training images that kNN looks among, at most; 0 turns it off", scope=RUN, low=0)
-    baselines: tuple[str, ...] = option((), "probe these too, and compare: random, or anything --pretrained takes", scope=LAUNCH)
+    baselines: tuple[str, ...] = option(
+        (), "probe these too, and compare: random, or anything --pretrained takes", scope=LAUNCH
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -43,15 +43,21 @@ class Probing:
         self.labelled: Labelled = dataset.labelled
         self.options: LinclsOptions = run.options
         options, resumed = self.options, run.start.checkpoint
-        self.subsets = Subsets.of(self.labelled.train, dataset.labels, sweep=options.lr is None and not options.finetune)
-        default_rates = RATES if len(self.subsets.held_out) else (_FINETUNE_RATE if options.finetune else _REFERENCE_RATE,)
+        self.subsets = Subsets.of(
+            self.labelled.train, dataset.labels, sweep=options.lr is None and not options.finetune
+        )
+        default_rates = (
+            RATES if len(self.subsets.held_out) else (_FINETUNE_RATE if options.finetune else _REFERENCE_RATE,)
+        )
         self.rates = default_rates if options.lr is None else (options.lr,)
 
         self.head_name, head = head_name(network), getattr(network, head_name(network))
         backbone, rows = without_head(network), self.subsets.membership.shape[1]
         if options.finetune:
             synchronise_batch_norms(backbone, dist.device())
-        self.probe = Probe(backbone, head.in_features, head.out_features, len(self.rates), rows, finetune=options.finetune)
+        self.probe = Probe(
+            backbone, head.in_features, head.out_features, len(self.rates), rows, finetune=options.finetune
+        )
         self.probe.skips_backbone = options.cache_features
         place(self.probe, extractor.precision)
         groups = [{"params": [*head]} for head in zip(self.probe.weights, self.probe.biases, strict=True)]
@@ -62,12 +68,22 @@ class Probing:
         )
         if resumed is not None:
             self._restore(resumed)
-        self._frozen = {} if options.finetune else {name: value.clone() for name, value in backbone.state_dict().items()}
-        self._features: dict[str, Features] = {}
-        rates = f"rate {self.rates[0]:g}" if len(self.rates) == 1 else (
-            f"rates {RATES[0]:g} to {RATES[-1]:g}, chosen on {len(self.subsets.held_out):,} held-out training images"
+        self._frozen = (
+            {} if options.finetune else {name: value.clone() for name, value in backbone.state_dict().items()}
         )
-        say("probe", f"{options.arch}, {'fine-tuned' if options.finetune else 'frozen'}; {head.in_features} features; {rates}")
+        self._features: dict[str, Features] = {}
+        rates = (
+            f"rate {self.rates[0]:g}"
+            if len(self.rates) == 1
+            else (
+                f"rates {RATES[0]:g} to {RATES[-1]:g}, chosen on {len(self.subsets.held_out):,} held-out "
+                "training images"
+            )
+        )
+        say(
+            "probe",
+            f"{options.arch}, {'fine-tuned' if options.finetune else 'frozen'}; {head.in_features} features; {rates}",
+        )
 
     @property
     def chosen(self) -> int:
@@ -126,7 +142,9 @@ class Probing:
         self.probe.get_buffer("shown").fill_(chosen)
         self.run.log_figures("validation", figures)
         if final or not options.cache_features:
-            dist.rank_zero_info(f"epoch {self.run.epoch}/{options.epochs}  {describe(figures)}  at rate {self.rates[chosen]:g}")
+            dist.rank_zero_info(
+                f"epoch {self.run.epoch}/{options.epochs}  {describe(figures)}  at rate {self.rates[chosen]:g}"
+            )
         return [checkpoint.BEST] * is_best
 
     def _features_of(self, name: str, indices: NDArray[np.int64]) -> Features:
@@ -140,7 +158,9 @@ class Probing:
 
     def _top1_by_rate(self, features: Features, row: int) -> list[float]:
         labels = features.labels(self.dataset)
-        predictions = [F.linear(features.values, *self.probe.head(rate, row)).argmax(1) for rate in range(len(self.rates))]
+        predictions = [
+            F.linear(features.values, *self.probe.head(rate, row)).argmax(1) for rate in range(len(self.rates))
+        ]
         return [100 * hits / len(labels) for hits in (torch.stack(predictions) == labels).sum(1).tolist()]
 
     def _best_rate(self, row: int) -> int:
@@ -152,8 +172,14 @@ class Probing:
         if len(self.rates) == 1:
             return {}
         held_out = self._top1_by_rate(self._features_of("held-out images", self.subsets.held_out), 1)
-        few = {f"{share:.0%}": self._top1_by_rate(val, row)[self._best_rate(row)] for share, row in self.subsets.few_labels.items()}
-        return {"held_out_top1_by_rate": dict(zip(map("{:g}".format, self.rates), held_out, strict=True)), "few_label_top1": few}
+        few = {
+            f"{share:.0%}": self._top1_by_rate(val, row)[self._best_rate(row)]
+            for share, row in self.subsets.few_labels.items()
+        }
+        return {
+            "held_out_top1_by_rate": dict(zip(map("{:g}".format, self.rates), held_out, strict=True)),
+            "few_label_top1": few,
+        }
 
     def checkpoint_entries(self) -> Mapping[str, Any]:
         """The reference's keys hold the chosen head alone. `sweep` holds them all."""
@@ -165,7 +191,9 @@ class Probing:
             slots = [everything["state"].get(2 * self.chosen + number, {}) for number in range(2)]
             entries["sweep"] = {"optimizer": everything, "heads": [*self.probe.weights, *self.probe.biases]}
             entries["optimizer"] = {
-                "state": {n: {key: value[: len(bias)].clone() for key, value in slot.items()} for n, slot in enumerate(slots)},
+                "state": {
+                    n: {key: value[: len(bias)].clone() for key, value in slot.items()} for n, slot in enumerate(slots)
+                },
                 "param_groups": [everything["param_groups"][self.chosen] | {"params": [0, 1]}],
             }
         return {"model": model, "best_acc1": torch.tensor(self.run.state.results.get("best_top1", 0.0)), **entries}
@@ -200,7 +228,14 @@ class Probing:
         if "top1_interval" in results:
             checked = "; the backbone is unchanged" * bool(self._frozen)
             dist.rank_zero_info(describe_in_full(results) + checked)
-        return {"top5": None, "knn_top1": None, **results, "lr": rate, "classes": len(self.dataset.classes), "class_names": list(self.dataset.classes)}
+        return {
+            "top5": None,
+            "knn_top1": None,
+            **results,
+            "lr": rate,
+            "classes": len(self.dataset.classes),
+            "class_names": list(self.dataset.classes),
+        }
 
 
 def describe(figures: Mapping[str, Any]) -> str:
@@ -210,7 +245,9 @@ def describe(figures: Mapping[str, Any]) -> str:
 
 def describe_in_full(results: Mapping[str, Any]) -> str:
     low, high = results["top1_interval"]
-    few = "".join(f"; {top1:.1f} with {share} of the labels" for share, top1 in results.get("few_label_top1", {}).items())
+    few = "".join(
+        f"; {top1:.1f} with {share} of the labels" for share, top1 in results.get("few_label_top1", {}).items()
+    )
     return (
         f"on {results['val_images']:,} images: top-1 {results['top1']:.2f} (95% interval {low:.1f} to {high:.1f}), "
         f"balanced {results['balanced_top1']:.2f}{few}"

@@ -14,7 +14,9 @@ NAMES = frozenset(
 _CPU_IMAGES, _GPU_IMAGES = 300_000, 20_000_000  # to train on, in all
 
 
-def derive(images: int, survey: Survey, device: torch.device, devices: int, fixed: Mapping[str, Any]) -> dict[str, tuple[Any, str]]:
+def derive(
+    images: int, survey: Survey, device: torch.device, devices: int, fixed: Mapping[str, Any]
+) -> dict[str, tuple[Any, str]]:
     """name: (value, reason), for the settings that are not `fixed`. Later choices build on earlier and fixed ones."""
     chosen: dict[str, tuple[Any, str]] = {}
 
@@ -25,15 +27,27 @@ def derive(images: int, survey: Survey, device: torch.device, devices: int, fixe
 
     on_gpu, side, pretrained = device.type == "cuda", survey.typical_side, bool(fixed.get("init_from"))
     largest = 224 if on_gpu else 64
-    size = choose("image_size", max(16, min(side, largest) // 4 * 4), f"images are about {side} px; at most {largest} on {device.type}")
+    size = choose(
+        "image_size",
+        max(16, min(side, largest) // 4 * 4),
+        f"images are about {side} px; at most {largest} on {device.type}",
+    )
     small = size <= 64
-    choose("centre_crop", 1.0 if side <= 64 else 0.875, "tiny images have no margin" if side <= 64 else "photos have a margin")
+    choose(
+        "centre_crop",
+        1.0 if side <= 64 else 0.875,
+        "tiny images have no margin" if side <= 64 else "photos have a margin",
+    )
     if on_gpu or size > 32:
         big = on_gpu and images >= 100_000
         choose("arch", "resnet50" if big else "resnet18", f"{images:,} images on {device.type}")
     else:
         choose("arch", "convnet", "the most that a CPU can train well on tiny images")
-    choose("stem", "small" if small and on_gpu else "standard", "small views need the resolution" if small and on_gpu else "it is 16 times cheaper")
+    choose(
+        "stem",
+        "small" if small and on_gpu else "standard",
+        "small views need the resolution" if small and on_gpu else "it is 16 times cheaper",
+    )
     choose("mean", survey.mean, "measured on a sample")
     choose("std", survey.std, "measured on a sample")
 
@@ -42,12 +56,26 @@ def derive(images: int, survey: Survey, device: torch.device, devices: int, fixe
     batch = choose("batch_size", per_device * devices, f"4 or more steps an epoch, and at most {most} on {device.type}")
     steps = max(1, images // batch)
     budget = _GPU_IMAGES if on_gpu else _CPU_IMAGES * (1 if size <= 32 else 1 / 3)
-    epochs = choose("epochs", int(max(1, min(200, budget // images))), f"up to {budget:,.0f} images in all on {device.type}, and 200 epochs")
+    epochs = choose(
+        "epochs",
+        int(max(1, min(200, budget // images))),
+        f"up to {budget:,.0f} images in all on {device.type}, and 200 epochs",
+    )
     total = steps * epochs
-    choose("moco_k", max(batch, min(65536, _power_of_two(images // 4))), "up to a quarter of the images, so that keys stay fresh")
-    choose("moco_m", round(max(0.9, min(0.999, 1 - 50 / total)), 4), f"the key encoder lags by 2% of the {total:,} steps")
+    choose(
+        "moco_k",
+        max(batch, min(65536, _power_of_two(images // 4))),
+        "up to a quarter of the images, so that keys stay fresh",
+    )
+    choose(
+        "moco_m", round(max(0.9, min(0.999, 1 - 50 / total)), 4), f"the key encoder lags by 2% of the {total:,} steps"
+    )
     rate = 0.06 * batch / 128 if small else 0.03 * batch / 256
-    choose("lr", rate / 10 if pretrained else rate, "in proportion to the batch" + "; a tenth, for pretrained weights" * pretrained)
+    choose(
+        "lr",
+        rate / 10 if pretrained else rate,
+        "in proportion to the batch" + "; a tenth, for pretrained weights" * pretrained,
+    )
     choose("warmup_epochs", round(0.05 * epochs, 2), "5% of the run")
     choose("weight_decay", 5e-4 if images < 100_000 else 1e-4, "more for fewer than 100,000 images")
     choose("moco_t", 0.2, "as in MoCo v2")

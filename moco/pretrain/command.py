@@ -30,14 +30,23 @@ from moco.weights import encoder_settings, load_weights
 
 
 def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
-    return run_command(pretrain, PretrainOptions, argv, prog, "Pretrain an image encoder by momentum contrast.")
+    return run_command(
+        _pretrain_and_advise, PretrainOptions, argv, prog, "Pretrain an image encoder by momentum contrast."
+    )
+
+
+def _pretrain_and_advise(given: Mapping[str, Any]) -> None:
+    if summary := pretrain(given):
+        folder, has_labels = summary["folder"], summary["knn_top1"] is not None
+        use = f"moco lincls --pretrained {folder}" if has_labels else f"moco embed {folder} -o features.npz"
+        dist.rank_zero_info(f"next: {use}   or: moco report {folder}")
 
 
 def pretrain(
     given: Mapping[str, Any],
     dataset: Dataset | None = None,
     backbone: nn.Module | None = None,
-    training_feed: Callable[[Feed], TrainingFeed] = lambda feed: feed,
+    training_feed: Callable[[Feed], TrainingFeed] | None = None,
 ) -> dict[str, Any]:
     settings = {name: value for name, value in given.items() if value is not None}
     resumed = resume.load_resumed(given["resume"], PRETRAIN) if given.get("resume") else None
@@ -49,11 +58,15 @@ def pretrain(
     settings = resume.settings_of(PretrainOptions, resumed, settings)
     asked = PretrainOptions(**settings)
     asked.architecture(backbone)  # fails before the data is listed, which can take minutes
+    if asked.own_transform and training_feed is None:
+        raise UsageError("this run has a transform of your own: use it from Python, and pass that as `transform`")
     data = open_data(asked, dataset)
 
     open_names = ({"bn_groups", "value_range"} | (auto.NAMES if asked.auto else set())) - settings.keys()
     derive = partial(_derive, data=data, fixed=settings)
-    with resume.start_run(PRETRAIN, asked, data.dataset, resumed, weights, derive, frozenset(open_names), _for_naming(asked)) as start:
+    with resume.start_run(
+        PRETRAIN, asked, data.dataset, resumed, weights, derive, frozenset(open_names), _for_naming(asked)
+    ) as start:
         options = start.options
         _check_batch(options, len(data.dataset.train))
         describe_data(data, options)
@@ -65,11 +78,10 @@ def pretrain(
         with open_feed(data, options) as feed:
             precision = hardware.choose_precision(options.precision, dist.device())
             extractor = Extractor(feed, skipped, options.batch_size // options.micro_batches, precision)
-            task = Pretraining(run, model, data.dataset, order, training_feed(feed), extractor)
-            summary = Loop(task, run, skipped).train()
-    if summary and dataset is None and data.dataset.labelled is not None:
-        dist.rank_zero_info(f"next, probe it: moco lincls --pretrained {run.folder}")
-    return summary
+            task = Pretraining(
+                run, model, data.dataset, order, training_feed(feed) if training_feed else feed, extractor
+            )
+            return Loop(task, run, skipped).train()
 
 
 def _derive(asked: PretrainOptions, data: Data, fixed: Mapping[str, Any]) -> PretrainOptions:
@@ -115,19 +127,34 @@ def _check_batch(options: PretrainOptions, images: int) -> None:
     if options.bn_groups is not None:
         norm.check_groups(options.batch_size, options.bn_groups, devices)
         if options.bn_groups % parts:
-            raise UsageError(f"--micro-batches {options.micro_batches} must divide a device's {options.bn_groups // devices} BatchNorm groups")
+            raise UsageError(
+                f"--micro-batches {options.micro_batches} must divide a device's "
+                f"{options.bn_groups // devices} BatchNorm groups"
+            )
     elif options.batch_size % parts or options.batch_size < 2 * parts:
-        raise UsageError(f"--batch-size {options.batch_size} can't give {parts} devices or micro-batches 2 or more images each, equally")
+        raise UsageError(
+            f"--batch-size {options.batch_size} can't give {parts} devices or micro-batches 2 or more images "
+            "each, equally"
+        )
 
 
 def _describe_model(options: PretrainOptions, model: nn.Module, data: Data) -> None:
     images, side = len(data.dataset.train), data.survey.typical_side
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    method = "MoCo v3" if options.method == "v3" else f"a queue of {options.moco_k:,}{', symmetric' * options.symmetric}"
-    say("model", f"{options.arch}{', small stem' * (options.stem == 'small')}, {trained / 1e6:.1f} M parameters, {options.image_size} px; {method}")
+    method = (
+        "MoCo v3" if options.method == "v3" else f"a queue of {options.moco_k:,}{', symmetric' * options.symmetric}"
+    )
+    say(
+        "model",
+        f"{options.arch}{', small stem' * (options.stem == 'small')}, {trained / 1e6:.1f} M parameters, "
+        f"{options.image_size} px; {method}",
+    )
     if options.method == "queue":
         filling = -(-options.moco_k // (options.batch_size * (1 + options.symmetric)))
-        say("", f"expect the loss to rise for the first {filling:,} steps, while real keys replace the queue's random ones")
+        say(
+            "",
+            f"expect the loss to rise for the first {filling:,} steps, while real keys replace the queue's random ones",
+        )
         if options.moco_k > images:
             dist.rank_zero_warn(
                 f"the queue ({options.moco_k:,}) is longer than the data ({images:,} images), so it holds each image "

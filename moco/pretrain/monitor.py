@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from common import dist
+from common.metrics import TENSORBOARD
 from moco import checkpoint, norm
 from moco.backbones import without_head
 from moco.builder import MoCo
@@ -15,10 +16,11 @@ from moco.engine.run import Run
 from moco.evaluate import health
 from moco.evaluate.features import Extractor
 from moco.evaluate.knn import knn_top1
-from moco.pictures import pair_sheet
+from moco.evaluate.projector import write_projector
+from moco.pictures import neighbour_sheet, pair_sheet, thumbnails
 from moco.pretrain.options import PretrainOptions
 
-_KNN_QUERIES = 10_000
+_KNN_QUERIES, _SHOWN = 10_000, 1024
 _HEALTH_SHARE = 0.01  # of the images trained on between checks; each costs about as much as training on it
 _HEALTH_MOST = 2048
 
@@ -33,7 +35,14 @@ class Monitor:
         feed: TrainingFeed,
         plans: Callable[[int], Sequence[ViewPlan]],
     ) -> None:
-        self.run, self.model, self.dataset, self.extractor, self.feed, self.plans = run, model, dataset, extractor, feed, plans
+        self.run, self.model, self.dataset, self.extractor, self.feed, self.plans = (
+            run,
+            model,
+            dataset,
+            extractor,
+            feed,
+            plans,
+        )
         self.options: PretrainOptions = run.options
         self.encoder = model.encoder_q if isinstance(model, MoCo) else model.base_encoder
 
@@ -42,11 +51,14 @@ class Monitor:
         options, state = self.options, self.run.state
         first = "checked_step" not in state.results
         due = first or final or self.run.epoch == 1 or (options.knn_freq and self.run.epoch % options.knn_freq == 0)
+        if due:
+            dist.broadcast(norm.running_statistics(self.model))  # rank 0's follow group 0
+        if final and options.knn_freq:
+            self._show_features()
         if not due or state.results.get("checked_step") == state.step:
             return []
         figures, batches = {}, self._sample_batches(None if options.knn_freq else 1)
         if options.knn_freq:
-            dist.broadcast(norm.running_statistics(self.model))  # rank 0's follow group 0
             figures = self._knn() | health.measure(self.model, batches, self.extractor.precision)
         self.run.log_picture("views/pairs", pair_sheet(batches[0], options.mean, options.std))
         state.results["checked_step"] = state.step
@@ -89,6 +101,19 @@ class Monitor:
         bank = self.extractor.extract(network, sample(labelled.train, options.knn_images, "kNN"), "kNN bank")
         queries = self.extractor.extract(network, sample(labelled.val, _KNN_QUERIES, "kNN"), "kNN queries")
         return {"knn_top1": knn_top1(bank, queries, self.dataset, options.knn_k, options.knn_t)}
+
+    def _show_features(self) -> None:
+        """Nearest neighbours and the projector, on a sample."""
+        indices, store = sample(self.dataset.train, _SHOWN, "shown"), self.extractor.feed.store
+        features = self.extractor.extract(without_head(self.encoder), indices, "projector")
+
+        def draw() -> None:
+            self.run.log_picture("features/neighbours", neighbour_sheet(features, self.dataset, store, queries=8, k=8))
+            write_projector(
+                self.run.folder / TENSORBOARD, features, self.dataset, thumbnails(store, features.indices, 32)
+            )
+
+        dist.from_rank_zero(draw, "to draw the features")
 
     def summary(self) -> dict[str, Any]:
         results = self.run.state.results

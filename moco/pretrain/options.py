@@ -15,7 +15,9 @@ class PretrainOptions(TrainingOptions):
 
     method: str = option("queue", "queue is MoCo v1 and v2", choices=("queue", "v3"))
     epochs: int = option(200, "passes over the training images", low=1)
-    lr: float = option(0.03, "the rate; in v3, for a batch of 256, and scaled to the real one", "--learning-rate", low=0)
+    lr: float = option(
+        0.03, "the rate; in v3, for a batch of 256, and scaled to the real one", "--learning-rate", low=0
+    )
     schedule: tuple[int, ...] = option((120, 160), "epochs at which the rate falls tenfold", low=0)
     weight_decay: float = option(1e-4, "on every parameter; LARS spares biases and gains", "--wd", low=0)
     optimizer: str = option("sgd", "the update rule", choices=("sgd", "lars", "adamw"))
@@ -33,7 +35,9 @@ class PretrainOptions(TrainingOptions):
     symmetric: bool = option(False, "let each view be the other's query too (v3 always does)")
     mask_own_keys: bool = option(False, "leave an image's own earlier keys out of its negatives")
     bn_groups: int | None = option(None, "BatchNorm groups in the global batch (default: about 32 images each)", low=1)
-    micro_batches: int = option(1, "pass a device's batch through the backbone in this many parts, to save memory", low=1)
+    micro_batches: int = option(
+        1, "pass a device's batch through the backbone in this many parts, to save memory", low=1
+    )
     stop_grad_conv1: bool = option(False, "keep a ViT's patch projection as it was drawn")
 
     aug_plus: bool = option(False, "v2's views: milder hue, jitter for 4 in 5, and blur")
@@ -43,6 +47,7 @@ class PretrainOptions(TrainingOptions):
     vertical_flip: bool = option(False, "also flip upside down, for aerial and microscope images")
     quarter_turns: bool = option(False, "also turn by multiples of 90 degrees")
     start_size: int | None = option(None, "grow the views from this size to --image-size over the run", low=4)
+    own_transform: bool = option(False, "set by moco.api.pretrain when a transform of yours makes the views")
 
     knn_freq: int = option(10, "epochs between kNN and health checks; 0 turns them off", scope=RUN, low=0)
     knn_images: int = option(50_000, "training images that kNN looks among, at most", scope=RUN, low=1)
@@ -59,7 +64,9 @@ class PretrainOptions(TrainingOptions):
         if self.start_epoch >= self.epochs and not self.resume and not self.auto:
             raise UsageError(f"--start-epoch {self.start_epoch} leaves nothing of --epochs {self.epochs}")
         if self.method == "v3" and (self.bn_groups or self.mask_own_keys):
-            raise UsageError("v3 has no queue and normalises over the whole batch: leave out --bn-groups and --mask-own-keys")
+            raise UsageError(
+                "v3 has no queue and normalises over the whole batch: leave out --bn-groups and --mask-own-keys"
+            )
 
     def augmentations(self) -> tuple[Augmentation, Augmentation]:
         """For the first view and the second."""

@@ -45,7 +45,9 @@ def build_model(options: PretrainOptions, weights: Checkpoint | None, custom: nn
     return model
 
 
-def _build_encoder(options: PretrainOptions, architecture: Architecture, weights: Checkpoint | None, num_classes: int) -> nn.Module:
+def _build_encoder(
+    options: PretrainOptions, architecture: Architecture, weights: Checkpoint | None, num_classes: int
+) -> nn.Module:
     network: Any = architecture.build(num_classes)
     if options.method == "v3" and options.arch != CUSTOM:  # each residual block starts as the identity
         for block in network.modules():
@@ -74,15 +76,25 @@ class Pretraining:
         if self.has_queue or dist.world_size() == 1:
             kernel = choose_norm(device, hardware.DTYPES[precision], options.fast_path)
             norm.set_kernel(model, kernel.function)
-            groups = f"{options.bn_groups} groups of {options.batch_size // options.bn_groups}" if options.bn_groups else "one group"
+            groups = (
+                f"{options.bn_groups} groups of {options.batch_size // options.bn_groups}"
+                if options.bn_groups
+                else "one group"
+            )
             say("BatchNorm", f"{groups}; {kernel.description}")
         else:
             say("BatchNorm", "synchronised over the devices")
         # The key encoder's parameters are listed too, though they get no gradient: that is the reference's layout.
         groups_of_parameters = [{"params": list(model.parameters())}]
-        self.optimizer = optimizers.make_optimizer(options.optimizer, groups_of_parameters, options.momentum, options.weight_decay)
+        self.optimizer = optimizers.make_optimizer(
+            options.optimizer, groups_of_parameters, options.momentum, options.weight_decay
+        )
         self._foreign = options.arch not in NAMES  # it may draw random numbers, or wait for the device
-        reasons = {"--no-fast-path": not options.fast_path, "--micro-batches": options.micro_batches > 1, "the backbone is not ours": self._foreign}
+        reasons = {
+            "--no-fast-path": not options.fast_path,
+            "--micro-batches": options.micro_batches > 1,
+            "the backbone is not ours": self._foreign,
+        }
         no_graph_because = next((text for text, holds in reasons.items() if holds), "")
         self.executor = Executor(model, self.optimizer, precision, no_graph_because=no_graph_because)
         if run.start.checkpoint is not None:
@@ -121,7 +133,9 @@ class Pretraining:
         if self.has_queue and not options.warmup_epochs:
             epoch = int(epoch)  # as the reference has it: set once an epoch
         base = options.lr if self.has_queue else options.lr * options.batch_size / 256
-        return base * rate_factor(epoch, options.epochs, cos=options.cos, milestones=options.schedule, warmup=options.warmup_epochs)
+        return base * rate_factor(
+            epoch, options.epochs, cos=options.cos, milestones=options.schedule, warmup=options.warmup_epochs
+        )
 
     def evaluate(self, *, final: bool) -> list[str]:
         return self.monitor.check(final=final)

@@ -8,6 +8,7 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -54,7 +55,9 @@ def cached(data: Path, build: Callable[[Path], Index]) -> Index:
 
 
 def _save(index: Index, folder: Path) -> None:
-    arrays = {"text": index.names.text, "ends": index.names.ends} | {name: getattr(index, name) for name in _ARRAYS}
+    arrays: dict[str, Any] = {"text": index.names.text, "ends": index.names.ends} | {
+        name: getattr(index, name) for name in _ARRAYS
+    }
     for name, values in arrays.items():
         np.save(folder / f"{name}.npy", values)
     facts = {name: getattr(index, name) for name in _FACTS}
@@ -67,7 +70,9 @@ def _load(folder: Path, check: bool = True) -> Index | None:
         facts = json.loads((folder / "facts.json").read_text())
         if check and any(witness(seen[0]) != tuple(seen) for seen in facts["witnesses"]):
             return None
-        arrays = {name: np.asarray(np.load(folder / f"{name}.npy", "r")) for name in ("text", "ends", *_ARRAYS)}
+        arrays: dict[str, Any] = {
+            name: np.asarray(np.load(folder / f"{name}.npy", "r")) for name in ("text", "ends", *_ARRAYS)
+        }
     except (OSError, ValueError, EOFError):
         return None
     spill = facts.pop("spill")

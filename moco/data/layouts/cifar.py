@@ -69,7 +69,9 @@ def _arrays(files: dict[str, bytes]) -> dict[str, NDArray[Any]]:
     if binary:
         classes = files.get("fine_label_names.txt" if hundred else "batches.meta.txt", b"").decode().split()
     else:
-        classes = _unpickle(files["meta"])["fine_label_names"] if hundred else _unpickle(files["batches.meta"])["label_names"]
+        classes = (
+            _unpickle(files["meta"])["fine_label_names"] if hundred else _unpickle(files["batches.meta"])["label_names"]
+        )
     return arrays | {"classes": np.array(classes)}
 
 

@@ -53,7 +53,9 @@ def index(root: Path) -> tuple[Index, list[str]]:
         with suppress(OSError):
             witnesses.append(witness(root / found.name(number)))
     if other_kinds:
-        kinds = ", ".join(f"{count:,} .{kind}" if kind else f"{count:,} others" for kind, count in other_kinds.most_common(4))
+        kinds = ", ".join(
+            f"{count:,} .{kind}" if kind else f"{count:,} others" for kind, count in other_kinds.most_common(4)
+        )
         notes.append(f"files that are not images are ignored ({kinds})")
     found.notes, found.witnesses = notes, witnesses
     return found, others

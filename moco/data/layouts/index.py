@@ -18,7 +18,9 @@ IMAGE_SUFFIXES = frozenset(
     "jpg jpeg jpe jfif png apng bmp dib gif tif tiff webp avif heic heif jp2 j2k mpo ppm pgm pbm pnm pfm tga".split()
 )
 _OTHER_SUFFIXES = frozenset("txt json jsonl xml csv tsv md yaml yml cls py html pdf xmp aae npy npz db ini".split())
-_SYSTEM_NAMES = frozenset({"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found", "__pycache__"})
+_SYSTEM_NAMES = frozenset(
+    {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found", "__pycache__"}
+)
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"II*\0", b"MM\0*", b"II+\0", b"MM\0+", b"\0\0\0\x0cjP")
 _BRANDS = (b"WEBP", b"avif", b"heic", b"heix", b"mif1")  # at byte 8
 _CAMERA_RAW_SUFFIXES = frozenset("cr2 nef arw dng orf rw2 pef".split())  # TIFF outside, but only a thumbnail reads

@@ -43,7 +43,9 @@ def index(file: Path) -> Index:
         separator = _separator(file, sample)
         rows = list(_rows(file, sample, separator))
         columns = _columns(file, rows)
-        paths = [_path(cells[columns.path]) for line, cells in rows if line >= columns.first_line and cells[columns.path :]]
+        paths = [
+            _path(cells[columns.path]) for line, cells in rows if line >= columns.first_line and cells[columns.path :]
+        ]
         root = _root(file, paths)
         text.seek(0)
         builder = IndexBuilder()

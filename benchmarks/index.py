@@ -1,0 +1,53 @@
+"""Time and memory to index a folder of ImageNet's size, and lists of up to ten times that."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+# In a process of its own, without PyTorch, so that the peak is the index's and the interpreter's.
+_MEASURE = """
+import sys, time
+from moco.data.layouts import open_dataset
+start = time.perf_counter()
+data = open_dataset(sys.argv[1])
+seconds = time.perf_counter() - start
+peak = next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("VmHWM"))
+print(f"{len(data.source):>12,} images {seconds:7.2f} s {peak * 1024 / 1e6:7.0f} MB at the peak")
+"""
+
+
+def measure(label: str, path: Path) -> None:
+    environment = os.environ | {"MOCO_CACHE": str(path.parent / "cache")}
+    print(f"{label:<16}", end="", flush=True)
+    subprocess.run([sys.executable, "-c", _MEASURE, path], env=environment, check=True)
+
+
+def name(number: int, files: int) -> str:
+    label = f"n{number % files * 1000 // files:08d}"
+    return f"train/{label}/{label}_{number}.JPEG"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--files", type=int, default=1_300_000)
+    files = parser.parse_args().files
+    with tempfile.TemporaryDirectory() as scratch:
+        root = Path(scratch, "images")
+        for folder in {os.path.dirname(name(number, files)) for number in range(files)}:
+            (root / folder).mkdir(parents=True)
+        for number in range(files):
+            os.close(os.open(f"{root}/{name(number, files)}", os.O_CREAT))
+        measure("folder", root)
+        measure("from the cache", root)
+        for count in (files, 3 * files, 10 * files):
+            path = Path(scratch, f"{count}.csv")
+            with path.open("w") as file:
+                file.writelines(f"images/{name(number, files)},{number % 1000}\n" for number in range(count))
+            measure("list", path)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,143 @@
+"""A user's own PyTorch Dataset, and their own per-image transform."""
+
+import os
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from common import dist, seeded
+from common.errors import RunError, UsageError
+from moco.data.dataset import Content, Dataset, Part, Source, fingerprint
+from moco.data.decode import Decoder, UnreadableImage
+from moco.data.feed import STAND_IN_TRIES, Batch, Feed, ViewPlan
+from moco.data.layouts.arrays import number_labels
+from moco.data.order import Order
+
+Transform = Callable[[Image.Image], Tensor]
+
+
+class _OwnSource:
+    """Items are images, or tuples that begin with one: Pillow images, arrays, tensors, encoded bytes or paths."""
+
+    def __init__(self, train: Any, val: Any) -> None:
+        self._train, self._val = train, val
+
+    def __len__(self) -> int:
+        return len(self._train) + len(self._val)
+
+    def read(self, index: int) -> Content:
+        item = self._train[index] if index < len(self._train) else self._val[index - len(self._train)]
+        image = item["image"] if isinstance(item, dict) else item[0] if isinstance(item, tuple | list) else item
+        if isinstance(image, Tensor):
+            return image.movedim(0, -1).numpy() if image.ndim == 3 else image.numpy()
+        if isinstance(image, str | os.PathLike):
+            with open(image, "rb") as file:
+                return file.read()
+        if not isinstance(image, bytes | np.ndarray | Image.Image):
+            raise UsageError(
+                f"the data set gives a {type(image).__name__}; expected an image, or a tuple that begins with one"
+            )
+        return image
+
+    def name(self, index: int) -> str:
+        return f"train[{index}]" if index < len(self._train) else f"val[{index - len(self._train)}]"
+
+
+def from_torch(train: Any, val: Any = None) -> Dataset:
+    """Labels come from `targets` or `labels`, and their names from `classes`, as torchvision's data sets have them."""
+    splits = {Part.TRAIN: train, Part.VAL: () if val is None else val}
+    if not all(hasattr(split, "__len__") and hasattr(split, "__getitem__") for split in splits.values()) or not len(
+        train
+    ):
+        raise UsageError("the data must be a path, or a data set with a length above 0 and items by number")
+    texts = []
+    for split in splits.values():
+        labels = getattr(split, "targets", getattr(split, "labels", None))
+        texts.append(np.full(len(split), "") if labels is None else np.asarray(labels).astype(str))
+    labels, classes = number_labels(np.concatenate(texts), [str(name) for name in getattr(train, "classes", ())])
+    parts = np.concatenate([np.full(len(split), part, np.int8) for part, split in splits.items()])
+    # Its items may be random, so only its length and labels identify it.
+    return Dataset(
+        type(train).__name__, _OwnSource(*splits.values()), parts, labels, classes, fingerprint(parts, labels)
+    )
+
+
+class _Pairs(torch.utils.data.Dataset[Any]):
+    def __init__(self, source: Source, decoder: Decoder, transform: Transform, order: Order) -> None:
+        self.source, self.decoder, self.transform, self.order = source, decoder, transform, order
+
+    def __getitem__(self, item: tuple[int, int, int]) -> tuple[int, Tensor, Tensor, dict[int, str]]:
+        (step, position, index), unreadable = item, {}
+        for attempt in range(STAND_IN_TRIES):
+            try:
+                image = Image.fromarray(np.ascontiguousarray(self.decoder.load(self.source, index)))
+                break
+            except UnreadableImage as error:
+                unreadable[index], index = str(error), self.order.stand_in(step, position, attempt)
+        else:
+            raise RunError(f"hardly any image can be read, such as {self.source.name(index)}")
+        # Whichever generator the transform draws from, its views depend on the seed, epoch and image alone.
+        seed = seeded.integer((self.order.seed, step // self.order.steps_per_epoch, index, "transform"))
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        views = self.transform(image), self.transform(image)
+        if not all(isinstance(view, Tensor) and view.ndim == 3 and view.is_floating_point() for view in views):
+            raise UsageError("the transform must return one view, as a float tensor of [3, height, width]")
+        return index, *views, unreadable
+
+
+def _collate(items: Sequence[tuple[int, Tensor, Tensor, dict[int, str]]]) -> Batch:
+    indices, first, second, unreadable = zip(*items, strict=True)
+    return Batch(
+        [torch.stack(first), torch.stack(second)],
+        np.array(indices),
+        {k: v for found in unreadable for k, v in found.items()},
+    )
+
+
+def _leave_process_group(worker: int) -> None:
+    """A signal to the rank's whole group would end its workers first, and the rank would crash before saving."""
+    if hasattr(os, "setpgid"):
+        os.setpgid(0, 0)
+
+
+class TransformFeed:
+    """Training views from a per-image transform. That is Python code, so it runs in worker processes."""
+
+    def __init__(self, feed: Feed, transform: Transform, workers: int) -> None:
+        self.feed, self.transform, self.workers = feed, transform, min(workers, feed.store.threads)
+
+    def training(
+        self, order: Order, steps: range, plans: Callable[[int], Sequence[ViewPlan]], shuffled: bool
+    ) -> Iterator[Batch]:
+        mine, canvas = dist.share(order.batch_size), self.feed.canvas
+        items = (
+            [(step, position, index) for position, index in enumerate(order.batch(step).tolist())][mine]
+            for step in steps
+        )
+        pairs = _Pairs(self.feed.store.source, self.feed.store.decoder, self.transform, order)
+        loader = DataLoader(
+            pairs,
+            batch_sampler=items,
+            num_workers=self.workers,
+            collate_fn=_collate,
+            worker_init_fn=_leave_process_group,
+        )
+        for step, batch in zip(steps, loader, strict=True):
+            views = [view.to(canvas.device, canvas.dtype) for view in batch.views]
+            shuffle = order.key_shuffle(step) if shuffled else None
+            if shuffle is not None:
+                views[1] = dist.permute(views[1], torch.from_numpy(shuffle))
+            yield Batch(
+                [view.contiguous(memory_format=canvas.memory_format) for view in views],
+                batch.indices,
+                batch.unreadable,
+                shuffle,
+            )

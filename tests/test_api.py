@@ -1,0 +1,96 @@
+"""Pretraining from Python, on one's own data set, backbone and transform."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+import torchvision
+from helpers import assert_same_run, finish, load, losses, refusal, start, wait_until
+from torch import nn
+from torchvision import transforms
+
+from moco import api
+
+SETTINGS = {
+    "image_size": 16,
+    "batch_size": 8,
+    "moco_k": 20,
+    "moco_m": 0.9,
+    "epochs": 2,
+    "print_freq": 1,
+    "precision": "fp32",
+    "device": "cpu",
+}
+TRANSFORM = transforms.Compose([transforms.RandomResizedCrop(16), transforms.RandomRotation(20), transforms.ToTensor()])
+
+
+def own_backbone():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Dropout(), nn.AdaptiveAvgPool2d(2))
+
+
+def test_a_torch_dataset_trains_as_its_folder_does(images, pretrained):
+    train, val = (torchvision.datasets.ImageFolder(images / split) for split in ("train", "val"))
+    result = api.pretrain(train, val=val, arch="convnet", **SETTINGS)
+    assert_same_run(Path(result["folder"]), pretrained)
+    assert api.lincls(result["folder"], train, val=val, epochs=1)["class_names"] == train.classes
+
+
+def test_an_own_backbone_and_transform_resume_exactly_with_any_workers(images, tmp_path, capsys):
+    def run(folder, **settings):
+        return api.pretrain(
+            images, backbone=own_backbone(), transform=TRANSFORM, output_dir=folder, **SETTINGS, **settings
+        )
+
+    run("whole", workers=0)
+    run("broken", workers=2, max_steps=5)
+    run("broken", workers=1)
+    assert_same_run(tmp_path / "broken", tmp_path / "whole")
+    backbone, preprocess = api.load("whole", backbone=own_backbone())
+    assert torch.equal(
+        backbone.body[0].weight, load(tmp_path / "whole")["state_dict"]["module.encoder_q.body.0.weight"]
+    )
+    assert backbone(preprocess(images / "val/trouser/000.png")[None]).shape == (1, 32)
+    assert "use it from Python" in refusal(capsys, "pretrain", "--resume", "whole")
+
+
+def test_mistakes_are_raised(images):
+    with pytest.raises(api.UsageError, match="did you mean batch_size"):
+        api.pretrain(images, batchsize=8)
+    with pytest.raises(api.UsageError, match="must return one view"):
+        api.pretrain(images, transform=lambda image: image, arch="convnet", workers=0, **SETTINGS)
+
+
+SCRIPT = """
+import sys, test_api
+from moco import api
+api.pretrain(sys.argv[1], transform=test_api.TRANSFORM, arch="convnet", workers=1, output_dir="run", knn_freq=0,
+             **test_api.SETTINGS | {"epochs": 10000})
+"""
+
+
+def training(images, tmp_path, prefix=""):
+    process = start("-c", prefix + SCRIPT, images)
+    wait_until(lambda: len(losses(tmp_path / "run")) >= 3, process)
+    return process
+
+
+def test_a_signal_to_the_whole_group_spares_the_loader_workers_until_the_save(images, tmp_path):
+    process = training(images, tmp_path)
+    os.killpg(process.pid, signal.SIGTERM)
+    assert "saved at step" in finish(process, 128 + signal.SIGTERM)
+
+
+def test_a_dead_loader_worker_is_named(images, tmp_path):
+    process = training(images, tmp_path)
+    worker = int(Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()[-1])
+    os.kill(worker, signal.SIGKILL)
+    assert f"the loader worker with process id {worker} died" in finish(process, 1)
+
+
+def test_too_little_shared_memory_gets_a_plain_line(images):
+    """A limit on the size of files holds for those in /dev/shm too."""
+    prefix = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (20000, 20000))"
+    assert "/dev/shm is too small" in finish(start("-c", prefix + SCRIPT, images), 1).splitlines()[-1]

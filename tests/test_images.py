@@ -1,0 +1,156 @@
+"""Images as cameras, scanners and microscopes save them, and files that are not images at all."""
+
+import io
+import json
+import shutil
+from pathlib import Path
+
+import imagecodecs
+import numpy as np
+import pytest
+import tifffile
+from helpers import (
+    PROBE,
+    SHARED,
+    TINY,
+    assert_same_run,
+    fashion,
+    load,
+    losses,
+    needs_shared,
+    refusal,
+    succeed,
+    summary,
+    write_folder,
+)
+from PIL import Image, ImageOps
+
+from common.errors import UsageError
+from moco import api
+from moco.data import decode
+from moco.data.decode import Decoder, UnreadableImage
+from moco.data.layouts import open_dataset
+from moco.data.survey import survey
+
+ODD = SHARED / "data/odd-images"
+OUTCOMES = json.loads(ODD.with_suffix(".json").read_text()) if ODD.is_dir() else {"absent": None}
+RAMP = np.linspace(0, 255, 64)
+PICTURE = np.stack(np.broadcast_arrays(RAMP[None], RAMP[:40, None], RAMP[None, ::-1]), 2).astype(np.uint8)
+
+
+def read_alone(path, **settings):
+    """As the one image of a data set, so that the value range comes from it."""
+    Path("alone").mkdir()
+    shutil.copy(path, "alone")
+    data = open_dataset("alone")
+    return Decoder(value_range=survey(data, Decoder(**settings)).value_range, **settings).load(data.source, 0)
+
+
+def encoded(image, kind, **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+def decoded(content, **settings):
+    return Decoder(**settings).to_rgb(Decoder(**settings).open(content))
+
+
+@needs_shared
+@pytest.mark.parametrize("name", OUTCOMES)
+def test_odd_images(name):
+    outcome = OUTCOMES[name]
+    if outcome["expect"] != "read":
+        with pytest.raises(
+            UsageError, match="--bands" if "bands" in outcome["expect"] else f"can't be read, such as {name}"
+        ):
+            read_alone(ODD / name)
+        return
+    pixels = read_alone(ODD / name)
+    assert (pixels.shape, pixels.dtype) == ((*outcome["width_height"][::-1], 3), np.uint8)
+    if likeness := outcome.get("looks_like"):
+        original = Image.open(ODD / likeness.split()[0]).convert("L" if "grey" in likeness else "RGB").convert("RGB")
+        assert np.abs(pixels.astype(int) - np.asarray(original)).mean() < 10
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP"])
+@pytest.mark.parametrize("code", range(1, 9))
+def test_orientation_is_applied_once(kind, code):
+    exif = Image.Exif()
+    exif[0x0112] = code
+    content = encoded(Image.fromarray(PICTURE), kind, exif=exif)
+    assert np.array_equal(decoded(content), ImageOps.exif_transpose(Image.open(io.BytesIO(content))))
+
+
+@pytest.mark.parametrize("least_side", [None, 20, 4])
+def test_both_jpeg_decoders_give_the_same_pixels(monkeypatch, least_side):
+    content = encoded(Image.fromarray(np.random.default_rng(0).integers(0, 256, (83, 101, 3), np.uint8)), "JPEG")
+    fast = decoded(content, least_side=least_side)
+    monkeypatch.setattr(decode, "simplejpeg", None)
+    assert np.array_equal(fast, decoded(content, least_side=least_side))
+    assert len(fast) == {None: 83, 20: 21, 4: 6}[least_side]
+
+
+def test_transparency_shows_white_and_heic_reads():
+    assert (decoded(encoded(Image.new("RGBA", (2, 2), (9, 9, 9, 0)), "PNG")) == 255).all()
+    assert np.abs(decoded(encoded(Image.fromarray(PICTURE), "HEIF", quality=95)).astype(int) - PICTURE).mean() < 3
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+def test_twelve_bit_colour_keeps_its_depth(tmp_path, suffix):
+    deep, path = PICTURE.astype(np.uint16) * 16, tmp_path / f"deep.{suffix}"
+    path.write_bytes(imagecodecs.png_encode(deep)) if suffix == "png" else tifffile.imwrite(
+        path, deep, compression="lzw"
+    )
+    assert np.abs(read_alone(path).astype(int) - PICTURE).max() <= 1
+
+
+@pytest.mark.parametrize("planar", ["contig", "separate"])
+def test_bands_are_chosen_by_number(tmp_path, planar):
+    bands = np.concatenate([255 - PICTURE[..., :1], PICTURE[..., ::-1]], 2)
+    tifffile.imwrite(
+        "four.tif",
+        bands if planar == "contig" else bands.transpose(2, 0, 1),
+        photometric="minisblack",
+        planarconfig=planar,
+    )
+    assert np.array_equal(read_alone("four.tif", bands=(4, 3, 2)), PICTURE)
+    with pytest.raises(UsageError, match=r"four\.tif has 4 bands"):
+        survey(open_dataset("alone"), Decoder())
+
+
+def test_one_value_range_is_stated_stored_and_reused(tmp_path, capsys):
+    write_folder(tmp_path / "deep", {key: 1000 + 8 * images.astype(np.uint16) for key, images in fashion().items()})
+    succeed("pretrain", "deep", *TINY, "--max-steps", 1, "--output-dir", "run")
+    assert "1000 is black and 3040 white" in capsys.readouterr().out
+    assert load(tmp_path / "run")["settings"]["value_range"] == [1000, 3040]
+    _, preprocess = api.load("run")
+    assert (preprocess(np.full((9, 9), 1000 + 8 * 51, np.uint16)) == preprocess(np.full((9, 9), 51, np.uint8))).all()
+
+
+def test_a_huge_image_is_refused_from_its_header():
+    header = encoded(Image.new("1", (3000, 3000)), "PNG")[:100]
+    with pytest.raises(UnreadableImage, match="3000 x 3000 is more than --max-pixels"):
+        decoded(header, max_pixels=1_000_000)
+
+
+def test_broken_files_are_named_once_and_skipped_alike_everywhere(tmp_path, capfd):
+    root = write_folder(tmp_path / "data", fashion(2, 96, 4))
+    (root / "train/trouser/005.png").write_bytes((root / "train/trouser/005.png").read_bytes()[:90])
+    (root / "val/T-shirt/001.png").write_text("<html>")
+    command = ("pretrain", root, *TINY, "-b", 64, "--output-dir")
+    for name, launches in {
+        "whole": [()],
+        "resumed": [("--max-steps", 4), ("--keep-decoded", 0)],
+        "two": [("--nprocs", 2, "--keep-decoded", 0)],
+    }.items():
+        for flags in launches:
+            succeed(*command, name, *flags)
+        said = capfd.readouterr().err
+        assert (said.count("train/trouser/005.png"), said.count("val/T-shirt/001.png: it is a web page")) == (1, 1)
+        assert summary(tmp_path / name)["skipped"] == 2
+    assert_same_run(tmp_path / "resumed", tmp_path / "whole")
+    assert losses(tmp_path / "two") == pytest.approx(losses(tmp_path / "whole"), rel=1e-4)
+    succeed("lincls", "--pretrained", "whole", *PROBE, "--output-dir", "probe")
+    assert summary(tmp_path / "probe")["val_images"] == 7
+    assert "more than --max-skipped 0.001" in refusal(capfd, *command, "strict", "--max-skipped", 0.001, status=1)

@@ -1,0 +1,174 @@
+"""MoCo v3, its optimizers and its ViT."""
+
+import copy
+import math
+from functools import partial
+
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+from helpers import PROBE, assert_same_run, load, losses, rows, succeed, summary
+from torch import nn
+
+from common import dist
+from moco import checkpoint
+from moco.backbones import Architecture, ConvNet, without_head
+from moco.builder_v3 import MoCoV3
+from moco.engine.executor import Executor
+from moco.engine.optimizers import make_optimizer, set_rates
+from moco.sync_norm import synchronise_batch_norms
+from moco.vit import VisionTransformer, sine_cosine_positions
+
+V3 = (
+    "--config mocov3 -a convnet --image-size 16 -b 8 --moco-mlp-dim 32 --epochs 3 --warmup-epochs 1 -p 1 "
+    "--precision fp32 --device cpu"
+).split()
+SMALL_VIT = partial(VisionTransformer, 16, 2, 16, 4, depth=2)
+
+
+def compare_with_the_papers_pseudocode():
+    for encoder in (ConvNet, SMALL_VIT):
+        torch.manual_seed(0)
+        model = MoCoV3(encoder, 8, 16, 0.2).double()
+        for parameter in model.momentum_encoder.parameters():
+            parameter.add_(0.1 * torch.randn_like(parameter))
+        plain, (x1, x2) = copy.deepcopy(model), torch.randn(2, 8, 3, 16, 16, dtype=torch.float64)
+
+        for slow, fast in zip(plain.momentum_encoder.parameters(), plain.base_encoder.parameters(), strict=True):
+            slow.data = 0.9 * slow.data + 0.1 * fast.data
+        q1, q2 = (F.normalize(plain.predictor(plain.base_encoder(x))) for x in (x1, x2))
+        k1, k2 = (F.normalize(plain.momentum_encoder(x)) for x in (x1, x2))
+        want = sum(-2 * 0.2 * (q @ k.T / 0.2).log_softmax(1).diagonal().mean() for q, k in ((q1, k2), (q2, k1)))
+        want.backward()
+
+        synchronise_batch_norms(model, dist.device())
+        executor = Executor(model, make_optimizer("sgd", [{"params": list(model.parameters())}], 0, 0), "fp32")
+        figures = executor.step([x1[dist.share(8)], x2[dist.share(8)], torch.tensor(0.9, dtype=torch.float64)], [0.0])
+        torch.testing.assert_close(dist.all_sum(figures)[0] / dist.world_size(), want, rtol=0, atol=1e-10)
+        gradients = [{name: p.grad for name, p in m.named_parameters() if p.requires_grad} for m in (model, plain)]
+        torch.testing.assert_close(*gradients, rtol=0, atol=1e-9)
+        torch.testing.assert_close(model.base_encoder.state_dict(), plain.base_encoder.state_dict())
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_loss_and_gradients_match_an_oracle(processes):
+    assert dist.launch(compare_with_the_papers_pseudocode, dist.LaunchOptions(device="cpu", nprocs=processes)) == 0
+
+
+def test_micro_batches_keep_the_loss_over_the_whole_batch_and_hold_less():
+    results, held = [], []
+    for parts in (1, 4):
+        torch.manual_seed(0)
+        model = MoCoV3(SMALL_VIT, 8, 16, 0.2).double()
+        model.micro_batches, sizes = parts, []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t, sizes=sizes: sizes.append(t.numel()) or t, lambda t: t):
+            loss = model.loss(*torch.randn(2, 32, 3, 16, 16, dtype=torch.float64), 0.9)[0]
+        results.append((loss, torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad])))
+        held.append(sum(sizes))
+    torch.testing.assert_close(*results)
+    assert held[1] < held[0] / 4
+
+
+def test_lars_follows_its_formula():
+    torch.manual_seed(0)
+    layer = nn.Linear(4, 3).double()
+    optimizer = make_optimizer("lars", [{"params": list(layer.parameters())}], 0.9, 0.1)
+    set_rates(optimizer, [0.5])
+    weight, bias, weight_speed, bias_speed = layer.weight.detach().clone(), layer.bias.detach().clone(), 0, 0
+    for _ in range(3):
+        layer.weight.grad, layer.bias.grad = torch.randn_like(weight), torch.randn_like(bias)
+        update = layer.weight.grad + 0.1 * weight
+        weight_speed = 0.9 * weight_speed + update * 0.001 * weight.norm() / update.norm()
+        bias_speed = 0.9 * bias_speed + layer.bias.grad
+        weight, bias = weight - 0.5 * weight_speed, bias - 0.5 * bias_speed
+        optimizer.step()
+    torch.testing.assert_close([layer.weight, layer.bias], [weight, bias])
+
+
+def test_the_vit_is_timms_given_the_head_count():
+    ours, x = without_head(Architecture("vit_small", image_size=32).build(1)), torch.randn(2, 3, 32, 32)
+    outputs = {}
+    for heads in (6, 12):
+        theirs = timm.create_model("vit_small_patch16_224", num_classes=0, img_size=32, num_heads=heads)
+        theirs.load_state_dict(ours.state_dict())
+        outputs[heads] = theirs(x)
+    torch.testing.assert_close(ours(x), outputs[12], atol=1e-4, rtol=0)
+    assert (ours(x) - outputs[6]).abs().max() > 0.01
+
+
+def test_positions_are_sines_and_cosines_of_row_and_column():
+    row, column = 2, 1
+    waves = [f(place * frequency) for place in (row, column) for f in (math.sin, math.cos) for frequency in (1, 0.01)]
+    positions = sine_cosine_positions(3, 8)[0]
+    assert positions[1 + 3 * row + column].tolist() == pytest.approx(waves, abs=1e-6)
+    assert not positions[0].any()
+
+
+@pytest.mark.parametrize("optimizer", ["lars", "adamw"])
+def test_a_run_follows_the_schedule_and_resumes_exactly(images, tmp_path, optimizer):
+    command = ("pretrain", images, *V3, "--optimizer", optimizer, "--start-size", 8, "--output-dir")
+    succeed(*command, "whole")
+    succeed(*command, "broken", "--max-steps", 8)
+    succeed(*command, "broken")
+    assert_same_run(tmp_path / "broken", tmp_path / "whole")
+    peak = 0.6 * 8 / 256
+    expected = [peak * step / 6 for step in range(6)] + [
+        peak * (1 + math.cos(math.pi * step / 12)) / 2 for step in range(12)
+    ]
+    assert [row["lr"] for row in rows(tmp_path / "whole") if "lr" in row] == pytest.approx(expected)
+
+
+def test_two_processes_agree_with_one(images, tmp_path):
+    for processes in (1, 2):
+        succeed("pretrain", images, *V3, "--max-steps", 6, "--nprocs", processes, "--output-dir", processes)
+    assert losses(tmp_path / "2") == pytest.approx(losses(tmp_path / "1"), rel=1e-4)
+
+
+def test_a_vit_keeps_its_patch_projection_and_its_checkpoint_serves_the_probe(images, tmp_path):
+    command = (
+        "pretrain",
+        images,
+        *V3,
+        "--config",
+        "mocov3-vit-small",
+        "-a",
+        "vit_small",
+        "--image-size",
+        32,
+        "--knn-freq",
+        0,
+    )
+    states = []
+    for steps in (0, 2):
+        succeed(*command, "--output-dir", "run", "--max-steps", steps)
+        states.append(load(tmp_path / "run")["state_dict"])
+    same = {
+        name: torch.equal(*(state[f"module.base_encoder.{name}.weight"] for state in states))
+        for name in ("patch_embed.proj", "blocks.0.attn.qkv")
+    }
+    assert same == {"patch_embed.proj": True, "blocks.0.attn.qkv": False}
+    # The keys of facebookresearch/moco-v3's ViT heads, and a file with only what that program writes.
+    heads = {
+        name.removeprefix("module.")
+        for name in states[1]
+        if name.endswith("weight") and ("r.head" in name or "predictor" in name)
+    }
+    assert heads == {f"{e}_encoder.head.{n}.weight" for e in ("base", "momentum") for n in (0, 1, 3, 4, 6)} | {
+        f"predictor.{n}.weight" for n in (0, 1, 3)
+    }
+    torch.save({"epoch": 1, "arch": "vit_small", "state_dict": states[1]}, "theirs.pth.tar")
+    assert checkpoint.load("theirs.pth.tar").settings["image_size"] == 32
+    succeed(
+        "lincls",
+        images,
+        "--pretrained",
+        "theirs.pth.tar",
+        *PROBE,
+        "--cache-features",
+        "--lr",
+        3,
+        "--output-dir",
+        "probe",
+    )
+    assert summary(tmp_path / "probe")["top1"] > 50
