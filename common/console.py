@@ -22,7 +22,8 @@ def _write(line: str, stream: TextIO) -> None:
 
 class _StandardOutput(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if not logging.getLogger().handlers:  # a program that set up logging gets the lines there
+        streams = [getattr(handler, "stream", None) for handler in logging.getLogger().handlers]
+        if sys.stdout not in streams and sys.stderr not in streams:  # or the program's own logging shows the line
             _write(self.format(record), sys.stdout)
 
 
@@ -46,11 +47,10 @@ def plain_warnings(plain: type[Warning]) -> Iterator[None]:
         else:
             original(message, category, *args, **kwargs)
 
-    warnings.showwarning = show
-    try:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("always", category=plain, append=True)
+        warnings.showwarning = show
         yield
-    finally:
-        warnings.showwarning = original
 
 
 def duration(seconds: float) -> str:

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from urllib.parse import urlparse
 
-from torch.distributed import FileStore, PrefixStore, Store, TCPStore
+from torch.distributed import DistError, FileStore, PrefixStore, Store, TCPStore
 
 from common.errors import LostPeerError, UsageError
 from common.ranks import LOOPBACK, Placement
@@ -62,7 +62,7 @@ class Rendezvous:
         try:
             yield
         except RuntimeError as error:
-            if not _TRANSPORT_ERROR.search(f"{type(error).__name__} {error}") and "Dist" not in type(error).__name__:
+            if "/dev/shm" in str(error) or not (isinstance(error, DistError) or _TRANSPORT_ERROR.search(str(error))):
                 raise
             if time.monotonic() - start >= 0.9 * self.timeout:
                 raise self._gave_up(f"{_name(self._late)} {purpose}") from error

@@ -27,7 +27,7 @@ class VisionTransformer(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         patches = self.patch_embed["proj"](images)  # [N, width, side, side]
-        tokens = torch.cat([self.cls_token.expand(len(images), -1, -1), patches.flatten(2).mT], 1)
+        tokens = torch.cat([self.cls_token.expand(images.shape[0], -1, -1), patches.flatten(2).mT], 1)
         tokens = self.blocks(tokens + resized_positions(self.pos_embed, patches.shape[-1]))
         return self.head(self.norm(tokens[:, 0]))
 

@@ -12,6 +12,7 @@ from torch import nn
 from torchvision import transforms
 
 from moco import api
+from moco.engine.command import explained
 
 SETTINGS = {
     "image_size": 16,
@@ -90,7 +91,17 @@ def test_a_dead_loader_worker_is_named(images, tmp_path):
     assert f"the loader worker with process id {worker} died" in finish(process, 1)
 
 
-def test_too_little_shared_memory_gets_a_plain_line(images):
-    """A limit on the size of files holds for those in /dev/shm too."""
+def test_loader_workers_need_no_shared_memory(images):
+    """A limit on the size of files holds for those in /dev/shm too. A batch is larger than this one."""
     prefix = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (20000, 20000))"
-    assert "/dev/shm is too small" in finish(start("-c", prefix + SCRIPT, images), 1).splitlines()[-1]
+    script = SCRIPT.replace("test_api.TRANSFORM", "lambda image: test_api.torch.ones(3, 16, 16)")
+    output = finish(start("-c", prefix + script, images), 1)
+    assert "step 6/" in output
+    assert "can't write run/checkpoint_0000" in output
+
+
+def test_nccls_complaint_about_shared_memory_becomes_a_plain_line():
+    with pytest.raises(api.RunError, match="--shm-size"), explained():
+        raise torch.distributed.DistBackendError(
+            "NCCL error\nError while creating shared memory segment /dev/shm/nccl-1"
+        )

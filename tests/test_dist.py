@@ -196,7 +196,7 @@ def test_torchrun_gives_one_process_s_losses(images, pretrained, tmp_path, port)
 
 
 def test_two_nodes_of_two_processes_need_no_shared_run_folder(images, tmp_path, port):
-    command = (images, *TINY, "--bn-groups", 4, "--output-dir", "run")
+    command = (images, *TINY, "-b", 16, "--bn-groups", 4, "--output-dir", "run")
     succeed("pretrain", *command)
     nodes = []
     for rank in range(2):

@@ -18,7 +18,7 @@ import torchvision
 from helpers import PROBE, TINY, load, refusal, succeed, summary
 from PIL import Image
 from torch import nn
-from torchvision import transforms
+from torchvision.transforms.v2 import functional as T
 
 from moco import api
 
@@ -55,10 +55,9 @@ def runs(images, tmp_path_factory):
 def prepared(path, notes):
     """As the JSON file beside an export describes, with torchvision."""
     steps = notes["preprocessing"]
-    resized = transforms.CenterCrop(steps["centre_crop"])(
-        transforms.Resize(steps["resize_shorter_side"])(Image.open(path).convert("RGB"))
-    )
-    return transforms.Normalize(steps["mean"], steps["std"])(transforms.ToTensor()(resized))
+    image = T.pil_to_tensor(Image.open(path).convert("RGB"))
+    image = T.center_crop(T.resize(image, steps["resize_shorter_side"], antialias=True), steps["centre_crop"])
+    return T.normalize(image / 255, steps["mean"], steps["std"])
 
 
 @pytest.mark.parametrize(

@@ -107,7 +107,7 @@ def test_positions_are_sines_and_cosines_of_row_and_column():
 
 @pytest.mark.parametrize("optimizer", ["lars", "adamw"])
 def test_a_run_follows_the_schedule_and_resumes_exactly(images, tmp_path, optimizer):
-    command = ("pretrain", images, *V3, "--optimizer", optimizer, "--start-size", 8, "--output-dir")
+    command = ("pretrain", images, *V3, "--optimizer", optimizer, "--output-dir")
     succeed(*command, "whole")
     succeed(*command, "broken", "--max-steps", 8)
     succeed(*command, "broken")

@@ -41,9 +41,7 @@ class ViewPlan:
 
 
 class TrainingFeed(Protocol):
-    def training(
-        self, order: Order, steps: range, plans: Callable[[int], Sequence[ViewPlan]], shuffled: bool
-    ) -> Iterator[Batch]: ...
+    def training(self, order: Order, steps: range, plans: Sequence[ViewPlan], shuffled: bool) -> Iterator[Batch]: ...
 
 
 class Feed:
@@ -57,17 +55,15 @@ class Feed:
         # On a CPU, decoding ahead would only take cores from the step, whose threads wait for their slowest.
         self._pool = None if canvas.device.type == "cpu" else ThreadPoolExecutor(_AHEAD, "feed")
 
-    def training(
-        self, order: Order, steps: range, plans: Callable[[int], Sequence[ViewPlan]], shuffled: bool
-    ) -> Iterator[Batch]:
-        """`plans(step)` describes the views. `shuffled` asks for the second view in the key shuffle's order."""
+    def training(self, order: Order, steps: range, plans: Sequence[ViewPlan], shuffled: bool) -> Iterator[Batch]:
+        """`shuffled` asks for the second view in the key shuffle's order."""
         mine, alone = dist.share(order.batch_size), dist.world_size() == 1
 
         def make(step: int) -> Batch:
             indices, loaded = self._load_with_stand_ins(order, step, mine)
             shuffle = order.key_shuffle(step) if shuffled else None
             views = []
-            for number, plan in enumerate(plans(step)):
+            for number, plan in enumerate(plans):
                 # On one device the shuffle costs nothing: the keys are simply rendered in its order.
                 rows = shuffle if shuffle is not None and number == 1 and alone else np.arange(len(indices))
                 images, key = loaded.images[rows], (order.seed, step // order.steps_per_epoch, number)

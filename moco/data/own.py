@@ -93,13 +93,11 @@ class _Pairs(torch.utils.data.Dataset[Any]):
         return index, *views, unreadable
 
 
-def _collate(items: Sequence[tuple[int, Tensor, Tensor, dict[int, str]]]) -> Batch:
+def _collate(items: Sequence[tuple[int, Tensor, Tensor, dict[int, str]]]) -> tuple[Any, ...]:
+    """As arrays, which travel through a pipe. Tensors would go through /dev/shm, and hang where that is too small."""
     indices, first, second, unreadable = zip(*items, strict=True)
-    return Batch(
-        [torch.stack(first), torch.stack(second)],
-        np.array(indices),
-        {k: v for found in unreadable for k, v in found.items()},
-    )
+    views = [torch.stack(view).float().numpy() for view in (first, second)]
+    return views, np.array(indices), {index: reason for found in unreadable for index, reason in found.items()}
 
 
 def _leave_process_group(worker: int) -> None:
@@ -114,9 +112,7 @@ class TransformFeed:
     def __init__(self, feed: Feed, transform: Transform, workers: int) -> None:
         self.feed, self.transform, self.workers = feed, transform, min(workers, feed.store.threads)
 
-    def training(
-        self, order: Order, steps: range, plans: Callable[[int], Sequence[ViewPlan]], shuffled: bool
-    ) -> Iterator[Batch]:
+    def training(self, order: Order, steps: range, plans: Sequence[ViewPlan], shuffled: bool) -> Iterator[Batch]:
         mine, canvas = dist.share(order.batch_size), self.feed.canvas
         items = (
             [(step, position, index) for position, index in enumerate(order.batch(step).tolist())][mine]
@@ -130,14 +126,14 @@ class TransformFeed:
             collate_fn=_collate,
             worker_init_fn=_leave_process_group,
         )
-        for step, batch in zip(steps, loader, strict=True):
-            views = [view.to(canvas.device, canvas.dtype) for view in batch.views]
+        for step, (arrays, indices, unreadable) in zip(steps, loader, strict=True):
+            views = [torch.from_numpy(array).to(canvas.device, canvas.dtype) for array in arrays]
             shuffle = order.key_shuffle(step) if shuffled else None
             if shuffle is not None:
                 views[1] = dist.permute(views[1], torch.from_numpy(shuffle))
             yield Batch(
                 [view.contiguous(memory_format=canvas.memory_format) for view in views],
-                batch.indices,
-                batch.unreadable,
+                indices,
+                unreadable,
                 shuffle,
             )

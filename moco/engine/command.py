@@ -44,8 +44,8 @@ def explained() -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if re.search(r"shared memory|Bus error", str(error)):
-            raise RunError("/dev/shm is too small: enlarge it (Docker: --shm-size 8g), or use 0 workers") from None
+        if "/dev/shm" in str(error):
+            raise RunError("NCCL needs a larger /dev/shm: enlarge it (Docker: --shm-size 8g)") from None
         if died := re.search(r"DataLoader worker \(pid\D*(\d+)", str(error)):
             raise RunError(f"the loader worker with process id {died[1]} died; the same command resumes") from None
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or re.search(

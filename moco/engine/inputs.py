@@ -20,7 +20,6 @@ from moco.engine.options import InputOptions
 from moco.kernels.choose import choose_render
 from moco.kernels.views import Canvas
 
-_DETAIL = 3  # an image is shrunk only while its shorter side stays this many times the view's, so crops lose nothing
 _FEW_CORES = 6  # for one GPU. A core decodes about 800 ImageNet JPEGs a second, and an H100 trains on over 4,000
 
 
@@ -56,7 +55,7 @@ def labelled_images(data: Data, options: InputOptions) -> Labelled:
 
 
 def decoder_for(options: InputOptions) -> Decoder:
-    return Decoder(_DETAIL * options.image_size, options.max_pixels, options.value_range, options.bands)
+    return Decoder(options.least_side(), options.max_pixels, options.value_range, options.bands)
 
 
 def describe_data(data: Data, options: InputOptions) -> None:

@@ -1,5 +1,6 @@
 """The settings that more than one command has."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -63,6 +64,11 @@ class InputOptions(LaunchOptions):
             raise UsageError(f"--bands takes 3 bands, or 1 for grey, not {len(self.bands)}")
         if self.value_range is not None and self.value_range[0] >= self.value_range[1]:
             raise UsageError("--value-range takes the value for black and then a higher one for white")
+
+    def least_side(self) -> int:
+        """A large image may be shrunk while its shorter side keeps this much: its smallest crop is then not "
+        "enlarged."""
+        return math.ceil(self.image_size * max(2.0, getattr(self, "crop_min", 0.08) ** -0.5))
 
     def architecture(self, custom: nn.Module | None = None) -> Architecture:
         return Architecture(self.arch, self.stem, self.image_size, self.vit_heads, custom)

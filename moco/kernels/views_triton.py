@@ -26,7 +26,7 @@ COLOUR, AMOUNT = _column("colour"), _column("amount")
 NONE, BRIGHTNESS, CONTRAST, SATURATION, HUE = (tl.constexpr(int(colour)) for colour in Colour)
 LUMA_R, LUMA_G, LUMA_B = (tl.constexpr(weight) for weight in LUMA)
 
-Rgb = tuple[tl.tensor, tl.tensor, tl.tensor]
+Rgb = tuple[tl.tensor, tl.tensor, tl.tensor]  # quoted where it is used: Triton evaluates every name in a kernel
 
 
 @triton.jit
@@ -38,7 +38,7 @@ def _position(SIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _load_planes(at: tl.tensor, inside: tl.tensor, STRIDE: tl.constexpr) -> Rgb:
+def _load_planes(at: tl.tensor, inside: tl.tensor, STRIDE: tl.constexpr) -> "Rgb":
     red = tl.load(at, inside, 0).to(tl.float32)
     return red, tl.load(at + STRIDE, inside, 0).to(tl.float32), tl.load(at + 2 * STRIDE, inside, 0).to(tl.float32)
 
@@ -87,7 +87,7 @@ def _strength(away: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _recolour(row: tl.tensor, slot: tl.tensor, mean_grey: tl.tensor, r: tl.tensor, g: tl.tensor, b: tl.tensor) -> Rgb:
+def _recolour(row: tl.tensor, slot: tl.tensor, mean_grey: tl.tensor, r: tl.tensor, g: tl.tensor, b: tl.tensor) -> "Rgb":
     operation, amount = tl.load(row + COLOUR + slot).to(tl.int32), tl.load(row + AMOUNT + slot)
     if operation == HUE:  # see views._hue; it is continuous, so rounding can't pick a wrong sector
         low = tl.minimum(tl.minimum(r, g), b)

@@ -92,7 +92,7 @@ class Probing:
     def batches(self, steps: range) -> Iterator[Batch]:
         if not self.options.cache_features:
             plans = [ViewPlan(Augmentation(crop_min=self.options.crop_min), self.options.image_size)]
-            yield from self.extractor.feed.training(self.order, steps, lambda step: plans, shuffled=False)
+            yield from self.extractor.feed.training(self.order, steps, plans, shuffled=False)
             return
         cached = self._features_of("training images", self.labelled.train)
         for step in steps:

@@ -1,6 +1,5 @@
 """What watches over pretraining between epochs: kNN where there are labels, health, and pictures of the views."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 from common import dist
@@ -10,7 +9,7 @@ from moco.backbones import without_head
 from moco.builder import MoCo
 from moco.builder_v3 import MoCoV3
 from moco.data.dataset import Dataset, sample
-from moco.data.feed import Batch, TrainingFeed, ViewPlan
+from moco.data.feed import Batch, TrainingFeed
 from moco.data.order import Order
 from moco.engine.run import Run
 from moco.evaluate import health
@@ -27,22 +26,9 @@ _HEALTH_MOST = 2048
 
 class Monitor:
     def __init__(
-        self,
-        run: Run,
-        model: MoCo | MoCoV3,
-        dataset: Dataset,
-        extractor: Extractor,
-        feed: TrainingFeed,
-        plans: Callable[[int], Sequence[ViewPlan]],
+        self, run: Run, model: MoCo | MoCoV3, dataset: Dataset, extractor: Extractor, feed: TrainingFeed
     ) -> None:
-        self.run, self.model, self.dataset, self.extractor, self.feed, self.plans = (
-            run,
-            model,
-            dataset,
-            extractor,
-            feed,
-            plans,
-        )
+        self.run, self.model, self.dataset, self.extractor, self.feed = run, model, dataset, extractor, feed
         self.options: PretrainOptions = run.options
         self.encoder = model.encoder_q if isinstance(model, MoCo) else model.base_encoder
 
@@ -85,13 +71,12 @@ class Monitor:
         state.results["warnings"] = found
 
     def _sample_batches(self, count: int | None) -> list[Batch]:
-        """Full-size views of the same images at every check, so that the figures can be compared."""
+        """Views of the same images at every check, so that the figures can be compared."""
         options, train = self.options, self.dataset.train
         wanted = min(_HEALTH_MOST, _HEALTH_SHARE * len(train) * min(options.knn_freq, options.epochs / 2))
         order = Order(train, options.batch_size, seed=-1, drop_last=True)
         steps = range(count or max(2, int(wanted) // options.batch_size))
-        plans = self.plans(options.epochs * self.run.steps_per_epoch)
-        return list(self.feed.training(order, steps, lambda step: plans, shuffled=options.method == "queue"))
+        return list(self.feed.training(order, steps, options.view_plans(), shuffled=options.method == "queue"))
 
     def _knn(self) -> dict[str, float]:
         options, labelled = self.options, self.dataset.labelled

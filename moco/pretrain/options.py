@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from common.errors import UsageError
 from common.options import option
 from moco.backbones import VIT_WIDTHS
+from moco.data.feed import ViewPlan
 from moco.data.views import Augmentation
 from moco.engine.options import RUN, TrainingOptions
 
@@ -46,7 +47,6 @@ class PretrainOptions(TrainingOptions):
     blur: bool = option(True, "blur views, where the recipe does (default: on)")
     vertical_flip: bool = option(False, "also flip upside down, for aerial and microscope images")
     quarter_turns: bool = option(False, "also turn by multiples of 90 degrees")
-    start_size: int | None = option(None, "grow the views from this size to --image-size over the run", low=4)
     own_transform: bool = option(False, "set by moco.api.pretrain when a transform of yours makes the views")
 
     knn_freq: int = option(10, "epochs between kNN and health checks; 0 turns them off", scope=RUN, low=0)
@@ -59,14 +59,15 @@ class PretrainOptions(TrainingOptions):
         super().__post_init__()
         if self.stop_grad_conv1 and self.arch not in VIT_WIDTHS:
             raise UsageError(f"--stop-grad-conv1 is for {' and '.join(VIT_WIDTHS)}, not {self.arch}")
-        if self.start_size is not None and self.start_size > self.image_size:
-            raise UsageError(f"--start-size {self.start_size} is larger than --image-size {self.image_size}")
         if self.start_epoch >= self.epochs and not self.resume and not self.auto:
             raise UsageError(f"--start-epoch {self.start_epoch} leaves nothing of --epochs {self.epochs}")
         if self.method == "v3" and (self.bn_groups or self.mask_own_keys):
             raise UsageError(
                 "v3 has no queue and normalises over the whole batch: leave out --bn-groups and --mask-own-keys"
             )
+
+    def view_plans(self) -> list[ViewPlan]:
+        return [ViewPlan(augmentation, self.image_size) for augmentation in self.augmentations()]
 
     def augmentations(self) -> tuple[Augmentation, Augmentation]:
         """For the first view and the second."""

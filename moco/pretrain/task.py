@@ -1,6 +1,6 @@
 """Pretraining as a task for the loop: the model, its inputs and schedules, and its checkpoints."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -10,12 +10,12 @@ from torchvision.models.resnet import BasicBlock, Bottleneck
 
 from common import dist, hardware, seeded
 from moco import checkpoint, norm
-from moco.backbones import CUSTOM, NAMES, VIT_WIDTHS, Architecture
+from moco.backbones import CUSTOM, NAMES, Architecture
 from moco.builder import MoCo
 from moco.builder_v3 import MoCoV3
 from moco.checkpoint import Checkpoint
 from moco.data.dataset import Dataset
-from moco.data.feed import Batch, TrainingFeed, ViewPlan
+from moco.data.feed import Batch, TrainingFeed
 from moco.data.order import Order
 from moco.engine import optimizers
 from moco.engine.executor import Executor, place
@@ -27,8 +27,6 @@ from moco.kernels.choose import choose_norm
 from moco.pretrain.monitor import Monitor
 from moco.pretrain.options import PretrainOptions
 from moco.sync_norm import synchronise_batch_norms
-
-_SIZE_STAGES = 4  # of growing views; each new size costs a round of tuning on a GPU
 
 
 def build_model(options: PretrainOptions, weights: Checkpoint | None, custom: nn.Module | None) -> MoCo | MoCoV3:
@@ -100,18 +98,10 @@ class Pretraining:
         if run.start.checkpoint is not None:
             self._restore(run.start.checkpoint)
         say("step", f"{options.optimizer.upper()} on a batch of {options.batch_size}; {self.executor.description}")
-        self.monitor = Monitor(run, model, dataset, extractor, feed, self._plans)
-
-    def _plans(self, step: int) -> Sequence[ViewPlan]:
-        options, size = self.options, self.options.image_size
-        if options.start_size is not None:
-            stage = min(_SIZE_STAGES - 1, _SIZE_STAGES * step // (options.epochs * self.order.steps_per_epoch))
-            unit = Architecture(options.arch, options.stem, size).patch if options.arch in VIT_WIDTHS else 4
-            size -= (size - options.start_size) * (_SIZE_STAGES - 1 - stage) // (_SIZE_STAGES - 1) // unit * unit
-        return [ViewPlan(augmentation, size) for augmentation in options.augmentations()]
+        self.monitor = Monitor(run, model, dataset, extractor, feed)
 
     def batches(self, steps: range) -> Iterator[Batch]:
-        return self.feed.training(self.order, steps, self._plans, shuffled=self.has_queue)
+        return self.feed.training(self.order, steps, self.options.view_plans(), shuffled=self.has_queue)
 
     def step(self, batch: Batch, step: int) -> Tensor:
         options, device = self.options, dist.device()

@@ -15,7 +15,6 @@ from common.files import creating
 from common.options import option
 from moco.data.dataset import NO_LABEL, Dataset, Part
 from moco.data.decode import Decoder, UnreadableImage
-from moco.data.feed import ViewPlan
 from moco.data.order import Order
 from moco.engine.command import run_command
 from moco.engine.inputs import Data, decoder_for, describe_data, open_data, open_feed, say
@@ -112,9 +111,8 @@ def _list(topic: str, heading: str, lines: Sequence[str], most: int = _LISTED) -
 
 def _draw_views(data: Data, options: CheckOptions) -> None:
     order = Order(data.dataset.train, min(16, len(data.dataset.train)), options.seed, drop_last=True)
-    plans = [ViewPlan(augmentation, options.image_size) for augmentation in options.augmentations()]
     with open_feed(data, options, reused=False, quiet=True) as feed:
-        (batch,) = feed.training(order, range(1), lambda step: plans, shuffled=False)
+        (batch,) = feed.training(order, range(1), options.view_plans(), shuffled=False)
     with creating(Path(options.output)) as partial:
         Image.fromarray(pair_sheet(batch, options.mean, options.std)).save(partial, "PNG")
     say("views", f"{options.output} shows pairs of views; each pair should still show the same thing")
