@@ -34,7 +34,13 @@ def main() -> None:
         cached = {"cache_features": True, "save_freq": 100, "knn_images": 0}
         swept, seconds = probe(**cached)
         print(f"swept: {swept['top1']:.2f} at rate {swept['lr']:g}, in {seconds:.0f} s on cached features", flush=True)
-        print("single rates: " + ", ".join(f"{rate:g}: {probe(lr=rate, **cached)[0]['top1']:.2f}" for rate in RATES))
+        print(
+            "single rates: "
+            + ", ".join(
+                f"{rate}: {probe(lr=rate.value, standardise=rate.standardised, **cached)[0]['top1']:.2f}"
+                for rate in RATES
+            )
+        )
 
         with contextlib.redirect_stdout(io.StringIO()):
             cli.main(["embed", args.checkpoint, args.data, "-o", str(Path(scratch, "features.npz"))])

@@ -4,17 +4,18 @@ image_size: 28
 centre_crop: 1.0
 mean: [0.286, 0.286, 0.286]
 std: [0.353, 0.353, 0.353]
-epochs: 20
+epochs: 24
 batch_size: 128
-lr: 0.12
+lr: 0.06
 cos: true
 weight_decay: 5e-4
 moco_k: 1024
-moco_m: 0.95
-moco_t: 0.2
+moco_m: 0.99
+moco_t: 0.1
 mlp: true
 aug_plus: true
-crop_min: 0.4
+symmetric: true
+crop_min: 0.5
 blur: false
 mask_own_keys: true
 print_freq: 39

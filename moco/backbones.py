@@ -85,15 +85,15 @@ def _shrink_stem(network: Any) -> None:
 
 
 class ConvNet(nn.Module):
-    """Four convolutions: small enough to learn from thumbnails within a minute on a laptop."""
+    """Three convolutions: small enough to learn from thumbnails within a minute on a laptop."""
 
     def __init__(self, num_classes: int) -> None:
         super().__init__()
         layers: list[nn.Module] = []
-        for inputs, outputs, stride in ((3, 32, 2), (32, 64, 2), (64, 128, 1), (128, 256, 2)):
+        for inputs, outputs, stride in ((3, 32, 2), (32, 64, 2), (64, 128, 1)):
             layers += [nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(True)]
         self.features = nn.Sequential(*layers)
-        self.fc = nn.Linear(256, num_classes)
+        self.fc = nn.Linear(128, num_classes)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.fc(self.features(images).mean((2, 3)))

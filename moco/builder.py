@@ -67,7 +67,7 @@ class MoCo(nn.Module):
         """The InfoNCE loss, and the percentage of queries whose own key is the nearest. Arguments as in `contrast`."""
         logits = self.contrast(im_q, im_k, shuffle, momentum, images)
         loss = F.cross_entropy(logits, logits.new_zeros(len(logits), dtype=torch.long)) * (1 + self.symmetric)
-        return torch.stack([loss, 100 * (logits.argmax(1) == 0).to(loss.dtype).mean()])
+        return torch.stack([loss, 100 * (logits[:, 0] > logits.detach()[:, 1:].amax(1)).to(loss.dtype).mean()])
 
     def contrast(
         self, im_q: Tensor, im_k: Tensor, shuffle: Tensor, momentum: float | Tensor, images: Tensor | None = None
@@ -87,13 +87,13 @@ class MoCo(nn.Module):
         for query_view, order, key_view, rows in directions:
             with torch.no_grad():
                 keys = dist.all_gather(self._embed(self.encoder_k, key_view))[rows]  # [global N, dim]
-            q = self._embed(self.encoder_q, query_view)  # [N, dim]
+            q = self._embed(self.encoder_q, query_view) / self.T  # [N, dim]; cheaper than dividing the logits
             with torch.autocast(q.device.type, enabled=False):  # 1 / T would magnify half precision's rounding
                 positive = (q * keys[mine]).sum(1, keepdim=True)  # [N, 1]
                 negative = q @ self.queue.clone()  # [N, K]; the backward pass needs the queue as it is now
             if images is not None:
                 negative = negative.masked_fill(images[order[mine], None] == self.queue_images, -torch.inf)
-            logits.append(torch.cat([positive, negative], 1) / self.T)
+            logits.append(torch.cat([positive, negative], 1))
             new_keys.append((keys, order))
 
         for keys, order in new_keys:

@@ -90,7 +90,7 @@ def test_two_ranks_count_each_image_once_and_agree_with_one(probed, pretrained, 
         assert summary(tmp_path / "two")[name] == summary(probed)[name]
 
 
-@pytest.mark.parametrize("flags", ["", "--lr 1 --cache-features", "--finetune"])
+@pytest.mark.parametrize("flags", ["", "--lr 1 --cache-features", "--lr 0.1 --standardise", "--finetune"])
 def test_a_probe_resumes_exactly_at_any_step(pretrained, seven, tmp_path, flags):
     command = ("lincls", seven, "--pretrained", pretrained, *PROBE, *flags.split(), "--output-dir")
     succeed(*command, "whole")
@@ -106,7 +106,8 @@ def test_a_probe_resumes_exactly_at_any_step(pretrained, seven, tmp_path, flags)
 
 
 def test_the_swept_head_is_the_one_its_rate_alone_would_train(probed, pretrained, seven, tmp_path):
-    succeed("lincls", seven, "--pretrained", pretrained, *PROBE, "--lr", summary(probed)["lr"], "--output-dir", "one")
+    rate = ["--lr", summary(probed)["lr"]] + ["--standardise"] * summary(probed)["standardised"]
+    succeed("lincls", seven, "--pretrained", pretrained, *PROBE, *rate, "--output-dir", "one")
     torch.testing.assert_close(load(tmp_path / "one")["state_dict"], load(probed)["state_dict"], atol=1e-3, rtol=1e-3)
     torch.testing.assert_close(
         load(tmp_path / "one")["optimizer"]["state"], load(probed)["optimizer"]["state"], atol=1e-3, rtol=1e-3
@@ -131,9 +132,9 @@ def test_choosing_heads_never_train_on_held_out_images():
 
 
 def test_a_best_rate_at_the_edge_draws_a_warning(pretrained, monkeypatch, capsys):
-    monkeypatch.setattr(Probing, "_top1_by_rate", lambda self, features, row: list(map(float, range(12))))
+    monkeypatch.setattr(Probing, "_top1_by_rate", lambda self, features, row: list(map(float, range(14))))
     succeed("lincls", "--pretrained", pretrained, *PROBE)
-    assert "the best rate, 300, is at the edge" in capsys.readouterr().err
+    assert "the best rate, 1 with --standardise, is at the edge" in capsys.readouterr().err
 
 
 def test_a_backbone_that_changed_fails_the_run(pretrained, monkeypatch, capsys):

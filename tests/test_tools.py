@@ -250,7 +250,7 @@ def test_names_stay_text_in_the_report_and_the_csv(images, pretrained):
         "'=2+2.png",
         {"'=1+1", "<b>x</b>"},
         64,
-        3 + 256,
+        3 + 128,
     )
 
 

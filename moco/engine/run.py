@@ -28,7 +28,7 @@ class State:
     timed_seconds: float = 0.0
     results: dict[str, Any] = field(default_factory=dict)  # for the summary
     skipped: dict[int, str] = field(default_factory=dict)
-    prunable: list[str] = field(default_factory=list)  # epoch checkpoints that this run wrote and may delete
+    recent_files: list[str] = field(default_factory=list)  # epoch checkpoints to delete in turn; "" for one that lasts
     log_lengths: dict[str, int] = field(default_factory=dict)
 
 
@@ -47,7 +47,7 @@ class Run:
                 self.state = State(step=int(content.get("epoch", 0)) * steps_per_epoch)
             self.state.restarts += 1
             if not start.in_place:
-                self.state.prunable, self.state.log_lengths = [], {}
+                self.state.recent_files, self.state.log_lengths = [], {}
         self._log: MetricsLog | None = None
 
     @property

@@ -30,7 +30,7 @@ from moco.evaluate.features import Extractor
 from moco.evaluate.knn import knn_top1
 from moco.lincls import baselines
 from moco.lincls.options import LinclsOptions
-from moco.lincls.task import Probing, describe, describe_in_full
+from moco.lincls.task import REFERENCE_RATE, Probing, describe, describe_in_full
 from moco.weights import encoder_settings, load_weights
 
 
@@ -105,7 +105,7 @@ def _resolve(
     else:
         settings = resume.settings_of(LinclsOptions, resumed, settings)
     if resumed is not None and not resumed.is_ours and settings.get("lr") is None:
-        settings["lr"] = 30.0  # its one head was trained by the reference, whose default this is
+        settings["lr"] = REFERENCE_RATE  # its one head was trained by the reference, whose default this is
     return LinclsOptions(**settings), weights, resumed
 
 

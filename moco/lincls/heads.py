@@ -1,6 +1,8 @@
 """Many linear classifiers on one pass of the backbone: one for each rate and each subset of the labels."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,8 +12,34 @@ from torch import Tensor, nn
 
 from moco.data.dataset import hold_out, stratified
 
-RATES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0)
+
+class Rate(NamedTuple):
+    value: float
+    standardised: bool = False  # whether its heads see features scaled to mean 0 and variance 1
+
+    def __str__(self) -> str:
+        return f"{self.value:g}{' with --standardise' * self.standardised}"
+
+
+# No rate mends features whose scales differ widely, as a random or briefly trained backbone's do; standardising does.
+_LADDER = 7
+RATES = (
+    *(Rate(value) for value in (0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)),
+    *(Rate(value, standardised=True) for value in (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)),
+)
 FEW_LABELS = (0.01, 0.1)
+
+
+def best_of_sweep(top1: Sequence[float]) -> int:
+    """Neighbouring rates do nearly alike, so their scores are blended in to tell luck from merit."""
+    padded = np.pad(np.reshape(top1, (-1, _LADDER)), ((0, 0), (1, 1)), mode="edge")
+    return int((padded[:, :-2] + 2 * padded[:, 1:-1] + padded[:, 2:]).argmax())
+
+
+def better_side(top1: Sequence[float], best: int) -> str | None:
+    """'lower' or 'higher', if the best rate is at that end of its ladder and the scores still rise towards it."""
+    side, inwards = {0: ("lower", 1), _LADDER - 1: ("higher", -1)}.get(best % _LADDER, (None, 0))
+    return side if top1[best] > top1[best + inwards] else None
 
 
 @dataclass(frozen=True)
@@ -40,19 +68,36 @@ class Subsets:
 class Probe(nn.Module):
     """For each rate, one layer whose outputs are the heads of all rows. All heads start from the same weights."""
 
-    def __init__(self, backbone: nn.Module, width: int, outputs: int, rates: int, rows: int, *, finetune: bool) -> None:
-        super().__init__()
-        self.backbone = backbone.requires_grad_(False).eval() if not finetune else backbone
-        self.outputs, self.rows = outputs, rows
-        self.skips_backbone = False  # its inputs are features already
-        first = 0.01 * torch.randn(outputs, width)
-        self.weights = nn.ParameterList(first.repeat(rows, 1) for _ in range(rates))
-        self.biases = nn.ParameterList(torch.zeros(rows * outputs) for _ in range(rates))
-        self.register_buffer("shown", torch.tensor([rates // 2]), persistent=False)  # the rate that the log follows
+    shown: Tensor  # the rate that the log follows
+    standard: Tensor  # [2, width]: the features' mean, and the factor that gives them a variance of 1
 
+    def __init__(
+        self, backbone: nn.Module, head: nn.Linear, rates: Sequence[Rate], rows: int, *, finetune: bool
+    ) -> None:
+        super().__init__()
+        self.backbone = backbone if finetune else backbone.requires_grad_(False).eval()
+        self.rates, self.rows, self.outputs = rates, rows, head.out_features
+        self.skips_backbone = False  # its inputs are features already
+        first = 0.01 * torch.randn(head.weight.shape)
+        self.weights = nn.ParameterList(first.repeat(rows, 1) for _ in rates)
+        self.biases = nn.ParameterList(torch.zeros(rows * self.outputs) for _ in rates)
+        self.register_buffer("shown", torch.zeros(1, dtype=torch.long))
+        self.register_buffer("standard", torch.zeros(2, head.in_features))
+
+    def measure_scales(self, features: Tensor) -> None:
+        variance, mean = torch.var_mean(features, 0, correction=0)
+        floor = 0.01 * variance.mean() + 1e-20  # so that a feature which is nearly constant is not blown up
+        self.standard.copy_(torch.stack([mean, (variance + floor).rsqrt()]))
+
+    @torch.no_grad()
     def head(self, rate: int, row: int = 0) -> tuple[Tensor, Tensor]:
+        """Weight and bias for the backbone's own features: any standardising is folded in."""
         mine = slice(row * self.outputs, (row + 1) * self.outputs)
-        return self.weights[rate][mine].detach(), self.biases[rate][mine].detach()
+        weight, bias = self.weights[rate][mine].clone(), self.biases[rate][mine].clone()
+        if self.rates[rate].standardised:
+            weight *= self.standard[1]
+            bias -= weight @ self.standard[0]
+        return weight, bias
 
     def loss(self, inputs: Tensor, labels: Tensor, shares: Tensor) -> Tensor:
         """The shown head's loss and accuracy, with the gradient of every head's loss.
@@ -61,12 +106,15 @@ class Probe(nn.Module):
         """
         features = (inputs if self.skips_backbone else self.backbone(inputs)).float()
         with torch.autocast(features.device.type, enabled=False):  # high rates make logits too large for bf16
-            logits = F.linear(features, torch.cat([*self.weights]), torch.cat([*self.biases]))
-            logits = logits.view(len(features), len(self.weights), self.rows, self.outputs)
+            scaled = (features - self.standard[0]) * self.standard[1]
+            layers = zip(self.rates, self.weights, self.biases, strict=True)
+            logits = torch.stack(
+                [F.linear(scaled if rate.standardised else features, *layer) for rate, *layer in layers], 1
+            )
+            logits = logits.unflatten(2, (self.rows, self.outputs))  # [N, rates, rows, outputs]
             targets = labels.view(-1, 1, 1, 1).expand(*logits.shape[:3], 1)
             losses = (-logits.log_softmax(3).gather(3, targets)[..., 0] * shares[:, None]).sum(0)  # [rates, rows]
-        shown: Tensor = self.shown  # type: ignore[assignment]
-        hits = logits[:, :, 0].index_select(1, shown)[:, 0].argmax(1) == labels
+        hits = logits[:, :, 0].index_select(1, self.shown)[:, 0].argmax(1) == labels
         total = losses.sum()
-        loss = losses[:, 0].index_select(0, shown)[0].detach() + (total - total.detach()).nan_to_num()
+        loss = losses[:, 0].index_select(0, self.shown)[0].detach() + (total - total.detach()).nan_to_num()
         return torch.stack([loss, 100 * (hits * shares[:, 0]).sum()])

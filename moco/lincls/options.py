@@ -16,9 +16,8 @@ class LinclsOptions(TrainingOptions):
     )
     evaluate: bool = option(False, "only score a trained probe on the validation images", "-e", scope=LAUNCH)
     epochs: int = option(100, "passes over the training images", low=1)
-    lr: float | None = option(
-        None, "the rate (default: try 0.001 to 300 at once, and choose)", "--learning-rate", low=0
-    )
+    lr: float | None = option(None, "the rate (default: try 14 at once, and choose)", "--learning-rate", low=0)
+    standardise: bool = option(False, "with --lr: scale each feature to mean 0 and variance 1 first")
     schedule: tuple[int, ...] = option((60, 80), "epochs at which the rate falls tenfold", low=0)
     weight_decay: float = option(0.0, "on every trained parameter", "--wd", low=0)
     crop_min: float = option(0.08, "least share of an image's area in a training crop", above=0, high=1)
@@ -31,5 +30,5 @@ class LinclsOptions(TrainingOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.finetune and self.cache_features:
-            raise UsageError("--finetune changes the features, so it can't go with --cache-features")
+        if self.finetune and (self.cache_features or self.standardise):
+            raise UsageError("--finetune changes the features, so it can't go with --cache-features or --standardise")

@@ -1,5 +1,6 @@
 """Training and scoring the probe's heads."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -26,11 +27,12 @@ from moco.engine.schedules import rate_factor
 from moco.evaluate import scores
 from moco.evaluate.features import Extractor, Features
 from moco.evaluate.knn import knn_top1
-from moco.lincls.heads import RATES, Probe, Subsets
+from moco.lincls.heads import RATES, Probe, Rate, Subsets, best_of_sweep, better_side
 from moco.lincls.options import LinclsOptions
 from moco.sync_norm import synchronise_batch_norms
 
-_FINETUNE_RATE, _REFERENCE_RATE = 0.01, 30.0
+_FINETUNE_RATE, REFERENCE_RATE = 0.01, 30.0
+_SCALE_IMAGES = 1024
 
 
 class Probing:
@@ -43,21 +45,17 @@ class Probing:
         self.labelled: Labelled = dataset.labelled
         self.options: LinclsOptions = run.options
         options, resumed = self.options, run.start.checkpoint
-        self.subsets = Subsets.of(
-            self.labelled.train, dataset.labels, sweep=options.lr is None and not options.finetune
-        )
-        default_rates = (
-            RATES if len(self.subsets.held_out) else (_FINETUNE_RATE if options.finetune else _REFERENCE_RATE,)
-        )
-        self.rates = default_rates if options.lr is None else (options.lr,)
+        wants_sweep = options.lr is None and not options.finetune
+        self.subsets = Subsets.of(self.labelled.train, dataset.labels, wants_sweep)
+        self.sweeps = len(self.subsets.held_out) > 0
+        lone = options.lr if options.lr is not None else _FINETUNE_RATE if options.finetune else REFERENCE_RATE
+        self.rates = RATES if self.sweeps else (Rate(lone, options.standardise),)
 
         self.head_name, head = head_name(network), getattr(network, head_name(network))
         backbone, rows = without_head(network), self.subsets.membership.shape[1]
         if options.finetune:
             synchronise_batch_norms(backbone, dist.device())
-        self.probe = Probe(
-            backbone, head.in_features, head.out_features, len(self.rates), rows, finetune=options.finetune
-        )
+        self.probe = Probe(backbone, head, self.rates, rows, finetune=options.finetune)
         self.probe.skips_backbone = options.cache_features
         place(self.probe, extractor.precision)
         groups = [{"params": [*head]} for head in zip(self.probe.weights, self.probe.biases, strict=True)]
@@ -66,28 +64,23 @@ class Probing:
         self.executor = Executor(
             self.probe, self.optimizer, extractor.precision, no_graph_because="--no-fast-path" * (not options.fast_path)
         )
+        self._frozen = {} if options.finetune else copy.deepcopy(backbone.state_dict())
+        self._features: dict[str, Features] = {}
+        choice = f"{len(RATES)} rates, compared on {len(self.subsets.held_out):,} held-out training images"
+        kind = f"{options.arch}, {'fine-tuned' if options.finetune else 'frozen'}; {head.in_features} features"
+        say("probe", f"{kind}; {choice if self.sweeps else f'rate {self.rates[0]}'}")
         if resumed is not None:
             self._restore(resumed)
-        self._frozen = (
-            {} if options.finetune else {name: value.clone() for name, value in backbone.state_dict().items()}
-        )
-        self._features: dict[str, Features] = {}
-        rates = (
-            f"rate {self.rates[0]:g}"
-            if len(self.rates) == 1
-            else (
-                f"rates {RATES[0]:g} to {RATES[-1]:g}, chosen on {len(self.subsets.held_out):,} held-out "
-                "training images"
-            )
-        )
-        say(
-            "probe",
-            f"{options.arch}, {'fine-tuned' if options.finetune else 'frozen'}; {head.in_features} features; {rates}",
-        )
+        elif self.rates[-1].standardised and not options.dry_run:
+            if options.cache_features:
+                self._features_of("training images", self.labelled.train)
+            scale_images = sample(self.labelled.train, _SCALE_IMAGES, "scales")
+            self.probe.measure_scales(self._features_of("feature scales", scale_images).values)
+        self.probe.shown.fill_(self.chosen)
 
     @property
     def chosen(self) -> int:
-        return int(self.run.state.results.get("chosen", len(self.rates) // 2))
+        return int(self.run.state.results.get("chosen", len(self.rates) * 3 // 4))
 
     def batches(self, steps: range) -> Iterator[Batch]:
         if not self.options.cache_features:
@@ -110,10 +103,12 @@ class Probing:
         labels = self.dataset.labels[batch.indices].clip(min=0)
         inputs = (torch.from_numpy(labels).long(), torch.from_numpy(shares).float())
         on_device = [hardware.to_device(tensor, dist.device()) for tensor in inputs]
-        return self.executor.step([batch.views[0], *on_device], [rate * self._factor(step) for rate in self.rates])
+        return self.executor.step(
+            [batch.views[0], *on_device], [rate.value * self._factor(step) for rate in self.rates]
+        )
 
     def rate(self, step: int) -> float:
-        return self.rates[self.chosen] * self._factor(step)
+        return self.rates[self.chosen].value * self._factor(step)
 
     def _factor(self, step: int) -> float:
         epoch = step // self.order.steps_per_epoch
@@ -127,7 +122,7 @@ class Probing:
             self._features.clear()
             dist.broadcast(norm.running_statistics(self.probe))
         val = self._features_of("validation", self.labelled.val)
-        chosen, details = (self._best_rate(row=1) if len(self.rates) > 1 else 0), {}
+        chosen, details = (best_of_sweep(self._held_out_top1(row=1)) if self.sweeps else 0), {}
         logits, labels = F.linear(val.values, *self.probe.head(chosen)), val.labels(self.dataset)
         figures = scores.accuracies(logits, labels, len(self.dataset.classes))
         if final:
@@ -139,11 +134,11 @@ class Probing:
         is_best = figures["top1"] > state.results.get("best_top1", -1) and state.step % self.run.steps_per_epoch == 0
         state.results |= figures | details | {"chosen": chosen, "val_images": len(labels)}
         state.results |= {"best_top1": figures["top1"]} if is_best else {}
-        self.probe.get_buffer("shown").fill_(chosen)
+        self.probe.shown.fill_(chosen)
         self.run.log_figures("validation", figures)
         if final or not options.cache_features:
             dist.rank_zero_info(
-                f"epoch {self.run.epoch}/{options.epochs}  {describe(figures)}  at rate {self.rates[chosen]:g}"
+                f"epoch {self.run.epoch}/{options.epochs}  {describe(figures)}  at rate {self.rates[chosen]}"
             )
         return [checkpoint.BEST] * is_best
 
@@ -163,33 +158,29 @@ class Probing:
         ]
         return [100 * hits / len(labels) for hits in (torch.stack(predictions) == labels).sum(1).tolist()]
 
-    def _best_rate(self, row: int) -> int:
-        """Neighbouring rates do nearly alike, so their scores are blended in to tell luck from merit."""
-        top1 = self._top1_by_rate(self._features_of("held-out images", self.subsets.held_out), row)
-        return int(np.convolve(np.pad(top1, 1, mode="edge"), [1, 2, 1], "valid").argmax())
+    def _held_out_top1(self, row: int) -> list[float]:
+        return self._top1_by_rate(self._features_of("held-out images", self.subsets.held_out), row)
 
     def _sweep_details(self, val: Features) -> dict[str, Any]:
-        if len(self.rates) == 1:
+        if not self.sweeps:
             return {}
-        held_out = self._top1_by_rate(self._features_of("held-out images", self.subsets.held_out), 1)
         few = {
-            f"{share:.0%}": self._top1_by_rate(val, row)[self._best_rate(row)]
+            f"{share:.0%}": self._top1_by_rate(val, row)[best_of_sweep(self._held_out_top1(row))]
             for share, row in self.subsets.few_labels.items()
         }
-        return {
-            "held_out_top1_by_rate": dict(zip(map("{:g}".format, self.rates), held_out, strict=True)),
-            "few_label_top1": few,
-        }
+        by_rate = dict(zip(map(str, self.rates), self._held_out_top1(row=1), strict=True))
+        return {"held_out_top1_by_rate": by_rate, "few_label_top1": few}
 
     def checkpoint_entries(self) -> Mapping[str, Any]:
-        """The reference's keys hold the chosen head alone. `sweep` holds them all."""
+        """The reference's keys hold the chosen head alone. `sweep` holds them all, before standardising is "
+        "folded in."""
         weight, bias = self.probe.head(self.chosen)
         model = self.probe.backbone.state_dict() | {f"{self.head_name}.weight": weight, f"{self.head_name}.bias": bias}
         entries = {"optimizer": optimizers.portable_state(self.optimizer), "scaler": self.executor.scaler.state_dict()}
-        if len(self.rates) > 1:
+        if self.rates[-1].standardised:
             everything = entries["optimizer"]
             slots = [everything["state"].get(2 * self.chosen + number, {}) for number in range(2)]
-            entries["sweep"] = {"optimizer": everything, "heads": [*self.probe.weights, *self.probe.biases]}
+            entries["sweep"] = {"optimizer": everything, "heads": self._trained_tensors()}
             entries["optimizer"] = {
                 "state": {
                     n: {key: value[: len(bias)].clone() for key, value in slot.items()} for n, slot in enumerate(slots)
@@ -198,19 +189,21 @@ class Probing:
             }
         return {"model": model, "best_acc1": torch.tensor(self.run.state.results.get("best_top1", 0.0)), **entries}
 
+    def _trained_tensors(self) -> list[Tensor]:
+        return [*self.probe.weights, *self.probe.biases, *[self.probe.standard] * self.rates[-1].standardised]
+
     @torch.no_grad()
     def _restore(self, resumed: Checkpoint) -> None:
         heads = [resumed.weights[f"{self.head_name}.{name}"] for name in ("weight", "bias")]
         saved = resumed.content.get("sweep", {"heads": heads, "optimizer": resumed.content.get("optimizer")})
-        for ours, theirs in zip([*self.probe.weights, *self.probe.biases], saved["heads"], strict=True):
+        for ours, theirs in zip(self._trained_tensors(), saved["heads"], strict=True):
             ours.copy_(theirs)
         if saved["optimizer"] is not None:
             optimizers.load_state(self.optimizer, saved["optimizer"], resumed.path)
-        if resumed.content.get("scaler"):
+        if resumed.content.get("scaler") and self.executor.scaler.is_enabled():
             self.executor.scaler.load_state_dict(resumed.content["scaler"])
         if not resumed.is_ours:
             self.run.state.results["best_top1"] = float(resumed.content["best_acc1"])
-        self.probe.get_buffer("shown").fill_(self.chosen)
 
     def names_to_keep(self) -> tuple[list[str], list[str]]:
         return [checkpoint.PROBE_EPOCH], []
@@ -222,9 +215,8 @@ class Probing:
         results, rate = dict(self.run.state.results), self.rates[self.chosen]
         results.pop("chosen", None)
         held_out = list(results.get("held_out_top1_by_rate", {}).values())
-        if held_out and self.chosen in (0, len(RATES) - 1) and held_out.count(held_out[self.chosen]) < 3:
-            side = "lower" if self.chosen == 0 else "higher"
-            dist.rank_zero_warn(f"the best rate, {rate:g}, is at the edge of those tried: a {side} --lr may do better")
+        if held_out and (side := better_side(held_out, self.chosen)):
+            dist.rank_zero_warn(f"the best rate, {rate}, is at the edge of those tried: a {side} --lr may do better")
         if "top1_interval" in results:
             checked = "; the backbone is unchanged" * bool(self._frozen)
             dist.rank_zero_info(describe_in_full(results) + checked)
@@ -232,7 +224,8 @@ class Probing:
             "top5": None,
             "knn_top1": None,
             **results,
-            "lr": rate,
+            "lr": rate.value,
+            "standardised": rate.standardised,
             "classes": len(self.dataset.classes),
             "class_names": list(self.dataset.classes),
         }

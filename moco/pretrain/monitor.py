@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from common import dist
 from common.metrics import TENSORBOARD
 from moco import checkpoint, norm
@@ -43,6 +45,7 @@ class Monitor:
             self._show_features()
         if not due or state.results.get("checked_step") == state.step:
             return []
+        torch.manual_seed(0)  # for a backbone with dropout
         figures, batches = {}, self._sample_batches(None if options.knn_freq else 1)
         if options.knn_freq:
             figures = self._knn() | health.measure(self.model, batches, self.extractor.precision)

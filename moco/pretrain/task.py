@@ -147,13 +147,11 @@ class Pretraining:
             self.model.get_buffer("queue_images").copy_(resumed.content["queue_images"])
 
     def names_to_keep(self) -> tuple[list[str], list[str]]:
-        state, options, name = self.run.state, self.options, checkpoint.EPOCH.format(self.run.epoch - 1)
-        if options.keep_last and self.run.epoch % options.keep_every and self.run.epoch < options.epochs:
-            state.prunable = [*(old for old in state.prunable if old != name), name]
-        spared = options.keep_last - (name not in state.prunable) if options.keep_last else len(state.prunable)
-        cut = max(0, len(state.prunable) - spared)
-        outdated, state.prunable = state.prunable[:cut], state.prunable[cut:]
-        return [name], outdated
+        state, options, epoch = self.run.state, self.options, self.run.epoch
+        name, lasting = checkpoint.EPOCH.format(epoch - 1), epoch % options.keep_every == 0 or epoch == options.epochs
+        recent = [*(old for old in state.recent_files if old != name), "" if lasting else name]
+        state.recent_files = recent[-options.keep_last :] if options.keep_last else []
+        return [name], [old for old in recent[: -options.keep_last] if old]
 
     def finish(self) -> dict[str, Any]:
         return {"images": len(self.order.indices), **self.monitor.summary()}
