@@ -11,12 +11,14 @@ from common.metrics import read_rows
 from moco import api
 from moco.demo import DATA
 
+_SMALL_BATCHES = {"arch": "resnet18", "lr": 0.01, "moco_m": 0.999, "symmetric": False, "epochs": 1, "knn_images": 1000}
 FAULTS: dict[str, dict[str, Any]] = {
     "collapse": {"weight_decay": 0.2},
-    "cheating": {"bn_groups": 1, "batch_size": 8, "lr": 0.03, "moco_m": 0.99, "epochs": 2},
+    "cheating": _SMALL_BATCHES | {"bn_groups": 1, "batch_size": 8},
     "no learning": {"lr": 1e-6},
 }
 RUNS = FAULTS | {f"healthy, seed {seed}": {"seed": seed} for seed in range(3)}
+RUNS["two groups"] = _SMALL_BATCHES | {"bn_groups": 2, "batch_size": 16}
 _FIGURES = ("effective_rank", "spread", "matching_top1", "batch_norm_gap", "knn_top1")
 
 

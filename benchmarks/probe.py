@@ -5,6 +5,7 @@ import contextlib
 import io
 import tempfile
 import time
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -46,8 +47,9 @@ def main() -> None:
             cli.main(["embed", args.checkpoint, args.data, "-o", str(Path(scratch, "features.npz"))])
         with np.load(Path(scratch, "features.npz")) as file:
             features, labels, train = file["features"], file["labels"], file["splits"] == "train"
-        tuned = LogisticRegressionCV(Cs=np.logspace(-3, 1, 5), cv=3, max_iter=300)
-        model = make_pipeline(StandardScaler(), tuned).fit(features[train], labels[train])
+        tuned = LogisticRegressionCV(Cs=np.logspace(-3, 1, 5), cv=3, max_iter=2000)
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            model = make_pipeline(StandardScaler(), tuned).fit(features[train], labels[train])
         print(f"scikit-learn: {100 * model.score(features[~train], labels[~train]):.2f}", flush=True)
 
         one, sweep = (probe(epochs=args.timed_epochs, lr=rate)[1] for rate in (30, None))

@@ -52,6 +52,7 @@ class _Job:
     placement: Placement
     device: torch.device
     rendezvous: Rendezvous | None = None
+    finished: bool = False  # together with the other ranks
     host_group: c10d.ProcessGroup | None = None  # gloo: ranks agree through it without waiting for their GPUs
 
 
@@ -121,7 +122,7 @@ def session(options: LaunchOptions) -> Iterator[None]:
     url = _resolve_url(options.dist_url, outer) if outer.world_size > 1 else ""
     with _stoppable(outer), _joined(options, url, outer):
         yield
-        barrier("to finish")
+        _finish()
 
 
 @contextmanager
@@ -140,7 +141,7 @@ def _run_rank(main: Callable[[], object], options: LaunchOptions, url: str, plac
             stack.enter_context(_stoppable(placement))
             stack.enter_context(_joined(options, url, placement))
             main()
-            barrier("to finish")
+            _finish()
         except (Exception, Stopped) as error:
             with stop.deferred():
                 return _report(error, placement)
@@ -191,13 +192,27 @@ def _joined(options: LaunchOptions, url: str, placement: Placement) -> Iterator[
                     world_size=placement.world_size,
                     timeout=timeout,
                 )
-                stack.callback(c10d.destroy_process_group)
+                stack.callback(_leave_group, job, backend)
                 job.host_group = cast(c10d.ProcessGroup, c10d.new_group(backend="gloo", timeout=timeout))
         _job = job
         try:
             yield
         finally:
             _job = job.host_group = None
+
+
+def _finish() -> None:
+    assert _job is not None
+    barrier("to finish")
+    _job.finished = True
+
+
+def _leave_group(job: _Job, backend: str) -> None:
+    """NCCL's orderly shutdown waits for the other ranks, which after an error here may be waiting for this one."""
+    if backend == "nccl" and not job.finished:
+        c10d.distributed_c10d._abort_process_group()
+    else:
+        c10d.destroy_process_group()
 
 
 def _choose_backend(wanted: str | None, device: torch.device) -> str:

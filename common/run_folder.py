@@ -77,5 +77,13 @@ def write_config(folder: Path, options: Options) -> None:
     write_atomically(folder / CONFIG, text.encode())
 
 
+def read_summary(folder: Path) -> dict[str, Any]:
+    """Empty where the run has not written one yet."""
+    try:
+        return dict(json.loads((folder / SUMMARY).read_bytes()))
+    except (OSError, ValueError):
+        return {}
+
+
 def write_summary(folder: Path, summary: Mapping[str, Any]) -> None:
     write_atomically(folder / SUMMARY, json.dumps(summary, indent=2).encode() + b"\n")

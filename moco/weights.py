@@ -77,4 +77,6 @@ def _public(location: str, weights: Weights, **settings: Any) -> Checkpoint:
     digest = hashlib.sha256()
     for tensor in weights.values():
         digest.update(tensor.numpy().tobytes())
-    return Checkpoint(Path(location), {"settings": settings}, dict(weights), digest.hexdigest()[:16])
+    return Checkpoint(
+        Path(location), {"settings": settings | {"stem": "standard"}}, dict(weights), digest.hexdigest()[:16]
+    )

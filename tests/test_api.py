@@ -12,6 +12,7 @@ from torch import nn
 from torchvision import transforms
 
 from moco import api
+from moco.data.own import from_torch
 from moco.engine.command import explained
 
 SETTINGS = {
@@ -37,6 +38,13 @@ def test_a_torch_dataset_trains_as_its_folder_does(images, pretrained):
     result = api.pretrain(train, val=val, arch="convnet", **SETTINGS)
     assert_same_run(Path(result["folder"]), pretrained)
     assert api.lincls(result["folder"], train, val=val, epochs=1)["class_names"] == train.classes
+
+
+def test_labels_of_two_datasets_match_by_name(images):
+    train, val = torchvision.datasets.ImageFolder(images / "train"), torchvision.datasets.ImageFolder(images / "val")
+    val.classes, val.targets = ["trouser"], [0] * len(val)
+    data = from_torch(train, val)
+    assert {data.classes[label] for label in data.labels[len(train) :]} == {"trouser"}
 
 
 def test_an_own_backbone_and_transform_resume_exactly_with_any_workers(images, tmp_path, capsys):

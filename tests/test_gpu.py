@@ -5,9 +5,10 @@ import torch
 from helpers import PROBE, TINY, losses, succeed, summary
 
 from moco.engine.executor import Executor
+from moco.pretrain.task import Pretraining
 
 pytestmark = pytest.mark.gpu
-RUN = (*TINY, *"--device cuda -a resnet18 --image-size 32 --lr 0.003 --aug-plus".split())
+RUN = (*TINY, *"--device cuda -a resnet18 --image-size 64 -b 24 --epochs 6 --lr 0.003 --aug-plus".split())
 
 
 @pytest.mark.parametrize(
@@ -54,5 +55,7 @@ def test_a_step_never_waits_for_the_device(images, monkeypatch, path):
             torch.cuda.set_sync_debug_mode("default")
 
     monkeypatch.setattr(Executor, "step", strict_step)
+    batches = Pretraining.batches  # made in advance: the mode holds for the feed's threads too, which do wait
+    monkeypatch.setattr(Pretraining, "batches", lambda self, steps: iter(list(batches(self, steps))))
     succeed("pretrain", images, *RUN, path, "--max-steps", 4)
     assert len(calls) == 4

@@ -115,8 +115,36 @@ def test_bands_are_chosen_by_number(tmp_path, planar):
         planarconfig=planar,
     )
     assert np.array_equal(read_alone("four.tif", bands=(4, 3, 2)), PICTURE)
-    with pytest.raises(UsageError, match=r"four\.tif has 4 bands"):
+    with pytest.raises(UsageError, match=r"four\.tif: it has 4 bands"):
         survey(open_dataset("alone"), Decoder())
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_a_fourth_band_is_alpha_only_if_it_looks_like_it(dtype):
+    top = np.iinfo(dtype).max
+    tifffile.imwrite("opaque.tif", np.dstack([PICTURE, np.full(PICTURE.shape[:2], top)]).astype(dtype))
+    assert np.array_equal(read_alone("opaque.tif"), PICTURE)
+    tifffile.imwrite("alone/infrared.tif", np.dstack([PICTURE, PICTURE[..., 1]]).astype(dtype))
+    with pytest.raises(UsageError, match=r"infrared\.tif: it has 4 bands"):
+        survey(open_dataset("alone"), Decoder())
+
+
+def test_the_mark_for_missing_values_does_not_stretch_the_range():
+    heights = PICTURE[..., 0].astype(np.float32)
+    heights[:4] = -9999
+    tifffile.imwrite("heights.tif", heights)
+    assert np.array_equal(read_alone("heights.tif")[4:, :, 0], PICTURE[4:, :, 0])
+
+
+def test_a_run_stopped_by_bad_files_goes_on_once_they_are_mended(images, tmp_path, capsys):
+    shutil.copytree(images, "data")
+    for path in sorted(tmp_path.glob("data/train/trouser/*"))[:8]:
+        path.write_text("cut")
+    assert "8 of 63 images can't be read" in refusal(capsys, "pretrain", "data", *TINY, "--output-dir", "run", status=1)
+    assert "8 of 63" in refusal(capsys, "knn", "random", "data", *TINY[:4], status=1)
+    shutil.copytree(images, "data", dirs_exist_ok=True)
+    succeed("pretrain", "data", *TINY, "--output-dir", "run")
+    assert (summary(tmp_path / "run")["restarts"], summary(tmp_path / "run")["skipped"]) == (1, 0)
 
 
 def test_one_value_range_is_stated_stored_and_reused(tmp_path, capsys):
@@ -124,6 +152,9 @@ def test_one_value_range_is_stated_stored_and_reused(tmp_path, capsys):
     succeed("pretrain", "deep", *TINY, "--max-steps", 1, "--output-dir", "run")
     assert "1000 is black and 3040 white" in capsys.readouterr().out
     assert load(tmp_path / "run")["settings"]["value_range"] == [1000, 3040]
+    np.save("floats.npy", np.random.default_rng(0).random((9, 8, 8)))
+    succeed("embed", "run", "floats.npy")
+    assert "look almost blank" in capsys.readouterr().err
     _, preprocess = api.load("run")
     assert (preprocess(np.full((9, 9), 1000 + 8 * 51, np.uint16)) == preprocess(np.full((9, 9), 51, np.uint8))).all()
 

@@ -63,6 +63,7 @@ def odd_folder(root):
     ):
         Path(inner, litter).parent.mkdir(parents=True, exist_ok=True)
         Path(inner, litter).write_text("litter")
+    shutil.copy(root / ENTRIES[0][2], "outer/preview.png")
     Path(inner, "Train/empty").mkdir()
     Path(inner, "Train/trouser/loop").symlink_to("..")
     return "outer"
@@ -149,6 +150,7 @@ LAYOUTS = {
     "odd folder": odd_folder,
     "test for val": rearranged("{test}/{name}/deeper"),
     "doubled split": rearranged("{split}/{split}/{name}"),
+    "split words": rearranged("seg_{test}/{name}"),
     "class first": rearranged("{name}/{split}"),
     **{
         kind: lambda root, kind=kind: shutil.make_archive("data", kind, root.parent, root.name)
@@ -180,7 +182,7 @@ def test_every_layout_gives_the_same_features_and_labels(root, pretrained, layou
         assert contents(path) == EXPECTED
         succeed("embed", pretrained, path, "-o", "out.npz", "--precision", "fp32", "--device", "cpu")
         with np.load("out.npz") as out:
-            order = out["features"].sum(1).argsort()
+            order = [row for row in out["features"].sum(1).argsort() if out["splits"][row] != "unused"]
             results.append((out["features"][order], out["classes"][out["labels"]][order].tolist()))
     np.testing.assert_allclose(results[0][0], results[1][0], atol=1e-5)
     assert results[0][1] == results[1][1]
@@ -256,6 +258,19 @@ def test_classes_match_by_name_when_one_is_missing_or_spelled_as_a_mac_does(root
     )
 
 
+def test_a_class_may_be_called_train(root):
+    (root / "train/trouser").rename(root / "train/train")
+    assert open_dataset(root / "train").classes == ["T-shirt", "pullover", "train"]
+
+
+def test_unlabelled_arrays_join_pretraining_only():
+    x, y = stacked("train")
+    np.savez("data.npz", x_train=x, y_train=y, x_unlabeled=255 - x)
+    data = open_dataset("data.npz")
+    assert (len(data.train), data.labels.tolist()) == (24, [*y, *[-1] * 12])
+    assert (data.source.read(0) == x[0]).all()
+
+
 def test_flat_data_has_no_labels(root):
     np.save("stack.npy", stacked("train")[0])
     Path("list.txt").write_text("".join(f"{root / path}\n" for _, _, path in ENTRIES))
@@ -278,6 +293,7 @@ def test_a_list_keeps_commas_and_spaces_in_paths_and_sorts_numbers_by_value(root
     ("text", "cause"),
     [
         ("path,split\n{0},train\n{0},dev\n", "line 3: the split is 'dev'"),
+        ("path,label,subset\n{0},a,train\n{0},b,dev\n", "line 3: the split is 'dev'"),
         ("{0},a,b\n{0},c,d\n", "3 columns and no header"),
         ("path,label\n{0},a\n{0},b,c\n", "line 3: 3 cells, not 2"),
         ("elsewhere/1.png\nelsewhere/2.png\n", "don't exist, such as 'elsewhere/1.png'"),

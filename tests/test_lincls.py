@@ -105,6 +105,13 @@ def test_a_probe_resumes_exactly_at_any_step(pretrained, seven, tmp_path, flags)
     assert torch.equal(before, after) == (flags != "--finetune")
 
 
+def test_fine_tuning_never_shows_batch_norm_any_padding(pretrained, seven, monkeypatch):
+    seen, step = [], Probing.step
+    monkeypatch.setattr(Probing, "step", lambda self, batch, n: seen.extend(batch.indices) or step(self, batch, n))
+    succeed("lincls", seven, "--pretrained", pretrained, *PROBE, "--finetune")
+    assert (len(seen), min(seen)) == (2 * 60, 0)
+
+
 def test_the_swept_head_is_the_one_its_rate_alone_would_train(probed, pretrained, seven, tmp_path):
     rate = ["--lr", summary(probed)["lr"]] + ["--standardise"] * summary(probed)["standardised"]
     succeed("lincls", seven, "--pretrained", pretrained, *PROBE, *rate, "--output-dir", "one")
@@ -119,7 +126,7 @@ def test_the_choice_of_rate_never_sees_validation_labels(probed, pretrained, sev
     for old, new in (("coat", "x"), ("sandal", "coat"), ("x", "sandal")):
         (tmp_path / "swapped/val" / old).rename(tmp_path / "swapped/val" / new)
     succeed("lincls", "swapped", "--pretrained", pretrained, *PROBE, "--output-dir", "run")
-    for name in ("lr", "held_out_top1_by_rate"):
+    for name in ("lr", "held_out_error_by_rate"):
         assert summary(tmp_path / "run")[name] == summary(probed)[name]
 
 
@@ -132,7 +139,7 @@ def test_choosing_heads_never_train_on_held_out_images():
 
 
 def test_a_best_rate_at_the_edge_draws_a_warning(pretrained, monkeypatch, capsys):
-    monkeypatch.setattr(Probing, "_top1_by_rate", lambda self, features, row: list(map(float, range(14))))
+    monkeypatch.setattr(Probing, "_held_out_errors", lambda self, row: list(range(14, 0, -1)))
     succeed("lincls", "--pretrained", pretrained, *PROBE)
     assert "the best rate, 1 with --standardise, is at the edge" in capsys.readouterr().err
 
@@ -148,6 +155,8 @@ def test_evaluate_matches_classes_by_name(probed, seven, tmp_path):
     succeed("lincls", "fewer", "--resume", probed, "-e", *PROBE, "--output-dir", "scores")
     kept = {name: top1 for name, top1 in summary(probed)["per_class_top1"].items() if name not in ("T-shirt", "coat")}
     assert summary(tmp_path / "scores")["per_class_top1"] == kept
+    succeed("lincls", "fewer/val", "--resume", probed, "-e", *PROBE, "--output-dir", "no-splits")
+    assert summary(tmp_path / "no-splits")["per_class_top1"] == kept
 
 
 def test_baselines_stand_beside_ours(pretrained, tmp_path, capsys):
@@ -156,6 +165,8 @@ def test_baselines_stand_beside_ours(pretrained, tmp_path, capsys):
     assert result["baselines"][str(pretrained)]["top1"] == result["top1"]
     assert result["baselines"]["random"]["top1"] == summary(tmp_path / "run/baselines/random")["top1"]
     assert "95% interval    kNN" in capsys.readouterr().out
+    succeed("lincls", "--pretrained", pretrained, *PROBE, "--output-dir", "run")
+    assert summary(tmp_path / "run") == result
 
 
 def test_what_the_probe_refuses(pretrained, images, tmp_path, capsys):

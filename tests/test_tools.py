@@ -278,5 +278,6 @@ def test_pack_shrinks_photos_and_never_writes_into_data(capsys):
     succeed("pack", "photos", "out", "--shorter-side", 300)
     assert "exists already" in refusal(capsys, "pack", "photos", "out")
     assert "inside the data" in refusal(capsys, "pack", "photos", "photos/out")
+    assert "inside the data" in refusal(capsys, "check", ".")
     succeed("check", "out")
     assert "400 x 300" in capsys.readouterr().out

@@ -89,7 +89,7 @@ class Dataset:
     parts: NDArray[np.int8]
     labels: NDArray[np.int32]  # into `classes`, or NO_LABEL
     classes: Sequence[str]
-    fingerprint: str  # changes with the data, but not with its place
+    fingerprint: str  # changes with the data, but not with its place; file sizes come after a slash
     notes: Sequence[str] = field(default_factory=tuple)  # what the user should know about how it was read
 
     @cached_property

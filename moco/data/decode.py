@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, TiffImagePlugin
 
-from common.errors import CommandError, UsageError
+from common.errors import CommandError
 from moco.data.dataset import Content, Source
 
 try:
@@ -39,6 +39,10 @@ Pixels = NDArray[np.uint8]  # [height, width, 3]
 
 class UnreadableImage(Exception):
     """This one image is skipped. The message says why."""
+
+
+class NeedsAdvice(UnreadableImage):
+    """The user could make this image readable. Found before a run, that stops it; found later, it is skipped."""
 
 
 @dataclass(frozen=True)
@@ -74,8 +78,8 @@ class Decoder:
             raise UnreadableImage(getattr(error, "strerror", None) or str(error) or type(error).__name__) from error
         count = raw.samples.shape[2] - raw.has_alpha
         if (count not in (1, 3)) if self.bands is None else (1 < count < max(self.bands)):
-            raise UsageError(
-                f"{source.name(index)} has {count} bands: choose red, green and blue among them, or one as grey, "
+            raise NeedsAdvice(
+                f"it has {count} bands: choose red, green and blue among them, or one as grey, "
                 f"such as --bands {'3 2 1' if count > 2 else '1'}"
             )
         return raw
@@ -83,7 +87,7 @@ class Decoder:
     def open(self, content: Content) -> Raw:
         if isinstance(content, np.ndarray):
             samples = content.reshape(*content.shape[:2], -1)
-            has_alpha = samples.shape[2] == 4 and samples.dtype == np.uint8 and self.bands is None
+            has_alpha = samples.shape[2] == 4 and self._is_alpha(samples)
             return Raw(samples, f"{content.dtype} array", (content.shape[1], content.shape[0]), has_alpha)
         if isinstance(content, Image.Image):
             return self._from_pillow(content, b"")
@@ -126,12 +130,17 @@ class Decoder:
         factor = self.shrink_factor(*colour.shape[:2])
         return np.asarray(Image.fromarray(np.ascontiguousarray(colour)).reduce(factor)) if factor > 1 else colour
 
+    def _is_alpha(self, samples: NDArray[Any]) -> bool:
+        """Programs tag any fourth band as alpha, near-infrared too. Real alpha is mostly clear or opaque."""
+        last = samples[..., -1]
+        return self.bands is None and bool(((last == 0) | (last == _opaque(samples.dtype))).mean() >= 0.5)
+
     def _check_size(self, width: int, height: int) -> None:
         if width * height > self.max_pixels:
             raise UnreadableImage(f"{width} x {height} is more than --max-pixels {self.max_pixels:,}")
 
     def _from_pillow(self, image: Image.Image, content: bytes) -> Raw:
-        (width, height), mode = image.size, image.mode
+        (width, height), mode, is_tiff = image.size, image.mode, image.format == "TIFF"
         samples: NDArray[Any] | None = (
             self._from_jpeg(image, content) if content and image.format in ("JPEG", "MPO") else None
         )
@@ -149,7 +158,8 @@ class Decoder:
         samples = samples.reshape(*samples.shape[:2], -1)
         turn = orientation(image)
         size = (height, width) if turn > 4 else (width, height)
-        return Raw(_upright(samples, turn), mode, size, has_alpha=samples.shape[2] in (2, 4))
+        has_alpha = samples.shape[2] in (2, 4) and (not is_tiff or self._is_alpha(samples))
+        return Raw(_upright(samples, turn), mode, size, has_alpha)
 
     def _from_jpeg(self, image: Image.Image, content: bytes) -> Pixels | None:
         """None leaves the file to Pillow. Both shrink by skipping fine frequencies, which saves decoding them."""
@@ -189,9 +199,9 @@ class Decoder:
             except (ValueError, ImportError) as error:
                 if "imagecodecs" not in str(error):
                     raise
-                raise UsageError("a compressed TIFF needs imagecodecs: run pip install '.[tiff]'") from None
+                raise NeedsAdvice("a compressed TIFF needs imagecodecs: run pip install '.[tiff]'") from None
             samples = np.concatenate(list(samples[:, 0]), axis=2)
-            has_alpha = tuple(page.extrasamples) in ((1,), (2,)) and self.bands is None
+            has_alpha = tuple(page.extrasamples) in ((1,), (2,)) and self._is_alpha(samples)
             samples = _upright(samples, int(page.tags.valueof("Orientation", 1)))
         return Raw(samples, f"{samples.shape[2]} x {samples.dtype}", (samples.shape[1], samples.shape[0]), has_alpha)
 
@@ -233,5 +243,5 @@ def _why_unknown(content: bytes) -> str:
     if content.lstrip()[:1] == b"<":
         return "it is a web page or other markup, not an image"
     if content[8:12] in (b"heic", b"heix", b"mif1") and "pillow_heif" not in sys.modules:
-        raise UsageError("HEIC photos need pillow-heif: in the checkout, run pip install '.[heic]'")
+        raise NeedsAdvice("HEIC photos need pillow-heif: in the checkout, run pip install '.[heic]'")
     return "not an image format that is known"

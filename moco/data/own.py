@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader
@@ -52,20 +53,24 @@ class _OwnSource:
 def from_torch(train: Any, val: Any = None) -> Dataset:
     """Labels come from `targets` or `labels`, and their names from `classes`, as torchvision's data sets have them."""
     splits = {Part.TRAIN: train, Part.VAL: () if val is None else val}
-    if not all(hasattr(split, "__len__") and hasattr(split, "__getitem__") for split in splits.values()) or not len(
-        train
-    ):
+    indexable = all(hasattr(split, "__len__") and hasattr(split, "__getitem__") for split in splits.values())
+    if not indexable or not len(train):
         raise UsageError("the data must be a path, or a data set with a length above 0 and items by number")
-    texts = []
-    for split in splits.values():
-        labels = getattr(split, "targets", getattr(split, "labels", None))
-        texts.append(np.full(len(split), "") if labels is None else np.asarray(labels).astype(str))
-    labels, classes = number_labels(np.concatenate(texts), [str(name) for name in getattr(train, "classes", ())])
+    # Each split may number its classes differently, so labels are matched by name.
+    texts = [_label_names(split, getattr(train, "classes", ())) for split in splits.values()]
+    labels, classes = number_labels(np.concatenate(texts), ())
     parts = np.concatenate([np.full(len(split), part, np.int8) for part, split in splits.items()])
     # Its items may be random, so only its length and labels identify it.
     return Dataset(
         type(train).__name__, _OwnSource(*splits.values()), parts, labels, classes, fingerprint(parts, labels)
     )
+
+
+def _label_names(split: Any, default_classes: Sequence[Any]) -> NDArray[np.str_]:
+    labels = getattr(split, "targets", getattr(split, "labels", None))
+    names = {str(number): str(name) for number, name in enumerate(getattr(split, "classes", default_classes))}
+    texts = [""] * len(split) if labels is None else np.asarray(labels).astype(str).tolist()
+    return np.array([names.get(text, text) for text in texts], str)
 
 
 class _Pairs(torch.utils.data.Dataset[Any]):

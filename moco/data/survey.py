@@ -8,11 +8,13 @@ import numpy as np
 
 from common.errors import UsageError
 from moco.data.dataset import Dataset, sample
-from moco.data.decode import Decoder, Raw, UnreadableImage
+from moco.data.decode import Decoder, NeedsAdvice, Raw, UnreadableImage
 
 SAMPLE = 256
 RANGE_PERCENTILES = (0.05, 99.95)  # so that a few hot pixels don't darken everything
 _KEPT_SIDE = 64
+_NO_DATA = (-9999, -32767, -32768)  # how rasters mark a missing value, besides NaN and huge numbers
+_LEAST_STD = 0.02
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,10 @@ class Survey:
     value_range: tuple[float, ...] | None  # None if all are 8-bit
     mean: tuple[float, ...]
     std: tuple[float, ...]
-    is_grey: bool
+
+    @property
+    def is_blank(self) -> bool:
+        return max(self.std) <= _LEAST_STD
 
     @property
     def typical_side(self) -> int:
@@ -37,6 +42,8 @@ def survey(dataset: Dataset, decoder: Decoder) -> Survey:
     def look(index: int) -> Raw | str:
         try:
             raw = decoder.load_raw(dataset.source, index)
+        except NeedsAdvice as error:
+            raise UsageError(f"{dataset.source.name(index)}: {error}") from None
         except UnreadableImage as error:
             return f"{dataset.source.name(index)}: {error}"
         step = max(1, min(raw.samples.shape[:2]) // _KEPT_SIDE)
@@ -51,8 +58,8 @@ def survey(dataset: Dataset, decoder: Decoder) -> Survey:
 
     decoder = replace(decoder, value_range=decoder.value_range or _value_range(raws, decoder))
     pixels = np.concatenate([decoder.to_rgb(raw).reshape(-1, 3) for raw in raws])[::7] / 255
-    mean, std = (tuple(values.round(3).tolist()) for values in (pixels.mean(0), pixels.std(0).clip(min=0.02)))
-    return Survey(tuple(raw.size for raw in raws), decoder.value_range, mean, std, not np.ptp(pixels, axis=1).any())
+    mean, std = (tuple(values.round(3).tolist()) for values in (pixels.mean(0), pixels.std(0).clip(min=_LEAST_STD)))
+    return Survey(tuple(raw.size for raw in raws), decoder.value_range, mean, std)
 
 
 def _value_range(raws: list[Raw], decoder: Decoder) -> tuple[float, ...] | None:
@@ -62,7 +69,7 @@ def _value_range(raws: list[Raw], decoder: Decoder) -> tuple[float, ...] | None:
     if decoder.bands:
         deep = [samples[..., np.array(decoder.bands) - 1] if samples.shape[2] > 1 else samples for samples in deep]
     values = np.concatenate([samples.reshape(-1).astype(np.float64) for samples in deep])
-    values = values[np.abs(values) < 1e30]  # not NaN, infinite, or GDAL's mark for missing data
+    values = values[(np.abs(values) < 1e30) & ~np.isin(values, _NO_DATA)]
     if not len(values):
         return (0.0, 1.0)
     low, high = (float(f"{value:.6g}") for value in np.percentile(values, RANGE_PERCENTILES))

@@ -1,6 +1,8 @@
 """A whole training step as one CUDA graph, which spares the host a thousand launches."""
 
+import gc
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -14,17 +16,22 @@ Replay = Callable[[], Tensor]
 
 
 def capture(step: Replay) -> Replay:
+    gc.collect()  # an earlier run's graph that was collected during the capture would spoil it
     current, side = torch.cuda.current_stream(), torch.cuda.Stream()
     side.wait_stream(current)
     with torch.cuda.stream(side):  # libraries set themselves up for a stream on first use, which a capture forbids
         step()
     current.wait_stream(side)
-    graph = torch.cuda.CUDAGraph()
+    graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
     try:
-        with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):  # the feed's threads work on
+        with torch.cuda.graph(graph, pool, side, capture_error_mode="thread_local"):  # the feed's threads work on
             figures = step()
-    finally:
-        torch.cuda.set_stream(current)  # a failed capture can leave its stream current
+    except RuntimeError:
+        # A failed capture can leave its stream current and, in torch 2.11, the allocator unable to reuse memory.
+        torch.cuda.set_stream(current)
+        with suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(current.device_index, pool)
+        raise
 
     def replay() -> Tensor:
         graph.replay()

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -20,7 +21,7 @@ from moco.engine.options import InputOptions
 from moco.kernels.choose import choose_render
 from moco.kernels.views import Canvas
 
-_FEW_CORES = 6  # for one GPU. A core decodes about 800 ImageNet JPEGs a second, and an H100 trains on over 4,000
+_FEW_THREADS = 6  # for one GPU. A core decodes about 800 ImageNet JPEGs a second, and an H100 trains on over 4,000
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,12 @@ def open_data(options: InputOptions, dataset: Dataset | None = None) -> Data:
     if others := [rank for rank, seen in enumerate(prints) if seen != prints[0]]:
         raise UsageError(f"{options.data} holds other images on rank {others[0]} than on rank 0")
     return Data(dataset, dist.from_rank_zero(lambda: survey(dataset, decoder_for(options)), "to look at the data"))
+
+
+def check_output(output: str, data: str | None) -> None:
+    """A picture written among the data would become one of its images."""
+    if data is not None and Path(output).resolve().is_relative_to(Path(data).expanduser().resolve()):
+        raise UsageError(f"{output} would lie inside the data, which is never written to: name a place elsewhere")
 
 
 def labelled_images(data: Data, options: InputOptions) -> Labelled:
@@ -75,6 +82,8 @@ def describe_data(data: Data, options: InputOptions) -> None:
     if labelled and len(unseen := np.setdiff1d(dataset.labels[labelled.val], dataset.labels[labelled.train])):
         names = ", ".join(dataset.classes[label] for label in unseen[:5])
         dist.rank_zero_warn(f"{len(unseen)} validation classes have no training images, and will score 0: {names}")
+    if data.survey.is_blank:
+        dist.rank_zero_warn("the images look almost blank as they are read: check --value-range and --bands")
     if options.value_range:
         say("", "in 16-bit and float images, {:g} is black and {:g} white (--value-range)".format(*options.value_range))
 
@@ -103,12 +112,13 @@ def open_feed(data: Data, options: InputOptions, *, reused: bool = True, quiet: 
 
     decoding, gpu_jpeg = f"on {threads} CPU thread{'s' * (threads > 1)}", None
     if options.decode == "gpu" or (
-        options.decode == "auto" and home.type == "cuda" and cores < _FEW_CORES and not resident
+        options.decode == "auto" and home.type == "cuda" and threads < _FEW_THREADS and not resident
     ):
         candidate = GpuJpeg(decoder, home)
         reason = candidate.why_not() if home.type == "cuda" else "it needs the Triton views on a CUDA device"
         gpu_jpeg = None if reason else candidate
         decoding += f" (no nvJPEG: {reason})" if reason else ", and ordinary JPEGs with nvJPEG"
+        decoding += "; there are cores for a higher -j" * (threads < min(cores, _FEW_THREADS))
     if not quiet:
         describe_devices(precision)
         say("views", f"{renderer.description}; decoded {decoding}{f', once, and kept on {home.type}' * resident}")

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common import console, dist, stop
+from common import console, dist, run_folder, stop
 from common.errors import RunError, Stopped
 from moco.data.feed import Batch
 from moco.engine.inputs import say
@@ -75,7 +75,9 @@ class Loop:
         if run.start.in_place and state.closed_step >= self.total:
             dist.rank_zero_info(f"this run is finished; to extend it, give --resume {run.folder} and more --epochs")
             state.restarts -= 1
-            return self._summarise()
+            stored = dist.from_rank_zero(lambda: run_folder.read_summary(run.folder), "to read the summary")
+            is_final = stored.get("finished") and stored["step"] == state.step
+            return stored | {"folder": str(run.folder)} if is_final else self._summarise()
         with closing(run), stop.deferred():
             run.open()
             try:
@@ -164,7 +166,6 @@ class Loop:
         try:
             self.skipped.check()
         except RunError:
-            self.state.skipped = {}  # they may be mended by the next start
             self._save()
             raise
         return line

@@ -1,5 +1,6 @@
 """Optimizers, and their state as checkpoints hold it."""
 
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -53,6 +54,9 @@ def make_optimizer(name: str, groups: list[dict[str, Any]], momentum: float, wei
         optimizer, names = LARS(groups, 0.0, momentum, weight_decay), ["mu"]
     else:
         optimizer = AdamW(groups, weight_decay=weight_decay, fused=device.type != "mps", capturable=on_gpu)
+        warnings.filterwarnings(
+            "ignore", "This instance was constructed with capturable=True"
+        )  # the graph's trial step
         names = ["exp_avg", "exp_avg_sq"]
     for parameter in _parameters(optimizer):
         if parameter.requires_grad:

@@ -9,7 +9,7 @@ from torch import nn
 from common.dist import LaunchOptions
 from common.errors import UsageError
 from common.options import Scope, option
-from moco.backbones import Architecture
+from moco.backbones import NAMES, Architecture
 
 _PACKAGE = Path(__file__).parent.parent
 RECIPES = (
@@ -69,6 +69,10 @@ class InputOptions(LaunchOptions):
         """A large image may be shrunk while its shorter side keeps this much: its smallest crop is then not "
         "enlarged."""
         return math.ceil(self.image_size * max(2.0, getattr(self, "crop_min", 0.08) ** -0.5))
+
+    def why_no_graph(self) -> str:
+        """Empty if the options allow one. Another's backbone may draw random numbers, or wait for the device."""
+        return "--no-fast-path" if not self.fast_path else "" if self.arch in NAMES else "the backbone is not ours"
 
     def architecture(self, custom: nn.Module | None = None) -> Architecture:
         return Architecture(self.arch, self.stem, self.image_size, self.vit_heads, custom)

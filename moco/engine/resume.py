@@ -1,7 +1,7 @@
 """Which folder a command writes to, and which checkpoint it goes on from. Anything doubtful is refused here."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -69,13 +69,13 @@ def settings_of(cls: type[O], resumed: Checkpoint | None, given: Mapping[str, An
 @contextmanager
 def start_run(
     kind: str,
+    folder: Path,
     asked: O,
     dataset: Dataset,
     resumed: Checkpoint | None,
     weights: Checkpoint | None,
     derive: Callable[[O], O],
-    open_names: frozenset[str],
-    named_by: O | None = None,
+    open_names: Collection[str],
 ) -> Iterator[Start[O]]:
     """Hold the run's folder. `weights` is the checkpoint that a new run takes its backbone from.
 
@@ -87,7 +87,6 @@ def start_run(
         "weights": weights.digest if weights else resumed.content.get("weights") if resumed else None,
         "resumed_from": resumed.digest if resumed else None,
     }
-    folder = choose_folder(kind, named_by or asked, dataset, resumed, weights)
     with ExitStack() as stack:
 
         def claim() -> Checkpoint | None:
@@ -114,19 +113,27 @@ def start_run(
         yield Start(kind, options, folder, start, identity)
 
 
+def beyond_defaults(options: TrainingOptions) -> dict[str, Any]:
+    """What names a run. Defaults are left out, so that a release which adds a setting still finds older runs."""
+    defaults = _recipe(type(options), {})
+    return {name: value for name, value in options.settings(Scope.RECIPE).items() if value != defaults[name]}
+
+
 def choose_folder(
-    kind: str, asked: TrainingOptions, dataset: Dataset, resumed: Checkpoint | None, weights: Checkpoint | None
+    kind: str,
+    asked: TrainingOptions,
+    dataset: Dataset,
+    resumed: Checkpoint | None,
+    weights: Checkpoint | None,
+    naming: Mapping[str, Any],
 ) -> Path:
     def choose() -> Path:
         if asked.output_dir is not None:
             return Path(asked.output_dir).expanduser()
         if resumed is not None and resumed.is_ours and run_folder.is_ours(resumed.path.parent):
             return resumed.path.parent
-        # Defaults are left out, so that a release which adds a setting still finds the runs of the one before.
-        defaults = _recipe(type(asked), {})
-        recipe = {name: value for name, value in asked.settings(Scope.RECIPE).items() if value != defaults[name]}
         return run_folder.default_folder(
-            kind, dataset.name, [recipe, weights and weights.digest, resumed and resumed.digest]
+            kind, dataset.name, [naming, weights and weights.digest, resumed and resumed.digest]
         )
 
     return dist.from_rank_zero(choose, "to name the run")
@@ -168,6 +175,10 @@ def _check_same_run(own: Checkpoint, options: TrainingOptions, identity: Mapping
 def _check_same_data(start: Checkpoint, now: Mapping[str, Any], options: TrainingOptions) -> None:
     then = start.content["data"]
     if then["fingerprint"] == now["fingerprint"]:
+        return
+    same_names = then["fingerprint"].partition("/")[0] == now["fingerprint"].partition("/")[0]
+    if same_names and start.content["progress"]["skipped"]:
+        dist.rank_zero_warn("files have changed in size since the last save; they are taken to be the bad ones, mended")
         return
     if then["images"] != now["images"]:
         change = f"{then['images']:,} images then, {now['images']:,} now"

@@ -48,6 +48,8 @@ class Run:
             self.state.restarts += 1
             if not start.in_place:
                 self.state.recent_files, self.state.log_lengths = [], {}
+            named = os.path.basename(self.options.resume)  # must last, for the same command to work again
+            self.state.recent_files = ["" if name == named else name for name in self.state.recent_files]
         self._log: MetricsLog | None = None
 
     @property

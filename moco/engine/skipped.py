@@ -12,6 +12,8 @@ class Skipped:
         self.source, self.most = source, most
         self.known = {} if known is None else known  # index: name and reason; the same on all ranks
         self._new: dict[int, str] = {}
+        if len(self.known) > most * len(source):  # the last start stopped for these; they may be readable now
+            self.known.clear()
 
     def note(self, unreadable: Mapping[int, str]) -> None:
         self._new |= {index: reason for index, reason in unreadable.items() if index not in self.known}

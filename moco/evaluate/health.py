@@ -56,13 +56,10 @@ def measure(model: MoCo | MoCoV3, batches: Sequence[Batch], precision: str) -> d
         "negative_similarity": float((first @ second.T)[different].mean()),
         "matching_top1": _matching_top1(first, second, rivals),
     }
-    if isinstance(model, MoCo):
-        with statistics_kept(encoder):
-            first, second = (
-                F.normalize(view, dim=1) for view in _encode_pairs(encoder, batches, precision, model.micro_batches)
-            )
-        figures["batch_norm_gap"] = _matching_top1(first, second, rivals) - figures["matching_top1"]
-    return figures
+    with statistics_kept(encoder):
+        outputs = _encode_pairs(encoder, batches, precision, model.micro_batches)
+    with_batch_statistics = _matching_top1(F.normalize(outputs[0], dim=1), F.normalize(outputs[1], dim=1), rivals)
+    return figures | {"batch_norm_gap": with_batch_statistics - figures["matching_top1"]}
 
 
 @torch.no_grad()
@@ -92,13 +89,14 @@ def describe(figures: Mapping[str, float]) -> str:
 
 
 def diagnose(
-    start: Mapping[str, float], now: Mapping[str, float], step: int, share_done: float, *, has_queue: bool
+    start: Mapping[str, float], now: Mapping[str, float], step: int, share_done: float, *, images: int, has_queue: bool
 ) -> dict[str, str]:
     """What is wrong now, by name, each in plain words with what to try."""
     if step < MIN_STEPS or "spread" not in now or "spread" not in start:
         return {}
     found = {}
-    gain = now["matching_top1"] - start["matching_top1"]
+    # With batch statistics, since the running ones settle, and seem to learn, even where no weight moves.
+    before, after = (figures["matching_top1"] + figures["batch_norm_gap"] for figures in (start, now))
     narrow = now["effective_rank"] < COLLAPSED_RANK_SHARE * start["effective_rank"]
     if narrow or now["spread"] < min(COLLAPSED_SPREAD, start["spread"] / 2):
         found["collapse"] = (
@@ -107,15 +105,15 @@ def diagnose(
             f"at the start), with a spread of {now['spread']:.2f}. Try a lower --lr or --weight-decay, or a "
             "higher --moco-m"
         )
-    if has_queue and now["batch_norm_gap"] > CHEATING_GAP:
+    if has_queue and now["batch_norm_gap"] > max(CHEATING_GAP, 200 / images**0.5):  # 3 standard errors
         found["cheating"] = (
             f"the network is cheating through BatchNorm: it matches views {now['batch_norm_gap']:.0f} points better "
             "with batch statistics than without. Use more --bn-groups, or a larger --batch-size"
         )
-    if not found and share_done >= 0.25 and gain < LEAST_GAIN and now["matching_top1"] < 90:
+    if not found and share_done >= 0.25 and after < min(90, before + LEAST_GAIN):
         found["no learning"] = (
-            f"nothing is being learned: {now['matching_top1']:.1f}% of views are matched, against "
-            f"{start['matching_top1']:.1f}% at the start. Try a higher --lr, a lower --moco-m, or --config auto"
+            f"nothing is being learned: {after:.1f}% of views are matched, against "
+            f"{before:.1f}% at the start. Try a higher --lr, a lower --moco-m, or --config auto"
         )
     if share_done >= 0.25 and now.get("knn_top1", 0) < start.get("knn_top1", 0) - KNN_DROP:
         found["worse than the start"] = (

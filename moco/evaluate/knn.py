@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from common import dist
 from moco.data.dataset import Dataset
 from moco.evaluate.features import Features
 
@@ -21,7 +22,12 @@ def nearest(queries: Tensor, bank: Tensor, k: int) -> Iterator[tuple[Tensor, Ten
 
 
 def knn_top1(bank: Features, queries: Features, dataset: Dataset, k: int, temperature: float) -> float:
-    """In percent. With more voters than a tenth of the bank, the largest class would always win."""
+    """In percent. One rank counts for all, since on GPUs a near tie could fall differently on each."""
+    return dist.from_rank_zero(lambda: _top1(bank, queries, dataset, k, temperature), "to find neighbours")
+
+
+def _top1(bank: Features, queries: Features, dataset: Dataset, k: int, temperature: float) -> float:
+    """With more voters than a tenth of the bank, the largest class would always win."""
     labels, predictions = bank.labels(dataset), []
     for similarities, rows in nearest(queries.values, bank.values, max(1, min(k, len(labels) // 10))):
         weights = ((similarities - similarities[:, :1]) / temperature).exp()

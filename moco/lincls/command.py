@@ -6,8 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import nn
 
 from common import dist, hardware, run_folder
@@ -62,15 +64,14 @@ def _probe(
     def derive(asked: LinclsOptions) -> LinclsOptions:
         return replace(asked, value_range=asked.value_range or data.survey.value_range)
 
-    open_names = frozenset(["value_range"] * (options.value_range is None))
-    with resume.start_run(LINCLS, options, data.dataset, resumed, weights, derive, open_names) as start:
+    open_names = ["value_range"] * (options.value_range is None)
+    folder = resume.choose_folder(LINCLS, options, data.dataset, resumed, weights, resume.beyond_defaults(options))
+    with resume.start_run(LINCLS, folder, options, data.dataset, resumed, weights, derive, open_names) as start:
         options, source = start.options, start.checkpoint or weights
         network = _network(options, source, data.dataset, backbone, with_head=start.checkpoint is not None)
         describe_data(data, options)
         say("weights", str(weights.path) if weights else options.pretrained or options.resume)
-        # With fewer images than a batch, a full-size one would be mostly padding.
-        batch_size = min(options.batch_size, -(-len(labelled.train) // dist.world_size()) * dist.world_size())
-        order = Order(labelled.train, batch_size, options.seed, drop_last=False)
+        order = _order(labelled.train, options)
         run = Run(start, order.steps_per_epoch)
         skipped = Skipped(data.dataset.source, options.max_skipped, run.state.skipped)
         with open_feed(data, options, reused=not options.cache_features) as feed:
@@ -78,6 +79,15 @@ def _probe(
                 feed, skipped, options.batch_size, hardware.choose_precision(options.precision, dist.device())
             )
             return Loop(Probing(run, network, data.dataset, order, extractor), run, skipped).train(), options
+
+
+def _order(train: NDArray[np.int64], options: LinclsOptions) -> Order:
+    """A short last batch is padded, except in fine-tuning, where the padding would enter BatchNorm's statistics."""
+    devices = dist.world_size()
+    each = len(train) // devices if options.finetune else -(-len(train) // devices)
+    if options.finetune and min(each, options.batch_size // devices) < 2:
+        raise UsageError("--finetune needs 2 or more images on each device: check --batch-size")
+    return Order(train, min(options.batch_size, each * devices), options.seed, drop_last=options.finetune)
 
 
 def _resolve(
@@ -134,7 +144,7 @@ def _evaluate(
     dataset, labelled = data.dataset, labelled_images(data, options)
     trained = resumed or (weights if weights and weights.kind == LINCLS else None)
     if trained is None:
-        folder = resume.choose_folder(LINCLS, options, dataset, None, weights)
+        folder = resume.choose_folder(LINCLS, options, dataset, None, weights, resume.beyond_defaults(options))
         if not dist.from_rank_zero(lambda: checkpoint.is_run_folder(folder), "to find the probe"):
             raise UsageError(
                 f"-e needs a trained probe, and {options.pretrained} is only a backbone: train one first, or "
@@ -149,7 +159,11 @@ def _evaluate(
     if unknown := [name for name in dataset.classes if name not in known]:
         raise UsageError(f"{trained.path} was not trained on the class {unknown[0]!r}")
 
-    describe_data(data, options)
+    # Data without splits that the probe has never seen is all for scoring.
+    is_new = not trained.is_ours or trained.content["data"]["fingerprint"] != dataset.fingerprint
+    whole = is_new and labelled.val_name == "held out"
+    scored = np.union1d(labelled.train, labelled.val) if whole else labelled.val
+    say("data", f"{options.data or dataset.name}: {len(scored):,} images to score, in {len(dataset.classes):,} classes")
     say("probe", str(trained.path))
     if options.dry_run:
         return {}
@@ -158,11 +172,11 @@ def _evaluate(
     with open_feed(data, options, reused=False) as feed:
         extractor = Extractor(feed, Skipped(dataset.source, options.max_skipped), options.batch_size, precision)
         backbone, head = without_head(network), getattr(network, head_name(network))
-        val = extractor.extract(backbone, labelled.val, "validation")
+        val = extractor.extract(backbone, scored, "validation")
+        extractor.skipped.check()
         # The data's classes are matched to the head's outputs by name.
-        labels = torch.tensor([known.index(name) for name in dataset.classes], device=dist.device())[
-            val.labels(dataset)
-        ]
+        outputs = torch.tensor([known.index(name) for name in dataset.classes], device=dist.device())
+        labels = outputs[val.labels(dataset)]
         logits = F.linear(val.values, head.weight.detach(), head.bias.detach())
         summary: dict[str, Any] = {
             "top5": None,
@@ -171,7 +185,7 @@ def _evaluate(
             "val_images": len(labels),
         }
         summary |= scores.accuracies(logits, labels, len(known)) | scores.by_class(logits, labels, known)
-        if options.knn_images:
+        if options.knn_images and not whole:
             bank = extractor.extract(backbone, sample(labelled.train, options.knn_images, "kNN"), "training images")
             summary["knn_top1"] = knn_top1(bank, val, dataset, options.knn_k, options.knn_t)
     dist.rank_zero_info(f"{describe(summary)}\n{describe_in_full(summary)}")

@@ -28,18 +28,24 @@ RATES = (
     *(Rate(value, standardised=True) for value in (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)),
 )
 FEW_LABELS = (0.01, 0.1)
+_SHARPNESSES = [2 ** (step / 2) for step in range(-1, 9)]
 
 
-def best_of_sweep(top1: Sequence[float]) -> int:
-    """Neighbouring rates do nearly alike, so their scores are blended in to tell luck from merit."""
-    padded = np.pad(np.reshape(top1, (-1, _LADDER)), ((0, 0), (1, 1)), mode="edge")
-    return int((padded[:, :-2] + 2 * padded[:, 1:-1] + padded[:, 2:]).argmax())
+def calibrated_error(logits: Tensor, labels: Tensor) -> Tensor:
+    """The Brier score at the best temperature: like the error rate it ignores the logits' scale, but it is "
+    "less noisy."""
+    unit = logits / logits.std(1).mean().clamp(min=1e-30)
+    scores = []
+    for sharpness in _SHARPNESSES:
+        chances = (unit * sharpness).softmax(1)
+        scores.append((chances.square().sum(1) - 2 * chances.gather(1, labels[:, None])[:, 0] + 1).mean())
+    return torch.stack(scores).min().nan_to_num(2.0)
 
 
-def better_side(top1: Sequence[float], best: int) -> str | None:
-    """'lower' or 'higher', if the best rate is at that end of its ladder and the scores still rise towards it."""
+def better_side(errors: Sequence[float], best: int) -> str | None:
+    """'lower' or 'higher', if the best rate is at that end of its ladder and the error still falls towards it."""
     side, inwards = {0: ("lower", 1), _LADDER - 1: ("higher", -1)}.get(best % _LADDER, (None, 0))
-    return side if top1[best] > top1[best + inwards] else None
+    return side if errors[best] < errors[best + inwards] - 0.001 else None
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ from moco.engine.schedules import rate_factor
 from moco.evaluate import scores
 from moco.evaluate.features import Extractor, Features
 from moco.evaluate.knn import knn_top1
-from moco.lincls.heads import RATES, Probe, Rate, Subsets, best_of_sweep, better_side
+from moco.lincls.heads import RATES, Probe, Rate, Subsets, better_side, calibrated_error
 from moco.lincls.options import LinclsOptions
 from moco.sync_norm import synchronise_batch_norms
 
@@ -62,7 +62,7 @@ class Probing:
         groups[0]["params"][:0] = [parameter for parameter in backbone.parameters() if parameter.requires_grad]
         self.optimizer = optimizers.make_optimizer("sgd", groups, options.momentum, options.weight_decay)
         self.executor = Executor(
-            self.probe, self.optimizer, extractor.precision, no_graph_because="--no-fast-path" * (not options.fast_path)
+            self.probe, self.optimizer, extractor.precision, no_graph_because=options.why_no_graph()
         )
         self._frozen = {} if options.finetune else copy.deepcopy(backbone.state_dict())
         self._features: dict[str, Features] = {}
@@ -122,7 +122,7 @@ class Probing:
             self._features.clear()
             dist.broadcast(norm.running_statistics(self.probe))
         val = self._features_of("validation", self.labelled.val)
-        chosen, details = (best_of_sweep(self._held_out_top1(row=1)) if self.sweeps else 0), {}
+        chosen, details = self._best_rate(row=1), {}
         logits, labels = F.linear(val.values, *self.probe.head(chosen)), val.labels(self.dataset)
         figures = scores.accuracies(logits, labels, len(self.dataset.classes))
         if final:
@@ -151,25 +151,23 @@ class Probing:
         self._features[name] = self.extractor.extract(self.probe.backbone, indices, name)
         return self._features[name]
 
-    def _top1_by_rate(self, features: Features, row: int) -> list[float]:
-        labels = features.labels(self.dataset)
-        predictions = [
-            F.linear(features.values, *self.probe.head(rate, row)).argmax(1) for rate in range(len(self.rates))
-        ]
-        return [100 * hits / len(labels) for hits in (torch.stack(predictions) == labels).sum(1).tolist()]
+    def _held_out_errors(self, row: int) -> list[float]:
+        held_out = self._features_of("held-out images", self.subsets.held_out)
+        labels, heads = held_out.labels(self.dataset), (self.probe.head(rate, row) for rate in range(len(self.rates)))
+        return torch.stack([calibrated_error(F.linear(held_out.values, *head), labels) for head in heads]).tolist()
 
-    def _held_out_top1(self, row: int) -> list[float]:
-        return self._top1_by_rate(self._features_of("held-out images", self.subsets.held_out), row)
+    def _best_rate(self, row: int) -> int:
+        return int(np.argmin(self._held_out_errors(row))) if self.sweeps else 0
 
     def _sweep_details(self, val: Features) -> dict[str, Any]:
         if not self.sweeps:
             return {}
-        few = {
-            f"{share:.0%}": self._top1_by_rate(val, row)[best_of_sweep(self._held_out_top1(row))]
-            for share, row in self.subsets.few_labels.items()
-        }
-        by_rate = dict(zip(map(str, self.rates), self._held_out_top1(row=1), strict=True))
-        return {"held_out_top1_by_rate": by_rate, "few_label_top1": few}
+        few = {}
+        for share, row in self.subsets.few_labels.items():
+            logits = F.linear(val.values, *self.probe.head(self._best_rate(row), row))
+            few[f"{share:.0%}"] = scores.accuracies(logits, val.labels(self.dataset), 0)["top1"]
+        by_rate = dict(zip(map(str, self.rates), self._held_out_errors(row=1), strict=True))
+        return {"held_out_error_by_rate": by_rate, "few_label_top1": few}
 
     def checkpoint_entries(self) -> Mapping[str, Any]:
         """The reference's keys hold the chosen head alone. `sweep` holds them all, before standardising is "
@@ -214,7 +212,7 @@ class Probing:
             raise RunError(f"the frozen backbone changed during training, in {changed[0]}; its scores mean nothing")
         results, rate = dict(self.run.state.results), self.rates[self.chosen]
         results.pop("chosen", None)
-        held_out = list(results.get("held_out_top1_by_rate", {}).values())
+        held_out = list(results.get("held_out_error_by_rate", {}).values())
         if held_out and (side := better_side(held_out, self.chosen)):
             dist.rank_zero_warn(f"the best rate, {rate}, is at the edge of those tried: a {side} --lr may do better")
         if "top1_interval" in results:

@@ -68,7 +68,9 @@ def derive(
         "up to a quarter of the images, so that keys stay fresh",
     )
     choose(
-        "moco_m", round(max(0.99, min(0.999, 1 - 50 / total)), 4), f"the key encoder lags by 2% of the {total:,} steps, within 0.99 and 0.999"
+        "moco_m",
+        round(max(0.99, min(0.999, 1 - 50 / total)), 4),
+        f"the key encoder lags by 2% of the {total:,} steps, within 0.99 and 0.999",
     )
     rate = 0.06 * batch / 128 if small else 0.03 * batch / 256
     choose(
@@ -79,7 +81,11 @@ def derive(
     choose("warmup_epochs", round(0.05 * epochs, 2), "5% of the run")
     choose("weight_decay", 5e-4 if images < 100_000 else 1e-4, "more for fewer than 100,000 images")
     choose("moco_t", 0.1 if small else 0.2, "as in the CIFAR-10 recipe" if small else "as in MoCo v2")
-    choose("symmetric", not on_gpu, "one direction is the published loss" if on_gpu else "on a CPU, views are dear: use both ways")
+    choose(
+        "symmetric",
+        not on_gpu,
+        "one direction is the published loss" if on_gpu else "on a CPU, views are dear: use both ways",
+    )
     for name in ("mlp", "aug_plus", "cos"):
         choose(name, True, "as in MoCo v2")
     choose("blur", not small, "blur would leave little of a small view" if small else "as in MoCo v2")

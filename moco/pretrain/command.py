@@ -1,6 +1,7 @@
 """`main_moco.py`: put pretraining together, and run it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -54,7 +55,10 @@ def pretrain(
         raise UsageError(f"{resumed.path} holds no optimizer, so it can't be resumed: start from it with --init-from")
     weights = load_weights(given["init_from"]) if given.get("init_from") else None
     if resumed is None:
-        settings = encoder_settings(weights) | settings | ({"arch": CUSTOM} if backbone is not None else {})
+        # How values and bands are read belongs to the new data, and so does the size where auto may choose it.
+        of_the_data = {"value_range", "bands"} | ({"image_size", "centre_crop"} if settings.get("auto") else set())
+        inherited = {name: value for name, value in encoder_settings(weights).items() if name not in of_the_data}
+        settings = inherited | settings | ({"arch": CUSTOM} if backbone is not None else {})
     settings = resume.settings_of(PretrainOptions, resumed, settings)
     asked = PretrainOptions(**settings)
     asked.architecture(backbone)  # fails before the data is listed, which can take minutes
@@ -64,9 +68,8 @@ def pretrain(
 
     open_names = ({"bn_groups", "value_range"} | (auto.NAMES if asked.auto else set())) - settings.keys()
     derive = partial(_derive, data=data, fixed=settings)
-    with resume.start_run(
-        PRETRAIN, asked, data.dataset, resumed, weights, derive, frozenset(open_names), _for_naming(asked)
-    ) as start:
+    folder = resume.choose_folder(PRETRAIN, asked, data.dataset, resumed, weights, _naming(asked, settings))
+    with resume.start_run(PRETRAIN, folder, asked, data.dataset, resumed, weights, derive, open_names) as start:
         options = start.options
         _check_batch(options, len(data.dataset.train))
         describe_data(data, options)
@@ -106,11 +109,15 @@ def _derive(asked: PretrainOptions, data: Data, fixed: Mapping[str, Any]) -> Pre
     return options
 
 
-def _for_naming(asked: PretrainOptions) -> PretrainOptions:
-    """Spelling out the default number of groups, as config.yaml does, names the same run."""
-    if asked.bn_groups and asked.batch_size % asked.bn_groups == 0 and asked.batch_size >= 2 * asked.bn_groups >= 4:
-        return replace(asked, bn_groups=None) if asked.bn_groups == norm.default_groups(asked.batch_size) else asked
-    return asked
+def _naming(asked: PretrainOptions, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that name the run. With auto, even a default value says something, if it was given."""
+    named = resume.beyond_defaults(asked) | {
+        name: getattr(asked, name) for name in auto.NAMES & given.keys() if asked.auto
+    }
+    with suppress(UsageError):  # spelling out the default number of groups, as config.yaml does, names the same run
+        if asked.bn_groups == norm.default_groups(asked.batch_size):
+            del named["bn_groups"]
+    return named
 
 
 def _check_images(options: PretrainOptions, images: int) -> None:

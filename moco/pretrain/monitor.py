@@ -23,7 +23,7 @@ from moco.pretrain.options import PretrainOptions
 
 _KNN_QUERIES, _SHOWN = 10_000, 1024
 _HEALTH_SHARE = 0.01  # of the images trained on between checks; each costs about as much as training on it
-_HEALTH_MOST = 2048
+_HEALTH_LEAST, _HEALTH_MOST = 256, 2048
 
 
 class Monitor:
@@ -62,13 +62,15 @@ class Monitor:
         knn = f"kNN {figures['knn_top1']:.2f}  " if "knn_top1" in figures else ""
         when = "before training" if state.step == 0 else f"after step {state.step:,}"
         dist.rank_zero_info(f"{when}: {knn}{health.describe(figures)}")
-        self._warn(start, figures)
+        self._warn(start, figures, min(len(self.dataset.train), len(batches) * options.batch_size))
         return [checkpoint.BEST] * is_best
 
-    def _warn(self, start: dict[str, float], figures: dict[str, float]) -> None:
+    def _warn(self, start: dict[str, float], figures: dict[str, float], images: int) -> None:
         state, options = self.run.state, self.options
         share_done = state.step / (options.epochs * self.run.steps_per_epoch)
-        found = health.diagnose(start, figures, state.step, share_done, has_queue=isinstance(self.model, MoCo))
+        found = health.diagnose(
+            start, figures, state.step, share_done, images=images, has_queue=isinstance(self.model, MoCo)
+        )
         for name in found.keys() - state.results.get("warnings", {}).keys():
             dist.rank_zero_warn(found[name])
         state.results["warnings"] = found
@@ -78,7 +80,7 @@ class Monitor:
         options, train = self.options, self.dataset.train
         wanted = min(_HEALTH_MOST, _HEALTH_SHARE * len(train) * min(options.knn_freq, options.epochs / 2))
         order = Order(train, options.batch_size, seed=-1, drop_last=True)
-        steps = range(count or max(2, int(wanted) // options.batch_size))
+        steps = range(count or max(2, int(max(wanted, min(_HEALTH_LEAST, len(train)))) // options.batch_size))
         return list(self.feed.training(order, steps, options.view_plans(), shuffled=options.method == "queue"))
 
     def _knn(self) -> dict[str, float]:

@@ -87,13 +87,7 @@ class Pretraining:
         self.optimizer = optimizers.make_optimizer(
             options.optimizer, groups_of_parameters, options.momentum, options.weight_decay
         )
-        self._foreign = options.arch not in NAMES  # it may draw random numbers, or wait for the device
-        reasons = {
-            "--no-fast-path": not options.fast_path,
-            "--micro-batches": options.micro_batches > 1,
-            "the backbone is not ours": self._foreign,
-        }
-        no_graph_because = next((text for text, holds in reasons.items() if holds), "")
+        no_graph_because = options.why_no_graph() or "--micro-batches" * (options.micro_batches > 1)
         self.executor = Executor(model, self.optimizer, precision, no_graph_because=no_graph_because)
         if run.start.checkpoint is not None:
             self._restore(run.start.checkpoint)
@@ -105,7 +99,7 @@ class Pretraining:
 
     def step(self, batch: Batch, step: int) -> Tensor:
         options, device = self.options, dist.device()
-        if self._foreign:
+        if options.arch not in NAMES:  # it may have dropout
             torch.manual_seed(seeded.integer((options.seed, step, dist.rank())))
         momentum: float | Tensor = options.moco_m
         if options.moco_m_cos:

@@ -17,7 +17,7 @@ from moco.data.dataset import NO_LABEL, Dataset, Part
 from moco.data.decode import Decoder, UnreadableImage
 from moco.data.order import Order
 from moco.engine.command import run_command
-from moco.engine.inputs import Data, decoder_for, describe_data, open_data, open_feed, say
+from moco.engine.inputs import Data, check_output, decoder_for, describe_data, open_data, open_feed, say
 from moco.pictures import pair_sheet
 from moco.pretrain.options import PretrainOptions
 from moco.tools.each_image import for_each_image
@@ -38,6 +38,7 @@ def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
 
 def check(given: Mapping[str, Any]) -> None:
     options = CheckOptions(**given)
+    check_output(options.output, options.data)
     data = open_data(options)
     options = replace(options, value_range=options.value_range or data.survey.value_range)
     describe_data(data, options)

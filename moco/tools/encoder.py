@@ -65,3 +65,4 @@ def open_extractor(
     with open_feed(data, options, reused=False) as feed:
         skipped = Skipped(data.dataset.source, options.max_skipped)
         yield Extractor(feed, skipped, options.batch_size, precision), data
+    skipped.check()

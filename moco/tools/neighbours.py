@@ -12,6 +12,7 @@ from common.files import creating
 from common.options import option
 from moco.data.dataset import sample
 from moco.engine.command import run_command
+from moco.engine.inputs import check_output
 from moco.pictures import neighbour_sheet
 from moco.tools.encoder import EncoderOptions, load_backbone, open_extractor
 
@@ -32,6 +33,7 @@ def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
 
 def neighbours(given: Mapping[str, Any]) -> None:
     backbone, options = load_backbone(NeighboursOptions, given)
+    check_output(options.output, options.data)
     with open_extractor(backbone, options) as (extractor, data):
         features = extractor.extract(backbone, sample(data.dataset.train, options.knn_images, "kNN"), "embedding")
         picture = neighbour_sheet(features, data.dataset, extractor.feed.store, options.queries, options.neighbours)

@@ -20,7 +20,7 @@ from moco.data.dataset import NO_LABEL, Dataset, Part
 from moco.data.decode import Decoder, UnreadableImage
 from moco.data.layouts.archives import CLASS_NAMES
 from moco.engine.command import run_command
-from moco.engine.inputs import decoder_for, describe_data, open_data
+from moco.engine.inputs import check_output, decoder_for, describe_data, open_data
 from moco.engine.options import InputOptions
 from moco.tools.each_image import for_each_image
 
@@ -49,8 +49,7 @@ def pack(given: Mapping[str, Any]) -> None:
     out = Path(os.path.abspath(options.out))
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UsageError(f"{options.out} exists already: name a new folder")
-    if out.resolve().is_relative_to(Path(options.data).resolve()):
-        raise UsageError(f"{options.out} lies inside the data, which is never written to: name a folder elsewhere")
+    check_output(options.out, options.data)
     data = open_data(options)
     options = replace(options, value_range=options.value_range or data.survey.value_range)
     describe_data(data, options)

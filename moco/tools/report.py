@@ -129,17 +129,10 @@ def _read_settings(folder: Path) -> dict[str, Any]:
 
 
 def _read(number: int, folder: Path) -> _Run:
-    summary = folder / run_folder.SUMMARY
     try:
-        return _Run(
-            number,
-            folder,
-            _read_settings(folder),
-            json.loads(summary.read_bytes()) if summary.exists() else {},
-            metrics.read_rows(folder),
-        )
+        return _Run(number, folder, _read_settings(folder), run_folder.read_summary(folder), metrics.read_rows(folder))
     except json.JSONDecodeError as error:
-        raise UsageError(f"{folder} holds a damaged log or summary ({error})") from None
+        raise UsageError(f"{folder / metrics.ROWS} is damaged ({error})") from None
 
 
 def _verdict(run: _Run) -> str:

@@ -62,8 +62,11 @@ def read(path: Path) -> Dataset:
 
 
 def from_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> Dataset:
-    keys = {_meaning(key): key for key in arrays}
-    if not any(role == "images" for _, role in keys):  # unnamed, as np.savez(file, images, labels) leaves them
+    unlabelled = [key for key in arrays if "unlabel" in key.lower() and _meaning(key)[1] == "images"]
+    keys = {_meaning(key): key for key in arrays if "unlabel" not in key.lower()}
+    if not unlabelled and not any(
+        role == "images" for _, role in keys
+    ):  # unnamed, as np.savez(file, images, labels) leaves them
         stacks = [key for key, values in arrays.items() if values.ndim >= 3]
         if len(stacks) != 1:
             found = ", ".join(f"{key} {values.shape}" for key, values in arrays.items()) or "nothing"
@@ -71,11 +74,11 @@ def from_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> Dataset:
         keys = {(Part.TRAIN, "images"): stacks[0], (Part.TRAIN, "labels"): keys.get((Part.TRAIN, "labels"), "arr_1")}
 
     images, parts, texts = {}, [], []
-    for part in Part:
-        if (key := keys.get((part, "images"))) is not None:
-            images[key] = _channels_last(path, key, arrays[key])
-            parts.append(np.full(len(images[key]), part, np.int8))
-            texts.append(_label_texts(path, keys.get((part, "labels"), ""), arrays, len(images[key])))
+    named = [(part, keys[part, "images"], keys.get((part, "labels"), "")) for part in Part if (part, "images") in keys]
+    for part, key, label_key in named + [(Part.TRAIN, key, "") for key in unlabelled]:
+        images[key] = _channels_last(path, key, arrays[key])
+        parts.append(np.full(len(images[key]), part, np.int8))
+        texts.append(_label_texts(path, label_key, arrays, len(images[key])))
     source = ArraySource(images)
     if not len(source):
         raise UsageError(f"no images in {path}")

@@ -94,7 +94,7 @@ class Index:
 
     def dataset(self, path: Path) -> Dataset:
         name = path.name if path.is_dir() else path.name.partition(".")[0]
-        identity = fingerprint(self.names.text, self.sizes, self.parts, self.labels)
+        identity = f"{fingerprint(self.names.text, self.parts, self.labels)}/{fingerprint(self.sizes)}"
         return Dataset(name, self, self.parts, self.labels, self.classes, identity, self.notes)
 
 

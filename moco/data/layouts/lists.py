@@ -173,7 +173,9 @@ def _columns(file: Path, rows: list[Row]) -> _Columns:
     others = [column for column in range(width) if column != path and filled(column)]
     split = named(_SPLIT_HEADS[:1])
     if split is None:
-        split = next((n for n in others if all(part_named(cell) is not None for cell in filled(n))), None)
+        # Under a head such as 'subset', one split's name is enough: any other word there is then reported.
+        enough = {n: any if n < len(heads) and heads[n] in _SPLIT_HEADS else all for n in others}
+        split = next((n for n in others if enough[n](part_named(cell) is not None for cell in filled(n))), None)
     label = named(_LABEL_HEADS)
     others = [column for column in others if column != split]
     if label is None and not header and len(others) > 1:

@@ -18,9 +18,17 @@ def part_in_file_name(path: str) -> Part | None:
 def interpret(folders: Sequence[Folder]) -> tuple[list[tuple[Part, str | None]], list[str]]:
     """The split and class of the images in each of these folders, and notes for the user."""
     folders = _unwrapped([tuple(unicodedata.normalize("NFC", name) for name in folder) for folder in folders])
-    if all(len(folder) > 1 and part_named(folder[0]) is None and _is_split(folder[1:]) for folder in folders):
-        folders = [(folder[1], folder[0]) for folder in folders]  # class/split instead of split/class
-    has_train = any(folder and folder[0].lower().startswith("train") and _is_split(folder) for folder in folders)
+    nested = [folder for folder in folders if folder]
+    if nested and all(len(folder) > 1 and not _is_split(folder) and _is_split(folder[1:]) for folder in nested):
+        folders = [folder[1::-1] for folder in folders]  # class/split instead of split/class
+    tops = {folder[0]: part_in_file_name(folder[0]) for folder in folders if folder}
+    if None not in tops.values() and len(set(tops.values())) > 1:  # such as seg_train and seg_test
+        names = {top: top if part_named(top) is not None else Part(part or 0).name for top, part in tops.items()}
+        folders = [(names[folder[0]], *folder[1:]) if folder else () for folder in folders]
+    splits = set(filter(_is_split, folders))
+    if len(tops) > 1 and [folder[0].lower() for folder in splits] == ["train"] and len(min(splits)) == 1:
+        return [(Part.TRAIN, folder[0] if folder else None) for folder in folders], []  # bus/, car/ and train/
+    has_train = any(folder[0].lower().startswith("train") for folder in splits)
 
     below: dict[str, list[Folder]] = {}
     for folder in filter(_is_split, folders):
@@ -56,7 +64,7 @@ def _is_split(folder: Folder) -> bool:
 
 
 def _unwrapped(folders: list[Folder]) -> list[Folder]:
-    """Without the outer folders that hold everything."""
-    while all(folders) and len({folder[0] for folder in folders}) == 1 and not _is_split(folders[0]):
+    """Without the outer folders that hold everything but a few loose images."""
+    while len(tops := {folder[:1] for folder in folders if folder}) == 1 and not _is_split(min(tops)):
         folders = [folder[1:] for folder in folders]
     return folders
