@@ -150,7 +150,7 @@ def _read_yaml(path: Path) -> dict[Any, Any]:
             text = raw.decode("cp1252", "replace")
         # Tabs and no-break spaces look like spaces, but YAML does not take them for any.
         documents = yaml.load_all(text.replace("\t", "  ").replace("\xa0", " "), _TextLoader)
-        contents = [document for document in documents if document is not None] or [{}]
+        contents = [document for document in documents if document is not None]
     except OSError as error:
         raise UsageError(f"can't read {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
@@ -158,7 +158,7 @@ def _read_yaml(path: Path) -> dict[Any, Any]:
         raise UsageError(f"{path}{line}: not valid YAML: {error.problem}") from None
     except yaml.YAMLError:
         raise UsageError(f"{path} is not a YAML text file") from None
-    if len(contents) > 1 or not isinstance(contents[0], dict):
+    if len(contents) != 1 or not isinstance(contents[0], dict):
         raise UsageError(f"{path} must hold one `name: value` line for each setting")
     return contents[0]
 

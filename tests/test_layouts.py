@@ -258,6 +258,12 @@ def test_classes_match_by_name_when_one_is_missing_or_spelled_as_a_mac_does(root
     )
 
 
+def test_class_names_that_differ_only_in_spelling_draw_a_warning(root, capsys):
+    (root / "val/trouser").rename(root / "val/Trouser.")
+    succeed("check", root)
+    assert "'Trouser.' and 'trouser' count as different classes" in capsys.readouterr().err
+
+
 def test_a_class_may_be_called_train(root):
     (root / "train/trouser").rename(root / "train/train")
     assert open_dataset(root / "train").classes == ["T-shirt", "pullover", "train"]
@@ -298,6 +304,7 @@ def test_a_list_keeps_commas_and_spaces_in_paths_and_sorts_numbers_by_value(root
         ("path,label\n{0},a\n{0},b,c\n", "line 3: 3 cells, not 2"),
         ("elsewhere/1.png\nelsewhere/2.png\n", "don't exist, such as 'elsewhere/1.png'"),
         ("\n", "lists no images"),
+        ("path,label\n", "lists no images"),
     ],
 )
 def test_an_unclear_list_names_the_cause(root, text, cause):

@@ -85,6 +85,7 @@ def test_a_recipe_reads_however_it_was_typed_and_saved(tmp_path, encoding):
         ("lr: 0,03", "--lr must be a number, not '0,03'"),
         ("epochs:", "--epochs needs a value"),
         ("lr: [1", "not valid YAML"),
+        ("", "one `name: value` line"),
         ("- lr", "one `name: value` line"),
         ("lr: !!python/name:os.getcwd", "not valid YAML"),
     ],

@@ -1,5 +1,6 @@
 """From options to a data set and its feed, with the lines of the log that describe them."""
 
+import unicodedata
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -82,6 +83,11 @@ def describe_data(data: Data, options: InputOptions) -> None:
     if labelled and len(unseen := np.setdiff1d(dataset.labels[labelled.val], dataset.labels[labelled.train])):
         names = ", ".join(dataset.classes[label] for label in unseen[:5])
         dist.rank_zero_warn(f"{len(unseen)} validation classes have no training images, and will score 0: {names}")
+    spellings: dict[str, str] = {}
+    for name in dataset.classes:
+        other = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip(". "), name)
+        if other != name and len(name) > 1:
+            dist.rank_zero_warn(f"{other!r} and {name!r} count as different classes; if they are one, spell them alike")
     if data.survey.is_blank:
         dist.rank_zero_warn("the images look almost blank as they are read: check --value-range and --bands")
     if options.value_range:

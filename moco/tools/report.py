@@ -32,7 +32,7 @@ _CURVES = {
         "effective_rank": "Effective rank (collapse: falls far)",
         "spread": "Spread (collapse: near 0)",
         "batch_norm_gap": "BatchNorm gap, points (cheating: large)",
-        "alignment": "Alignment (lower is better)",
+        "alignment": "Alignment (how far two views differ)",
         "uniformity": "Uniformity (lower is better)",
         "positive_similarity": "Similarity of an image's two views",
         "negative_similarity": "Similarity of different images",

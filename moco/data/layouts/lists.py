@@ -119,7 +119,11 @@ def _rows(file: Path, lines: Iterable[str], separator: str) -> Iterator[Row]:
                     cells = [match[1], *(match[2] or "").split()]
                 elif _head(cells[0].split()[0]) in _PATH_HEADS:
                     cells = cells[0].split()
-            if cells and not (cells[0].startswith("#") and not any(map(_is_path, cells))) and cells != ["\x1a"]:
+            if (
+                cells
+                and not (cells[0].startswith(("#", "```")) and not any(map(_is_path, cells)))
+                and cells != ["\x1a"]
+            ):
                 yield reader.line_num, cells
     except (csv.Error, UnicodeError) as error:
         raise UsageError(f"{file}, line {reader.line_num}: {error}") from None
@@ -151,8 +155,8 @@ def _separator(file: Path, sample: list[str]) -> str:
 def _columns(file: Path, rows: list[Row]) -> _Columns:
     start = next((number for number, (_, cells) in enumerate(rows) if any(map(_is_path, cells))), None)
     if start is None:  # files without extensions: only a header can say where the paths are
-        start = next((n + 1 for n, (_, cells) in enumerate(rows[:-1]) if _PATH_HEADS & set(map(_head, cells))), 0)
-    if not rows:
+        start = next((n + 1 for n, (_, cells) in enumerate(rows) if _PATH_HEADS & set(map(_head, cells))), 0)
+    if not rows[start:]:
         raise UsageError(f"{file} lists no images")
     body = [cells for _, cells in rows[start:]]
     known = {*_PATH_HEADS, *_LABEL_HEADS, *_SPLIT_HEADS}
