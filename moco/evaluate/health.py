@@ -19,8 +19,9 @@ from moco.evaluate.features import evaluating
 MIN_STEPS = 100  # before this, running statistics and the key encoder have not settled, and nothing is judged
 COLLAPSED_RANK_SHARE = 0.25  # of the effective rank at the start
 COLLAPSED_SPREAD = 0.05
-CHEATING_GAP = 15.0  # points
+CHEATING_GAP = 7.0  # points
 LEAST_GAIN = 2.0  # points of matching accuracy
+SETTLING_GAIN = 5.0  # the same, with running statistics
 KNN_DROP = 3.0  # points
 
 
@@ -105,12 +106,13 @@ def diagnose(
             f"at the start), with a spread of {now['spread']:.2f}. Try a lower --lr or --weight-decay, or a "
             "higher --moco-m"
         )
-    if has_queue and now["batch_norm_gap"] > max(CHEATING_GAP, 200 / images**0.5):  # 3 standard errors
+    if has_queue and now["batch_norm_gap"] > max(CHEATING_GAP, 110 / images**0.5):  # more, where few images are noisy
         found["cheating"] = (
             f"the network is cheating through BatchNorm: it matches views {now['batch_norm_gap']:.0f} points better "
             "with batch statistics than without. Use more --bn-groups, or a larger --batch-size"
         )
-    if not found and share_done >= 0.25 and after < min(90, before + LEAST_GAIN):
+    stalled = after < min(90, before + LEAST_GAIN) and now["matching_top1"] < start["matching_top1"] + SETTLING_GAIN
+    if not found and share_done >= 0.25 and stalled:
         found["no learning"] = (
             f"nothing is being learned: {after:.1f}% of views are matched, against "
             f"{before:.1f}% at the start. Try a higher --lr, a lower --moco-m, or --config auto"
