@@ -80,18 +80,24 @@ def describe_data(data: Data, options: InputOptions) -> None:
         say("", "no labelled val split: the test split validates")
     if labelled and (unlabelled := int((dataset.labels[dataset.train] == NO_LABEL).sum())):
         say("", f"{unlabelled:,} training images have no label, and serve pretraining only")
+    if options.value_range:
+        say("", "in 16-bit and float images, {:g} is black and {:g} white (--value-range)".format(*options.value_range))
+    for doubt in _doubts(data):
+        dist.rank_zero_warn(doubt)
+
+
+def _doubts(data: Data) -> Iterator[str]:
+    dataset, labelled = data.dataset, data.dataset.labelled
     if labelled and len(unseen := np.setdiff1d(dataset.labels[labelled.val], dataset.labels[labelled.train])):
         names = ", ".join(dataset.classes[label] for label in unseen[:5])
-        dist.rank_zero_warn(f"{len(unseen)} validation classes have no training images, and will score 0: {names}")
+        yield f"{len(unseen)} validation classes have no training images, and will score 0: {names}"
     spellings: dict[str, str] = {}
     for name in dataset.classes:
         other = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip(". "), name)
         if other != name and len(name) > 1:
-            dist.rank_zero_warn(f"{other!r} and {name!r} count as different classes; if they are one, spell them alike")
+            yield f"{other!r} and {name!r} count as different classes; if they are one, spell them alike"
     if data.survey.is_blank:
-        dist.rank_zero_warn("the images look almost blank as they are read: check --value-range and --bands")
-    if options.value_range:
-        say("", "in 16-bit and float images, {:g} is black and {:g} white (--value-range)".format(*options.value_range))
+        yield "the images look almost blank as they are read: check --value-range and --bands"
 
 
 def describe_devices(precision: str) -> None:

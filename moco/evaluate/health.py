@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import dist
+from common import console, dist
 from moco.backbones import encode, head_name, statistics_kept, without_head
 from moco.builder import MoCo
 from moco.builder_v3 import MoCoV3
@@ -67,12 +67,16 @@ def measure(model: MoCo | MoCoV3, batches: Sequence[Batch], precision: str) -> d
 def _encode_pairs(network: nn.Module, batches: Sequence[Batch], precision: str, micro_batches: int) -> list[Tensor]:
     """The outputs for all first views and for all second views, in one order."""
     outputs: list[list[Tensor]] = [[], []]
-    for batch in batches:
-        for number, view in enumerate(batch.views):
-            check_for_stop()
-            with autocast(view.device, precision):
-                output = dist.all_gather(encode(network, view, micro_batches).float())
-            outputs[number].append(output[batch.shuffle.argsort()] if number and batch.shuffle is not None else output)
+    with console.Progress("health", len(batches), unit="batch", visible=dist.rank() == 0) as progress:
+        for batch in batches:
+            for number, view in enumerate(batch.views):
+                check_for_stop()
+                with autocast(view.device, precision):
+                    output = dist.all_gather(encode(network, view, micro_batches).float())
+                if number == 1 and batch.shuffle is not None:
+                    output = output[batch.shuffle.argsort()]
+                outputs[number].append(output)
+            progress.advance()
     return [torch.cat(parts) for parts in outputs]
 
 

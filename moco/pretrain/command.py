@@ -158,10 +158,7 @@ def _describe_model(options: PretrainOptions, model: nn.Module, data: Data) -> N
     )
     if options.method == "queue":
         filling = -(-options.moco_k // (options.batch_size * (1 + options.symmetric)))
-        say(
-            "",
-            f"expect the loss to rise for the first {filling:,} steps, while real keys replace the queue's random ones",
-        )
+        say("", f"the loss may rise up to step {filling + 1:,}, while real keys replace the queue's random ones")
         if options.moco_k > images:
             dist.rank_zero_warn(
                 f"the queue ({options.moco_k:,}) is longer than the data ({images:,} images), so it holds each image "
