@@ -1,5 +1,6 @@
 """What this machine offers a process: a device, cores and number formats."""
 
+import ctypes
 import math
 import os
 import platform
@@ -12,6 +13,7 @@ from common.errors import UsageError
 from common.ranks import Placement
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
 
 
 def device_kind(wanted: str, gpu: int | None, alone: bool) -> str:
@@ -77,6 +79,14 @@ def memory_format(device: torch.device, precision: str) -> torch.memory_format:
     """Channels-last suits oneDNN and tensor cores. GPUs before Ampere use their tensor cores in fp16 only."""
     suits = device.type == "cpu" or (device.type == "cuda" and (precision != "fp32" or has_bf16(device)))
     return torch.channels_last if suits else torch.contiguous_format
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks. By default it returns them to the kernel, and every step faults them in anew."""
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_MAX_" not in os.environ:
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def describe(device: torch.device) -> str:

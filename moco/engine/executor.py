@@ -25,6 +25,8 @@ def place(model: nn.Module, precision: str) -> None:
     device = dist.device()
     model.to(device=device, memory_format=hardware.memory_format(device, precision))  # type: ignore[call-overload]
     torch.backends.cudnn.benchmark = True
+    if device.type == "cpu":
+        hardware.keep_freed_memory()
 
 
 class _LossOf(nn.Module):
