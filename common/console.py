@@ -10,6 +10,8 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
+from common.ranks import find_placement
+
 _QUIET_SECONDS = 30.0  # without a terminal, long work says how far it is this often
 
 
@@ -65,7 +67,8 @@ class Progress:
         self._first, self._start = done, time.monotonic()
         self._last_line = self._start
         self._bar = None
-        if visible and sys.stdout.isatty():
+        # mpirun gives each rank a terminal, even where its own output goes to a file.
+        if visible and sys.stdout.isatty() and find_placement().launcher != "Open MPI":
             self._bar = tqdm(
                 desc=label,
                 total=total,
