@@ -45,9 +45,9 @@ class Monitor:
             self._show_features()
         if not due or state.results.get("checked_step") == state.step:
             return []
-        torch.manual_seed(0)  # for a backbone with dropout
         figures, batches = {}, self._sample_batches(None if options.knn_freq else 1)
         if options.knn_freq:
+            torch.manual_seed(0)  # for a backbone with dropout
             figures = self._knn() | health.measure(self.model, batches, self.extractor.precision)
         self.run.log_picture("views/pairs", pair_sheet(batches[0], options.mean, options.std))
         state.results["checked_step"] = state.step
