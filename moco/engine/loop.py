@@ -13,6 +13,7 @@ from torch import Tensor
 from common import console, dist, run_folder, stop
 from common.errors import RunError, Stopped
 from moco.data.feed import Batch
+from moco.data.order import PADDING
 from moco.engine.inputs import say
 from moco.engine.meter import Meter
 from moco.engine.profiling import profiled
@@ -105,7 +106,7 @@ class Loop:
                 self._on_device.append(self.task.step(batch, state.step))
                 self.skipped.note(batch.unreadable)
                 state.step += 1
-                self._meter.count(self.options.batch_size)
+                self._meter.count(int((batch.indices != PADDING).sum()) * dist.world_size())
                 progress.advance()
                 if state.step % self.options.print_freq == 0 or state.step == self.total:
                     progress.report(self._log())
