@@ -20,7 +20,7 @@ _LEAST_STD = 0.02
 @dataclass(frozen=True)
 class Survey:
     sizes: tuple[tuple[int, int], ...]  # width and height of each sampled image
-    value_range: tuple[float, ...] | None  # None if all are 8-bit
+    value_range: tuple[float, ...] | None  # the one given, or else measured; None if all are 8-bit
     mean: tuple[float, ...]
     std: tuple[float, ...]
 

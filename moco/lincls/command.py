@@ -62,7 +62,7 @@ def _probe(
         raise UsageError(f"--batch-size {options.batch_size} can't be shared equally by {dist.world_size()} devices")
 
     def derive(asked: LinclsOptions) -> LinclsOptions:
-        return replace(asked, value_range=asked.value_range or data.survey.value_range)
+        return replace(asked, value_range=data.survey.value_range)
 
     open_names = ["value_range"] * (options.value_range is None)
     folder = resume.choose_folder(LINCLS, options, data.dataset, resumed, weights, resume.beyond_defaults(options))

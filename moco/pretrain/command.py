@@ -90,7 +90,7 @@ def pretrain(
 def _derive(asked: PretrainOptions, data: Data, fixed: Mapping[str, Any]) -> PretrainOptions:
     """Fill in what a new run takes from its data and its devices."""
     images, devices = len(data.dataset.train), dist.world_size()
-    options = replace(asked, value_range=asked.value_range or data.survey.value_range)
+    options = replace(asked, value_range=data.survey.value_range)
     if options.auto:
         derived = auto.derive(images, data.survey, dist.device(), devices, fixed)
         for name, (value, reason) in derived.items():

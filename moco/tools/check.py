@@ -40,7 +40,7 @@ def check(given: Mapping[str, Any]) -> None:
     options = CheckOptions(**given)
     check_output(options.output, options.data)
     data = open_data(options)
-    options = replace(options, value_range=options.value_range or data.survey.value_range)
+    options = replace(options, value_range=data.survey.value_range)
     describe_data(data, options)
     _describe_classes(data.dataset)
     unreadable = _read_all(data.dataset, decoder_for(options))

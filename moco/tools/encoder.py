@@ -58,7 +58,7 @@ def open_extractor(
     backbone: nn.Module, options: EncoderOptions, dataset: Dataset | None = None
 ) -> Iterator[tuple[Extractor, Data]]:
     data = open_data(options, dataset)
-    options = replace(options, value_range=options.value_range or data.survey.value_range)
+    options = replace(options, value_range=data.survey.value_range)
     describe_data(data, options)
     precision = hardware.choose_precision(options.precision, dist.device())
     place(backbone, precision)

@@ -51,7 +51,7 @@ def pack(given: Mapping[str, Any]) -> None:
         raise UsageError(f"{options.out} exists already: name a new folder")
     check_output(options.out, options.data)
     data = open_data(options)
-    options = replace(options, value_range=options.value_range or data.survey.value_range)
+    options = replace(options, value_range=data.survey.value_range)
     describe_data(data, options)
     partial = out.with_name(f".{out.name}{PARTIAL}")
     try:
