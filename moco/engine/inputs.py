@@ -103,7 +103,8 @@ def _doubts(data: Data) -> Iterator[str]:
 def describe_devices(precision: str) -> None:
     place, device = dist.placement(), dist.device()
     launcher = "" if place.launcher in ("none", "spawn") else f", started by {place.launcher}"
-    threads = f", {torch.get_num_threads()} threads" if device.type == "cpu" else ""
+    count = torch.get_num_threads()
+    threads = f", {count} thread{'s' * (count > 1)}" if device.type == "cpu" else ""
     layout = ", channels-last" * (hardware.memory_format(device, precision) == torch.channels_last)
     say(
         "devices",

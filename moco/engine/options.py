@@ -66,8 +66,7 @@ class InputOptions(LaunchOptions):
             raise UsageError("--value-range takes the value for black and then a higher one for white")
 
     def least_side(self) -> int:
-        """A large image may be shrunk while its shorter side keeps this much: its smallest crop is then not "
-        "enlarged."""
+        """A large image may be shrunk until its shorter side has this much, so that no crop is enlarged."""
         return math.ceil(self.image_size * max(2.0, getattr(self, "crop_min", 0.08) ** -0.5))
 
     def why_no_graph(self) -> str:

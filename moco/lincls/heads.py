@@ -32,8 +32,7 @@ _SHARPNESSES = [2 ** (step / 2) for step in range(-1, 9)]
 
 
 def calibrated_error(logits: Tensor, labels: Tensor) -> Tensor:
-    """The Brier score at the best temperature: like the error rate it ignores the logits' scale, but it is "
-    "less noisy."""
+    """The Brier score at the best temperature: like the error rate it ignores the logits' scale, but is less noisy."""
     unit = logits / logits.std(1).mean().clamp(min=1e-30)
     scores = []
     for sharpness in _SHARPNESSES:

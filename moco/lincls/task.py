@@ -170,8 +170,7 @@ class Probing:
         return {"held_out_error_by_rate": by_rate, "few_label_top1": few}
 
     def checkpoint_entries(self) -> Mapping[str, Any]:
-        """The reference's keys hold the chosen head alone. `sweep` holds them all, before standardising is "
-        "folded in."""
+        """The reference's keys hold the chosen head alone. `sweep` holds all, before standardising is folded in."""
         weight, bias = self.probe.head(self.chosen)
         model = self.probe.backbone.state_dict() | {f"{self.head_name}.weight": weight, f"{self.head_name}.bias": bias}
         entries = {"optimizer": optimizers.portable_state(self.optimizer), "scaler": self.executor.scaler.state_dict()}
