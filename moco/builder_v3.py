@@ -18,7 +18,9 @@ from moco.vit import VisionTransformer
 class MoCoV3(nn.Module):
     """The attribute names are those of facebookresearch/moco-v3's checkpoints."""
 
-    def __init__(self, base_encoder: Callable[..., nn.Module], dim: int, mlp_dim: int, T: float) -> None:
+    def __init__(
+        self, base_encoder: Callable[..., nn.Module], dim: int, mlp_dim: int, T: float, *, predictor: bool = True
+    ) -> None:
         super().__init__()
         self.T = T
         self.micro_batches = 1
@@ -27,7 +29,7 @@ class MoCoV3(nn.Module):
         width = getattr(self.base_encoder, name).in_features
         setattr(self.base_encoder, name, _mlp(width, *[mlp_dim] * (1 + is_vit), dim, last_norm=True))  # the projector
         self.momentum_encoder: Any = copy.deepcopy(self.base_encoder).requires_grad_(False)
-        self.predictor = _mlp(dim, mlp_dim, dim, last_norm=is_vit)
+        self.predictor = _mlp(dim, mlp_dim, dim, last_norm=is_vit) if predictor else nn.Identity()
 
     def loss(self, first: Tensor, second: Tensor, momentum: float | Tensor) -> Tensor:
         """The loss summed over both directions, and the percentage of queries whose own key is the nearest."""
@@ -35,7 +37,7 @@ class MoCoV3(nn.Module):
         return self._contrast(first, second) + self._contrast(second, first)
 
     def _contrast(self, query_view: Tensor, key_view: Tensor) -> Tensor:
-        full = next(self.predictor.parameters()).dtype
+        full = next(self.base_encoder.parameters()).dtype
         with torch.no_grad():
             keys = dist.all_gather(encode(self.momentum_encoder, key_view, self.micro_batches).to(full))
         q = self.predictor(encode(self.base_encoder, query_view, self.micro_batches)).to(full)

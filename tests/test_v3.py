@@ -8,7 +8,8 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
-from helpers import PROBE, assert_same_run, load, losses, rows, succeed, summary
+from helpers import PROBE, TINY, assert_same_run, load, losses, rows, succeed, summary
+from kills import kill_and_resume
 from torch import nn
 
 from common import dist
@@ -28,16 +29,17 @@ SMALL_VIT = partial(VisionTransformer, 16, 2, 16, 4, depth=2)
 
 
 def compare_with_the_papers_pseudocode():
-    for encoder in (ConvNet, SMALL_VIT):
+    for encoder, predictor in ((ConvNet, True), (SMALL_VIT, True), (ConvNet, False)):
         torch.manual_seed(0)
-        model = MoCoV3(encoder, 8, 16, 0.2).double()
+        model = MoCoV3(encoder, 8, 16, 0.2, predictor=predictor).double()
         for parameter in model.momentum_encoder.parameters():
             parameter.add_(0.1 * torch.randn_like(parameter))
         plain, (x1, x2) = copy.deepcopy(model), torch.randn(2, 8, 3, 16, 16, dtype=torch.float64)
 
         for slow, fast in zip(plain.momentum_encoder.parameters(), plain.base_encoder.parameters(), strict=True):
             slow.data = 0.9 * slow.data + 0.1 * fast.data
-        q1, q2 = (F.normalize(plain.predictor(plain.base_encoder(x))) for x in (x1, x2))
+        query_encoder = nn.Sequential(plain.base_encoder, *[plain.predictor] * predictor)
+        q1, q2 = (F.normalize(query_encoder(x)) for x in (x1, x2))
         k1, k2 = (F.normalize(plain.momentum_encoder(x)) for x in (x1, x2))
         want = sum(-2 * 0.2 * (q @ k.T / 0.2).log_softmax(1).diagonal().mean() for q, k in ((q1, k2), (q2, k1)))
         want.backward()
@@ -117,6 +119,24 @@ def test_a_run_follows_the_schedule_and_resumes_exactly(images, tmp_path, optimi
         peak * (1 + math.cos(math.pi * step / 12)) / 2 for step in range(12)
     ]
     assert [row["lr"] for row in rows(tmp_path / "whole") if "lr" in row] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("processes", "optimizer"), [(1, "lars"), (2, "adamw")])
+def test_a_killed_run_ends_as_an_unbroken_one(images, tmp_path, processes, optimizer):
+    flags = f"--method v3 --moco-mlp-dim 32 --moco-m-cos --cos --warmup-epochs 1 --optimizer {optimizer}".split()
+    kill_and_resume(images, tmp_path, processes, kills=3 if processes == 1 else 2, flags=flags)
+
+
+def test_the_fast_recipe_has_no_predictor_and_its_checkpoint_serves_like_any_other(images, tmp_path):
+    command = ("pretrain", images, "--config", "cifar10-fast", *TINY, "--epochs", 3, "--output-dir")
+    succeed(*command, "whole")
+    succeed(*command, "broken", "--max-steps", 8)
+    succeed("pretrain", "--resume", "broken", "--max-steps", 18, "-p", 1)
+    assert_same_run(tmp_path / "broken", tmp_path / "whole")
+    parts = {name.split(".")[1] for name in load(tmp_path / "whole")["state_dict"]}
+    assert parts == {"base_encoder", "momentum_encoder"}
+    succeed("lincls", images, "--pretrained", "whole", *PROBE, "--cache-features", "--output-dir", "probe")
+    assert summary(tmp_path / "probe")["top1"] > 50
 
 
 def test_two_processes_agree_with_one(images, tmp_path):

@@ -148,9 +148,10 @@ def _check_batch(options: PretrainOptions, images: int) -> None:
 def _describe_model(options: PretrainOptions, model: nn.Module, data: Data) -> None:
     images, side = len(data.dataset.train), data.survey.typical_side
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    method = (
-        "MoCo v3" if options.method == "v3" else f"a queue of {options.moco_k:,}{', symmetric' * options.symmetric}"
-    )
+    if options.method == "v3":
+        method = "MoCo v3" + " without its predictor" * (not options.predictor)
+    else:
+        method = f"a queue of {options.moco_k:,}" + ", symmetric" * options.symmetric
     say(
         "model",
         f"{options.arch}{', small stem' * (options.stem == 'small')}, {trained / 1e6:.1f} M parameters, "

@@ -33,6 +33,7 @@ class PretrainOptions(TrainingOptions):
     moco_t: float = option(0.07, "temperature", above=0)
     mlp: bool = option(False, "give the head a hidden layer, as v2 does")
     moco_mlp_dim: int = option(4096, "hidden width of v3's projector and predictor", low=1)
+    predictor: bool = option(True, "v3's predictor (default: on); short runs learn faster without it")
     symmetric: bool = option(False, "let each view be the other's query too (v3 always does)")
     mask_own_keys: bool = option(False, "leave an image's own earlier keys out of its negatives")
     bn_groups: int | None = option(None, "BatchNorm groups in the global batch (default: about 32 images each)", low=1)

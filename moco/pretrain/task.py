@@ -34,7 +34,7 @@ def build_model(options: PretrainOptions, weights: Checkpoint | None, custom: nn
     encoder = partial(_build_encoder, options, options.architecture(custom), weights)
     model: MoCo | MoCoV3
     if options.method == "v3":
-        model = MoCoV3(encoder, options.moco_dim, options.moco_mlp_dim, options.moco_t)
+        model = MoCoV3(encoder, options.moco_dim, options.moco_mlp_dim, options.moco_t, predictor=options.predictor)
         synchronise_batch_norms(model, dist.device())
     else:
         sizes = (options.moco_dim, options.moco_k, options.moco_m, options.moco_t, options.mlp)
@@ -91,7 +91,8 @@ class Pretraining:
         self.executor = Executor(model, self.optimizer, precision, no_graph_because=no_graph_because)
         if run.start.checkpoint is not None:
             self._restore(run.start.checkpoint)
-        say("step", f"{options.optimizer.upper()} on a batch of {options.batch_size}; {self.executor.description}")
+        rule = options.optimizer.upper().replace("ADAMW", "AdamW")
+        say("step", f"{rule} on a batch of {options.batch_size}; {self.executor.description}")
         self.monitor = Monitor(run, model, dataset, extractor, feed)
 
     def batches(self, steps: range) -> Iterator[Batch]:
