@@ -1,0 +1,82 @@
+"""What the benchmarks work out from their runs. No speed is asserted."""
+
+import json
+
+import numpy as np
+import pytest
+from helpers import ROOT, finish, start, summary
+from PIL import Image
+
+from benchmarks import ablation
+from benchmarks.recipes import Curve, table
+from common.options import read_config
+from moco import api
+from moco.pretrain.options import PretrainOptions
+
+
+def test_training_time_adds_up_each_window_at_its_own_speed(tmp_path):
+    logged = [
+        {"step": 0, "knn_top1": 20.0},
+        {"step": 10, "images_per_second": 100.0},  # 500 images in 5 s
+        {"step": 15, "knn_top1": 30.0},
+        {"step": 20, "images_per_second": 25.0},  # 500 in 20 s
+        {"step": 22, "images_per_second": 50.0},  # 100 in 2 s
+        {"step": 22, "knn_top1": 40.0},
+    ]
+    (tmp_path / "config.yaml").write_text("batch_size: 50\n")
+    (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in logged))
+    assert Curve.of(tmp_path) == Curve([0, 15, 27], [20, 30, 40])
+
+
+@pytest.mark.parametrize(
+    ("knn", "verdict"),
+    [
+        ([20, 41, 42, 43], "10 s, 10% of its time"),
+        ([20, 41, 39, 40], "30 s, 30% of its time"),
+        ([20, 41, 42, 39], "never"),
+    ],
+)
+def test_a_recipe_has_caught_up_only_once_it_stays_at_the_mark(knn, verdict):
+    slow = {0: Curve([0, 50], [20, 90]), 1: Curve([0, 50, 100], [20, 45, 40])}
+    assert table({"slow": slow, "fast": {1: Curve([0, 10, 20, 30], knn)}}).endswith(verdict)
+
+
+def test_one_command_trains_each_recipe_and_plots_it(images, tmp_path):
+    flags = "--seeds 3 --share 0.02 -a convnet --image-size 16 -b 16 --device cpu".split()
+    output = finish(start("-m", "benchmarks.recipes", images, *flags))
+    for (name, epochs), line in zip({"cifar10": 4, "cifar10-fast": 1}.items(), output.splitlines()[-3:-1], strict=True):
+        run = summary(tmp_path / f"runs/recipes/{name}-3")
+        assert run["epoch"] == epochs
+        assert line.split()[:4] == [name, "3", f"{run['knn_top1_at_start']:.2f}", f"{run['knn_top1']:.2f}"]
+    colours = {colour for _, colour in Image.open("runs/recipes/accuracy.png").convert("RGB").getcolors(1 << 20)}
+    assert {(31, 119, 180), (255, 127, 14)} <= colours  # matplotlib's first two
+
+
+def test_the_ablation_holds_out_the_last_training_images(tmp_path):
+    rng = np.random.default_rng(0)
+    x, y = rng.integers(0, 256, (10_200, 4, 4, 3), np.uint8), rng.integers(0, 2, 10_200)
+    np.savez("data.npz", x_train=x, y_train=y)
+    ablation.hold_out(tmp_path / "data.npz", tmp_path / "held.npz")
+    with np.load("held.npz") as held:
+        np.testing.assert_array_equal(held["x_train"], x[80:5200])
+        np.testing.assert_array_equal(held["x_val"], x[5200:])
+        np.testing.assert_array_equal(held["y_val"], y[5200:])
+
+
+def test_each_candidate_takes_effect():
+    np.savez("few.npz", x_train=np.random.default_rng(0).integers(0, 256, (8, 32, 32, 3), np.uint8))
+    losses = {}
+    for name in ("crop", "growing", "small-crops", "patches", "neighbours"):
+        trial = ablation.TRIALS[name]
+        settings = trial.settings() | {"batch_size": 4, "epochs": 3, "knn_freq": 0, "device": "cpu"}
+        with trial.patch():
+            losses[name] = api.pretrain("few.npz", backbone=ablation.six_convolutions(), output_dir=name, **settings)[
+                "loss"
+            ]
+    assert len(set(losses.values())) == len(losses), "a candidate changed nothing"
+
+
+def test_the_fast_recipe_is_the_ablations_winner():
+    fast = PretrainOptions(**read_config(PretrainOptions, ROOT / "configs/cifar10-fast.yaml"))
+    for name, value in ablation.TRIALS["no-predictor"].settings().items():
+        assert name in ("config", "epochs") or getattr(fast, name) == value, name
