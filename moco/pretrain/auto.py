@@ -1,17 +1,24 @@
 """--config auto: a recipe derived from the data and the device, each setting with its reason."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
+from common.options import flag
+from moco.backbones import VIT_WIDTHS
 from moco.data.survey import Survey
 
 NAMES = frozenset(
-    "arch stem image_size centre_crop mean std batch_size moco_k moco_m moco_t lr weight_decay warmup_epochs epochs "
-    "mlp aug_plus blur cos mask_own_keys symmetric".split()
+    "arch stem image_size centre_crop mean std batch_size epochs warmup_epochs cos blur method optimizer lr "
+    "weight_decay moco_m moco_t moco_k symmetric mlp aug_plus mask_own_keys predictor moco_dim moco_mlp_dim "
+    "moco_m_cos".split()
 )
+_QUEUE_ONLY = frozenset("moco_k symmetric mlp aug_plus mask_own_keys bn_groups".split())
+_FAST = "as in cifar10-fast"
 _CPU_IMAGES, _GPU_IMAGES = 150_000, 20_000_000  # to train on, in all
+
+Choose = Callable[[str, Any, str], Any]
 
 
 def derive(
@@ -61,7 +68,47 @@ def derive(
         int(max(1, min(200, budget // images))),
         f"up to {budget:,.0f} images in all on {device.type}, and 200 epochs",
     )
-    total = steps * epochs
+    choose("warmup_epochs", round(0.05 * epochs, 2), "5% of the run")
+    choose("cos", True, "as in MoCo v2 and v3")
+    choose("blur", not small, "blur would leave little of a small view" if small else "as in MoCo v2")
+
+    if queue_flags := sorted(_QUEUE_ONLY & fixed.keys()):
+        method = choose("method", "queue", f"{flag(queue_flags[0])} belongs to it")
+    elif small and not pretrained:
+        method = choose("method", "v3", f"{_FAST}, which learns fastest from small views")
+    else:
+        method = choose("method", "queue", "MoCo v2, for " + ("pretrained weights" if pretrained else "large views"))
+    if method == "v3":
+        _choose_v3(choose, small)
+    else:
+        _choose_queue(choose, images, batch, steps * epochs, small, on_gpu)
+
+    optimizer = choose("optimizer", *(("adamw", _FAST) if method == "v3" else ("sgd", "as in MoCo v2")))
+    if optimizer == "adamw":
+        is_vit = fixed.get("arch") in VIT_WIDTHS
+        rate, decay, why = (1.5e-4, 0.1, "as in mocov3-vit-small") if is_vit else (0.004, 0.05, _FAST)
+    else:
+        rate = 0.3 if method == "v3" else 0.12 if small else 0.03
+        decay, why = 5e-4 if images < 100_000 else 1e-4, "more for fewer than 100,000 images"
+    choose(
+        "lr",
+        rate * (1 if method == "v3" else batch / 256) / (10 if pretrained else 1),
+        ("for a batch of 256, and scaled to this one" if method == "v3" else "in proportion to the batch")
+        + "; a tenth, for pretrained weights" * pretrained,
+    )
+    choose("weight_decay", decay, why)
+    return chosen
+
+
+def _choose_v3(choose: Choose, small: bool) -> None:
+    choose("predictor", not small, _FAST if small else "as in MoCo v3")
+    for name, value in {"moco_dim": 256, "moco_m_cos": True, "moco_t": 0.2}.items():
+        choose(name, value, _FAST if small else "as in mocov3-vit-small")
+    choose("moco_mlp_dim", 512 if small else 4096, _FAST if small else "as in MoCo v3")
+    choose("moco_m", 0.9 if small else 0.99, _FAST if small else "as in MoCo v3")
+
+
+def _choose_queue(choose: Choose, images: int, batch: int, steps: int, small: bool, on_gpu: bool) -> None:
     choose(
         "moco_k",
         max(batch, min(65536, _power_of_two(images // 4))),
@@ -69,29 +116,18 @@ def derive(
     )
     choose(
         "moco_m",
-        round(max(0.99, min(0.999, 1 - 50 / total)), 4),
-        f"the key encoder lags by 2% of the {total:,} steps, within 0.99 and 0.999",
+        round(max(0.99, min(0.999, 1 - 50 / steps)), 4),
+        f"the key encoder lags by 2% of the {steps:,} steps, within 0.99 and 0.999",
     )
-    rate = 0.06 * batch / 128 if small else 0.03 * batch / 256
-    choose(
-        "lr",
-        rate / 10 if pretrained else rate,
-        "in proportion to the batch" + "; a tenth, for pretrained weights" * pretrained,
-    )
-    choose("warmup_epochs", round(0.05 * epochs, 2), "5% of the run")
-    choose("weight_decay", 5e-4 if images < 100_000 else 1e-4, "more for fewer than 100,000 images")
     choose("moco_t", 0.1 if small else 0.2, "as in the CIFAR-10 recipe" if small else "as in MoCo v2")
     choose(
         "symmetric",
         not on_gpu,
         "one direction is the published loss" if on_gpu else "on a CPU, views are dear: use both ways",
     )
-    for name in ("mlp", "aug_plus", "cos"):
+    for name in ("mlp", "aug_plus"):
         choose(name, True, "as in MoCo v2")
-    choose("blur", not small, "blur would leave little of a small view" if small else "as in MoCo v2")
-    if fixed.get("method") != "v3":
-        choose("mask_own_keys", True, "an image must not be its own negative")
-    return chosen
+    choose("mask_own_keys", True, "an image must not be its own negative")
 
 
 def _power_of_two(limit: int) -> int:
