@@ -1,6 +1,6 @@
 """How cifar10-fast was chosen: one change at a time, at equal cost, scored by kNN on held-out training images.
 
-The last 5,000 training images are held out, and the 5,120 before them are trained on. No test image is used. Each trial
+The last 5,000 training images are held out, and the 5,120 before them are trained on. No test image is used. A trial
 costs a third of the cifar10 recipe, counted in pixels through the backbone, with a key a third as dear as a query.
 """
 
@@ -34,7 +34,8 @@ class Trial:
 
 V3 = {"method": "v3", "bn_groups": None, "moco_dim": 256, "moco_mlp_dim": 512, "moco_t": 0.2, "warmup_epochs": 2}
 TRIALS = {
-    "queue": Trial(None, {"config": "cifar10", "epochs": 66}),
+    "cifar10": Trial(None, {"config": "cifar10"}),  # the mark, at its full cost
+    "queue": Trial("cifar10", {"epochs": 66}),
     "symmetric": Trial("queue", {"symmetric": True, "epochs": 33}),
     "queue-batch": Trial("queue", {"batch_size": 128, "bn_groups": 4}),
     "queue-crop": Trial("queue-batch", {"crop_min": 0.25}),
@@ -75,7 +76,6 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="CIFAR-10 as an .npz file with x_train and y_train")
     parser.add_argument("--trials", nargs="+", choices=TRIALS, default=list(TRIALS))
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--max-steps", type=int, help="pause each trial there")
     parser.add_argument("--output-dir", type=Path, default=Path("runs/ablation"), help="finished trials are reused")
     args = parser.parse_args()
     args.output_dir.mkdir(parents=True, exist_ok=True)
@@ -85,7 +85,7 @@ def main() -> None:
     print(f"{'trial':<15}{'changes':<15}{'kNN':>6}")
     for name in args.trials:
         trial, folder = TRIALS[name], args.output_dir / f"{name}-{args.seed}"
-        run = {"seed": args.seed, "max_steps": args.max_steps, "knn_features": "backbone", "knn_freq": 1000}
+        run = {"seed": args.seed, "knn_features": "backbone", "knn_freq": 1000, "save_freq": 10}
         with trial.patch(), contextlib.redirect_stdout(io.StringIO()):
             summary = api.pretrain(data, backbone=six_convolutions(), output_dir=folder, **run, **trial.settings())
         print(f"{name:<15}{trial.base or '':<15}{summary['knn_top1']:>6.1f}", flush=True)

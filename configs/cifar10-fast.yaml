@@ -1,4 +1,4 @@
-# The cifar10 recipe's network, trained for a third of its cost. docs/results.md has the ablation behind each choice.
+# The cifar10 recipe's network, for under a third of its cost. docs/recipes.md has the ablation, and the limits.
 arch: resnet18
 stem: small
 image_size: 32

@@ -31,11 +31,12 @@ def derive(side, device="cuda", **fixed):
     return {name: value for name, (value, _) in auto.derive(50_000, survey, torch.device(device), 1, fixed).items()}
 
 
-def test_small_views_get_the_fast_recipe_and_large_ones_moco_v2():
-    small, large = derive(32), derive(500)
+def test_a_cpu_gets_the_fast_recipe_and_a_gpu_moco_v2():
+    small, large = derive(32, "cpu"), derive(500)
+    assert derive(32)["method"] == "queue"
     assert small.keys() | large.keys() == auto.NAMES
     fast = read_config(PretrainOptions, ROOT / "configs/cifar10-fast.yaml")
-    for name in small.keys() - {"mean", "std", "epochs", "warmup_epochs"}:
+    for name in small.keys() - {"arch", "stem", "batch_size", "mean", "std", "epochs", "warmup_epochs"}:
         assert small[name] == fast[name], name
     v2 = PretrainOptions(**read_config(PretrainOptions, ROOT / "configs/mocov2.yaml"))
     for name in ("method", "optimizer", "lr", "batch_size", "moco_t", "mlp", "aug_plus", "symmetric"):

@@ -72,14 +72,17 @@ def derive(
     choose("cos", True, "as in MoCo v2 and v3")
     choose("blur", not small, "blur would leave little of a small view" if small else "as in MoCo v2")
 
+    short = small and not on_gpu  # the fast recipe's lead is known only for the few steps that a CPU can afford
     if queue_flags := sorted(_QUEUE_ONLY & fixed.keys()):
         method = choose("method", "queue", f"{flag(queue_flags[0])} belongs to it")
-    elif small and not pretrained:
-        method = choose("method", "v3", f"{_FAST}, which learns fastest from small views")
+    elif short and not pretrained:
+        method = choose("method", "v3", f"{_FAST}, for a short run on small views")
     else:
-        method = choose("method", "queue", "MoCo v2, for " + ("pretrained weights" if pretrained else "large views"))
+        method = choose(
+            "method", "queue", "MoCo v2, for " + ("pretrained weights" if pretrained else "long runs and large views")
+        )
     if method == "v3":
-        _choose_v3(choose, small)
+        _choose_v3(choose, short)
     else:
         _choose_queue(choose, images, batch, steps * epochs, small, on_gpu)
 
@@ -100,12 +103,12 @@ def derive(
     return chosen
 
 
-def _choose_v3(choose: Choose, small: bool) -> None:
-    choose("predictor", not small, _FAST if small else "as in MoCo v3")
+def _choose_v3(choose: Choose, short: bool) -> None:
+    choose("predictor", not short, _FAST if short else "as in MoCo v3")
     for name, value in {"moco_dim": 256, "moco_m_cos": True, "moco_t": 0.2}.items():
-        choose(name, value, _FAST if small else "as in mocov3-vit-small")
-    choose("moco_mlp_dim", 512 if small else 4096, _FAST if small else "as in MoCo v3")
-    choose("moco_m", 0.9 if small else 0.99, _FAST if small else "as in MoCo v3")
+        choose(name, value, _FAST if short else "as in mocov3-vit-small")
+    choose("moco_mlp_dim", 512 if short else 4096, _FAST if short else "as in MoCo v3")
+    choose("moco_m", 0.9 if short else 0.99, _FAST if short else "as in MoCo v3")
 
 
 def _choose_queue(choose: Choose, images: int, batch: int, steps: int, small: bool, on_gpu: bool) -> None:
