@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import yaml
 
 from common.errors import UsageError
 from common.metrics import read_rows
@@ -31,7 +30,7 @@ class Curve:
 
     @classmethod
     def of(cls, folder: Path) -> "Curve":
-        rows, batch = read_rows(folder), yaml.safe_load((folder / CONFIG).read_bytes())["batch_size"]
+        rows, batch = read_rows(folder), read_config(PretrainOptions, folder / CONFIG)["batch_size"]
         timed, checks = ([row for row in rows if name in row] for name in ("images_per_second", "knn_top1"))
         if not timed or not checks:
             sys.exit(f"{folder} has no kNN figures to plot: that takes labelled data, and a --knn-freq above 0")
@@ -49,11 +48,11 @@ class Curve:
 Curves = dict[str, dict[int, Curve]]  # by recipe and seed
 
 
-def shortened(recipe: str, share: float) -> list[str]:
-    """Flags that cut a recipe's epochs and warm-up to this share, and leave it three kNN checks or more."""
+def shortened(recipe: Path, share: float) -> list[str]:
+    """Flags that cut a recipe's epochs and warm-up to this share, and check kNN after about each third."""
     if share == 1:
         return []
-    options = PretrainOptions(**pick(PretrainOptions, read_config(PretrainOptions, find_config(recipe, RECIPES))))
+    options = PretrainOptions(**pick(PretrainOptions, read_config(PretrainOptions, recipe)))
     epochs, warmup = max(1, int(share * options.epochs)), share * options.warmup_epochs
     return [f"--epochs={epochs}", f"--warmup-epochs={warmup:g}", f"--knn-freq={max(1, epochs // 3)}"]
 
@@ -107,10 +106,8 @@ def main() -> None:
         parser.error("two recipes have the same name")
     try:  # before hours of training
         require("matplotlib", "benchmark")
-        settings = {
-            name: ["--config", str(find_config(recipe, RECIPES)), *shortened(recipe, args.share), *flags]
-            for name, recipe in recipes.items()
-        }
+        files = {name: find_config(recipe, RECIPES) for name, recipe in recipes.items()}
+        settings = {name: ["--config", str(file), *shortened(file, args.share), *flags] for name, file in files.items()}
     except UsageError as error:
         parser.error(str(error))
 
