@@ -21,7 +21,10 @@ def test_the_recipe_fits_the_data_and_the_devices(images, device, devices):
         derived = auto.derive(images, survey, torch.device(device), devices, {})
         assert derived.keys() <= auto.NAMES
         options = PretrainOptions(**{name: value for name, (value, _) in derived.items()})
-        assert options.batch_size <= (options.moco_k if options.method == "queue" else images) <= images
+        assert options.batch_size <= images
+        with_queue = auto.derive(images, survey, torch.device(device), devices, {"method": "queue"})
+        assert options.batch_size <= with_queue["moco_k"][0] <= images
+        assert with_queue["mask_own_keys"][0] is True
         assert options.image_size <= max(16, side)
         assert norm.default_groups(options.batch_size, devices) % devices == 0
 
