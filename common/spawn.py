@@ -57,7 +57,8 @@ def _enter(main: Callable[[], int], place: Placement, parent: int) -> None:
         LOCAL_WORLD_SIZE=str(place.local_size),
     )
     os.environ[SPAWNED] = str(parent)
-    sys.exit(main())
+    with stop.only_where_handled():  # a signal to the group may be forwarded after this rank has acted on it
+        sys.exit(main())
 
 
 def _supervise(ranks: dict[int, BaseProcess]) -> int:

@@ -52,16 +52,31 @@ def handled(on_second_interrupt: Callable[[], None]) -> Iterator[None]:
         elif number == signal.SIGINT and time.monotonic() - first_time > _ECHO_SECONDS:
             on_second_interrupt()
 
-    # Under nohup, a closed terminal is no reason to stop.
-    wanted = [s for s in SIGNALS if s.name != "SIGHUP" or signal.getsignal(s) != signal.SIG_IGN]
-    before = {number: signal.signal(number, handle) for number in wanted}
+    before = {number: signal.signal(number, handle) for number in _heeded()}
     try:
         set_blocked(False)
         yield
     finally:
-        _requested = 0
         for number, handler in before.items():
             signal.signal(number, handler)
+        _requested = 0
+
+
+@contextmanager
+def only_where_handled() -> Iterator[None]:
+    """Around all that a process does: outside `handled`, and until the process is gone, a signal has no effect."""
+    for number in _heeded():
+        signal.signal(number, lambda *_: None)  # SIG_IGN would drop a signal that is blocked and waiting
+    try:
+        yield
+    finally:
+        for number in SIGNALS:
+            signal.signal(number, signal.SIG_IGN)  # Python takes its own handlers down as it exits
+
+
+def _heeded() -> list[signal.Signals]:
+    """Under nohup, a closed terminal is no reason to stop."""
+    return [s for s in SIGNALS if s.name != "SIGHUP" or signal.getsignal(s) != signal.SIG_IGN]
 
 
 def set_blocked(blocked: bool) -> None:

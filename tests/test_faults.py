@@ -83,6 +83,26 @@ def test_a_signal_stops_all_ranks_at_one_saved_step(images, tmp_path, port, laun
     assert len(losses(tmp_path / "run")) == step
 
 
+@pytest.mark.parametrize("stop_signal", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_that_reaches_the_ranks_again_as_they_exit_is_no_failure(images, tmp_path, stop_signal):
+    """A signal to the group comes once directly, and once more whenever the launcher gets to pass it on."""
+    process = training(tmp_path, MAIN, images, *ENDLESS, "--nprocs", 2)
+    alive = set(children(process))
+
+    def signal_again():
+        for pid in list(alive):
+            try:
+                os.kill(pid, stop_signal)
+            except ProcessLookupError:
+                alive.remove(pid)
+        return not alive
+
+    wait_until(signal_again)
+    saved, stopped = finish(process, 128 + stop_signal).splitlines()[-2:]
+    assert saved.startswith(f"saved at step {load(tmp_path / 'run')['step']:,} ")
+    assert stopped == f"stopped by {stop_signal.name}"
+
+
 def test_a_second_ctrl_c_exits_at_once_and_a_hung_rank_is_named(images, tmp_path):
     process = training(tmp_path, MAIN, images, *ENDLESS, "--nprocs", 2, "--dist-timeout", 18)
     os.kill(children(process)[1], signal.SIGSTOP)
