@@ -17,6 +17,7 @@ RUN = (*TINY, *"--device cuda -a resnet18 --image-size 64 -b 24 --epochs 6 --lr 
         "",
         "--symmetric --mask-own-keys --moco-m-cos",
         "--method v3 --optimizer lars",
+        "--method v3 --optimizer muon --no-predictor",
         "--method v3 --optimizer adamw -a vit_small",
     ],
 )

@@ -88,6 +88,32 @@ def test_lars_follows_its_formula():
     torch.testing.assert_close([layer.weight, layer.bias], [weight, bias])
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-10), ("bf16", 0.01)])
+def test_muon_flattens_the_singular_values_and_leaves_vectors_to_adamw(layout, precision, tolerance):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Linear(4, 9)).double().to(memory_format=layout)
+    plain = copy.deepcopy(model)
+    optimizer = make_optimizer("muon", [{"params": list(model.parameters())}], 0.8, 0.1, precision)
+    set_rates(optimizer, [0.1])
+    adamw, speeds = torch.optim.AdamW([layer.bias for layer in plain], 0.1, weight_decay=0.1), [0, 0]
+    for _ in range(3):
+        for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+            ours.grad = theirs.grad = torch.randn_like(ours)
+        for number, layer in enumerate(plain):
+            gradient = layer.weight.grad.flatten(1)
+            speeds[number] = 0.8 * speeds[number] + gradient
+            u, s, v = torch.linalg.svd(gradient + 0.8 * speeds[number], full_matrices=False)
+            s /= s.norm()
+            for _ in range(5):
+                s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
+            update = 0.2 * max(gradient.shape) ** 0.5 * (u * s) @ v
+            layer.weight.data -= 0.1 * (update.view_as(layer.weight) + 0.1 * layer.weight.data)
+        adamw.step()
+        optimizer.step()
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=tolerance)
+
+
 def test_the_vit_is_timms_given_the_head_count():
     ours, x = without_head(Architecture("vit_small", image_size=32).build(1)), torch.randn(2, 3, 32, 32)
     outputs = {}
@@ -107,7 +133,7 @@ def test_positions_are_sines_and_cosines_of_row_and_column():
     assert not positions[0].any()
 
 
-@pytest.mark.parametrize("optimizer", ["lars", "adamw"])
+@pytest.mark.parametrize("optimizer", ["lars", "adamw", "muon"])
 def test_a_run_follows_the_schedule_and_resumes_exactly(images, tmp_path, optimizer):
     command = ("pretrain", images, *V3, "--optimizer", optimizer, "--output-dir")
     succeed(*command, "whole")
@@ -139,9 +165,11 @@ def test_the_fast_recipe_has_no_predictor_and_its_checkpoint_serves_like_any_oth
     assert summary(tmp_path / "probe")["top1"] > 50
 
 
-def test_two_processes_agree_with_one(images, tmp_path):
+@pytest.mark.parametrize("optimizer", ["lars", "muon"])
+def test_two_processes_agree_with_one(images, tmp_path, optimizer):
+    command = ("pretrain", images, *V3, "--optimizer", optimizer, "--max-steps", 6)
     for processes in (1, 2):
-        succeed("pretrain", images, *V3, "--max-steps", 6, "--nprocs", processes, "--output-dir", processes)
+        succeed(*command, "--nprocs", processes, "--output-dir", processes)
     assert losses(tmp_path / "2") == pytest.approx(losses(tmp_path / "1"), rel=1e-4)
 
 

@@ -9,8 +9,10 @@ from torch import Tensor
 from torch.optim import SGD, AdamW, Optimizer
 
 from common.errors import UsageError
+from moco.engine.muon import Muon
 
 _TRUST = 0.001
+_ADAM_STATE = ["exp_avg", "exp_avg_sq", "step"]
 _HOW_IT_RAN = {"fused": None, "foreach": None, "capturable": False}
 
 
@@ -40,7 +42,9 @@ class LARS(Optimizer):
             torch._foreach_sub_(matrices + vectors, torch._foreach_mul(velocities, group["lr"]))
 
 
-def make_optimizer(name: str, groups: list[dict[str, Any]], momentum: float, weight_decay: float) -> Optimizer:
+def make_optimizer(
+    name: str, groups: list[dict[str, Any]], momentum: float, weight_decay: float, precision: str = "fp32"
+) -> Optimizer:
     """With its state made in advance, so that the first step is like any other and can be captured."""
     device = groups[0]["params"][0].device
     on_gpu = device.type == "cuda"
@@ -52,17 +56,22 @@ def make_optimizer(name: str, groups: list[dict[str, Any]], momentum: float, wei
         names = ["momentum_buffer"] * (momentum > 0)
     elif name == "lars":
         optimizer, names = LARS(groups, 0.0, momentum, weight_decay), ["mu"]
+    elif name == "muon":
+        optimizer, names = Muon(groups, momentum, weight_decay, bf16=precision == "bf16"), _ADAM_STATE
     else:
         optimizer = AdamW(groups, weight_decay=weight_decay, fused=device.type != "mps", capturable=on_gpu)
         warnings.filterwarnings(
             "ignore", "This instance was constructed with capturable=True"
         )  # the graph's trial step
-        names = ["exp_avg", "exp_avg_sq"]
+        names = _ADAM_STATE
     for parameter in _parameters(optimizer):
         if parameter.requires_grad:
-            optimizer.state[parameter] = {key: torch.zeros_like(parameter) for key in names}
-            if name == "adamw":
-                optimizer.state[parameter]["step"] = torch.zeros((), device=device if on_gpu else "cpu")
+            optimizer.state[parameter] = {
+                key: torch.zeros((), device=device if on_gpu else "cpu")
+                if key == "step"
+                else torch.zeros_like(parameter)
+                for key in (["velocity"] if name == "muon" and parameter.ndim > 1 else names)
+            }
     return optimizer
 
 

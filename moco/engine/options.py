@@ -83,7 +83,7 @@ class TrainingOptions(InputOptions):
 
     seed: int = option(0, "decides the initial weights, the order of images and every view", low=0)
     start_epoch: int = option(0, "begin at this epoch of the schedule; a checkpoint overrides it", low=0)
-    momentum: float = option(0.9, "of SGD and LARS", low=0, high=1)
+    momentum: float = option(0.9, "of SGD, LARS and Muon", low=0, high=1)
     cos: bool = option(False, "let the rate fall on a half cosine, instead of at --schedule")
     knn_k: int = option(200, "neighbours that vote in kNN; at most a tenth of the images", scope=RUN, low=1)
     knn_t: float = option(0.1, "a neighbour's vote weighs exp(similarity / this)", scope=RUN, above=0)

@@ -21,7 +21,7 @@ class PretrainOptions(TrainingOptions):
     )
     schedule: tuple[int, ...] = option((120, 160), "epochs at which the rate falls tenfold", low=0)
     weight_decay: float = option(1e-4, "on every parameter; LARS spares biases and gains", "--wd", low=0)
-    optimizer: str = option("sgd", "the update rule", choices=("sgd", "lars", "adamw"))
+    optimizer: str = option("sgd", "the update rule", choices=("sgd", "lars", "adamw", "muon"))
     warmup_epochs: float = option(0.0, "raise the rate from 0 over this long; it then changes at every step", low=0)
     init_from: str = option("", "start the backbone from a checkpoint, torchvision/NAME or timm/NAME", scope=RUN)
     auto: bool = option(False, "derive the settings that are not given from the data and the device")

@@ -85,13 +85,13 @@ class Pretraining:
         # The key encoder's parameters are listed too, though they get no gradient: that is the reference's layout.
         groups_of_parameters = [{"params": list(model.parameters())}]
         self.optimizer = optimizers.make_optimizer(
-            options.optimizer, groups_of_parameters, options.momentum, options.weight_decay
+            options.optimizer, groups_of_parameters, options.momentum, options.weight_decay, precision
         )
         no_graph_because = options.why_no_graph() or "--micro-batches" * (options.micro_batches > 1)
         self.executor = Executor(model, self.optimizer, precision, no_graph_because=no_graph_because)
         if run.start.checkpoint is not None:
             self._restore(run.start.checkpoint)
-        rule = options.optimizer.upper().replace("ADAMW", "AdamW")
+        rule = type(self.optimizer).__name__
         say("step", f"{rule} on a batch of {options.batch_size}; {self.executor.description}")
         self.monitor = Monitor(run, model, dataset, extractor, feed)
 
