@@ -33,6 +33,7 @@ class Trial:
 
 
 V3 = {"method": "v3", "bn_groups": None, "moco_dim": 256, "moco_mlp_dim": 512, "moco_t": 0.2, "warmup_epochs": 2}
+RESNET = {"stem": "standard"}  # the recipe's own network instead of the stand-in, with the cheaper stem
 TRIALS = {
     "cifar10": Trial(None, {"config": "cifar10"}),  # the mark, at its full cost
     "queue": Trial("cifar10", {"epochs": 66}),
@@ -53,6 +54,21 @@ TRIALS = {
     "growing-again": Trial("no-predictor", {"epochs": 55}, candidates.growing_views),
     "colour": Trial("no-predictor", {"colour_strength": 0.5}),
     "sgd": Trial("no-predictor", {"optimizer": "sgd", "lr": 0.3, "weight_decay": 5e-4}),
+    "shorter": Trial("no-predictor", {"epochs": 30}),
+    "batch": Trial("shorter", {"batch_size": 128, "lr": 0.008}),
+    "adamw-rate": Trial("shorter", {"lr": 0.01}),
+    "muon": Trial("shorter", {"optimizer": "muon"}),
+    "muon-growing": Trial("muon", {"epochs": 50}, candidates.growing_views),
+    "rate": Trial("muon", {"lr": 0.01}),
+    "rate-again": Trial("rate", {"lr": 0.02}),
+    "warmer": Trial("rate", {"moco_t": 0.35}),
+    "decay": Trial("rate", {"weight_decay": 0.4}),
+    "slow-keys": Trial("rate", {"moco_m": 0.99, "moco_m_cos": False}),
+    "no-warm-up": Trial("rate", {"warmup_epochs": 0}),
+    "predictor": Trial("rate", {"predictor": True}),
+    "resnet-adamw": Trial("shorter", RESNET),
+    "resnet-muon": Trial("muon", RESNET | {"epochs": 20}),
+    "resnet-rate": Trial("resnet-muon", {"lr": 0.01}),
 }
 
 
@@ -86,8 +102,9 @@ def main() -> None:
     for name in args.trials:
         trial, folder = TRIALS[name], args.output_dir / f"{name}-{args.seed}"
         run = {"seed": args.seed, "knn_features": "backbone", "knn_freq": 1000, "save_freq": 10}
+        backbone = None if "stem" in trial.settings() else six_convolutions()
         with trial.patch(), contextlib.redirect_stdout(io.StringIO()):
-            summary = api.pretrain(data, backbone=six_convolutions(), output_dir=folder, **run, **trial.settings())
+            summary = api.pretrain(data, backbone=backbone, output_dir=folder, **run, **trial.settings())
         print(f"{name:<15}{trial.base or '':<15}{summary['knn_top1']:>6.1f}", flush=True)
 
 

@@ -9,8 +9,8 @@ method: v3
 predictor: false
 epochs: 30  # both views are queries, so an epoch costs twice the cifar10 recipe's
 batch_size: 256
-optimizer: adamw
-lr: 0.004
+optimizer: muon
+lr: 0.01
 weight_decay: 0.05
 warmup_epochs: 2
 cos: true

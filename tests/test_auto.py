@@ -54,8 +54,10 @@ def test_a_cpu_gets_the_fast_recipe_and_a_gpu_moco_v2():
         ({"init_from": "weights.pth"}, {"method": "queue", "lr": 0.006}),
         ({"method": "queue", "optimizer": "adamw"}, {"lr": 0.002, "weight_decay": 0.05}),
         ({"optimizer": "sgd"}, {"method": "v3", "lr": 0.3}),  # v3 scales it to the batch itself
-        ({"arch": "vit_small"}, {"method": "v3", "lr": 1.5e-4}),
-        ({"method": "v3", "image_size": 224}, {"predictor": True, "moco_m": 0.99}),
+        ({"arch": "vit_small"}, {"method": "v3", "optimizer": "adamw", "lr": 1.5e-4}),
+        ({"optimizer": "adamw"}, {"method": "v3", "lr": 0.004}),
+        ({"method": "v3", "init_from": "weights.pth"}, {"optimizer": "adamw", "lr": 0.0004}),
+        ({"method": "v3", "image_size": 224}, {"predictor": True, "moco_m": 0.99, "optimizer": "adamw"}),
     ],
 )
 def test_the_rest_of_the_recipe_follows_what_was_given(fixed, expected):

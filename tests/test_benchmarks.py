@@ -78,5 +78,5 @@ def test_each_candidate_takes_effect():
 
 def test_the_fast_recipe_is_the_ablations_winner():
     fast = PretrainOptions(**read_config(PretrainOptions, ROOT / "configs/cifar10-fast.yaml"))
-    for name, value in ablation.TRIALS["no-predictor"].settings().items():
-        assert name in ("config", "epochs") or getattr(fast, name) == value, name
+    for name, value in ablation.TRIALS["rate"].settings().items():
+        assert name == "config" or getattr(fast, name) == value, name

@@ -12,7 +12,7 @@ from common.errors import UsageError
 from moco.engine.muon import Muon
 
 _TRUST = 0.001
-_ADAM_STATE = ["exp_avg", "exp_avg_sq", "step"]
+_VELOCITY = {"sgd": "momentum_buffer", "lars": "mu", "muon": "velocity"}  # what each calls it in its state
 _HOW_IT_RAN = {"fused": None, "foreach": None, "capturable": False}
 
 
@@ -53,26 +53,27 @@ def make_optimizer(
     optimizer: Optimizer
     if name == "sgd":
         optimizer = SGD(groups, momentum=momentum, weight_decay=weight_decay, fused=device.type != "mps")
-        names = ["momentum_buffer"] * (momentum > 0)
     elif name == "lars":
-        optimizer, names = LARS(groups, 0.0, momentum, weight_decay), ["mu"]
+        optimizer = LARS(groups, 0.0, momentum, weight_decay)
     elif name == "muon":
-        optimizer, names = Muon(groups, momentum, weight_decay, bf16=precision == "bf16"), _ADAM_STATE
+        optimizer = Muon(groups, momentum, weight_decay, bf16=precision == "bf16")
     else:
         optimizer = AdamW(groups, weight_decay=weight_decay, fused=device.type != "mps", capturable=on_gpu)
-        warnings.filterwarnings(
-            "ignore", "This instance was constructed with capturable=True"
-        )  # the graph's trial step
-        names = _ADAM_STATE
+        # The graph's trial step runs uncaptured, on purpose.
+        warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")
     for parameter in _parameters(optimizer):
         if parameter.requires_grad:
-            optimizer.state[parameter] = {
-                key: torch.zeros((), device=device if on_gpu else "cpu")
-                if key == "step"
-                else torch.zeros_like(parameter)
-                for key in (["velocity"] if name == "muon" and parameter.ndim > 1 else names)
-            }
+            optimizer.state[parameter] = _blank_state(name, parameter, momentum)
     return optimizer
+
+
+def _blank_state(name: str, parameter: Tensor, momentum: float) -> dict[str, Tensor]:
+    if name == "adamw" or (name == "muon" and parameter.ndim <= 1):
+        step = torch.zeros((), device=parameter.device if parameter.is_cuda else "cpu")
+        return {"exp_avg": torch.zeros_like(parameter), "exp_avg_sq": torch.zeros_like(parameter), "step": step}
+    if name == "sgd" and momentum == 0:
+        return {}
+    return {_VELOCITY[name]: torch.zeros_like(parameter)}
 
 
 def set_rates(optimizer: Optimizer, rates: Iterable[float]) -> None:

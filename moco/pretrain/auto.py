@@ -86,13 +86,14 @@ def derive(
     else:
         _choose_queue(choose, images, batch, steps * epochs, small, on_gpu)
 
-    optimizer = choose("optimizer", *(("adamw", _FAST) if method == "v3" else ("sgd", "as in MoCo v2")))
-    if optimizer == "adamw":
-        is_vit = fixed.get("arch") in VIT_WIDTHS
-        rate, decay, why = (1.5e-4, 0.1, "as in mocov3-vit-small") if is_vit else (0.004, 0.05, _FAST)
+    is_vit = fixed.get("arch") in VIT_WIDTHS
+    if method == "queue":
+        optimizer = choose("optimizer", "sgd", "as in MoCo v2")
+    elif short and not is_vit and not pretrained:
+        optimizer = choose("optimizer", "muon", _FAST)
     else:
-        rate = 0.3 if method == "v3" else 0.12 if small else 0.03
-        decay, why = 5e-4 if images < 100_000 else 1e-4, "more for fewer than 100,000 images"
+        optimizer = choose("optimizer", "adamw", "as in mocov3-vit-small")
+    rate, decay, why = _rate_and_decay(optimizer, method, images, small, is_vit)
     choose(
         "lr",
         rate * (1 if method == "v3" else batch / 256) / (10 if pretrained else 1),
@@ -101,6 +102,16 @@ def derive(
     )
     choose("weight_decay", decay, why)
     return chosen
+
+
+def _rate_and_decay(optimizer: str, method: str, images: int, small: bool, is_vit: bool) -> tuple[float, float, str]:
+    """The rate for a batch of 256, the weight decay, and the decay's reason."""
+    if optimizer in ("adamw", "muon"):
+        if is_vit:
+            return 1.5e-4, 0.1, "as in mocov3-vit-small"
+        return 0.01 if optimizer == "muon" else 0.004, 0.05, _FAST
+    rate = 0.3 if method == "v3" else 0.12 if small else 0.03
+    return rate, 5e-4 if images < 100_000 else 1e-4, "more for fewer than 100,000 images"
 
 
 def _choose_v3(choose: Choose, short: bool) -> None:
