@@ -170,8 +170,7 @@ def _joined(options: LaunchOptions, url: str, placement: Placement) -> Iterator[
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(min(torch.get_num_threads(), hardware.cores_for(placement)))
-        if job.device.type == "cuda":
-            torch.cuda.set_device(job.device)
+        hardware.use_device(job.device)
         stack.enter_context(console.plain_warnings(RunWarning))
         if placement.rank != 0:
             stack.enter_context(_print_suppressed())
@@ -279,11 +278,18 @@ def barrier(purpose: str = "at a barrier") -> None:
     _collective(purpose, c10d.barrier, group=_host_group())
 
 
-def host_max(*values: int, purpose: str) -> list[int]:
-    """The largest of each value over the ranks. It does not wait for the device."""
+def start_host_max(*values: int, purpose: str) -> Callable[[], list[int]]:
+    """Starts to find each value's largest over the ranks, without the device. The result waits for the answer."""
     shared = torch.tensor(values)
-    _collective(purpose, c10d.all_reduce, shared, c10d.ReduceOp.MAX, group=_host_group())
-    return shared.tolist()
+    if world_size() == 1:
+        return shared.tolist
+    work = c10d.all_reduce(shared, c10d.ReduceOp.MAX, group=_host_group(), async_op=True)
+
+    def result() -> list[int]:
+        _collective(purpose, work.wait)
+        return shared.tolist()
+
+    return result
 
 
 def all_sum(tensor: Tensor) -> Tensor:

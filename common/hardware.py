@@ -4,6 +4,7 @@ import ctypes
 import math
 import os
 import platform
+import warnings
 from contextlib import suppress
 from pathlib import Path
 
@@ -47,6 +48,30 @@ def choose_device(wanted: str, gpu: int | None, placement: Placement) -> torch.d
     return torch.device("cuda", index)
 
 
+def use_device(device: torch.device) -> None:
+    """Make it the current one, and see that this build of torch can compute on it."""
+    if device.type != "cuda":
+        return
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="torch.cuda")  # its own, longer account of what is said below
+        torch.cuda.set_device(device)
+        try:
+            torch.ones(1, device=device).add_(1).item()
+        except RuntimeError as error:
+            if "no kernel image" not in str(error):
+                raise
+            raise UsageError(_without_kernels(device)) from None
+
+
+def _without_kernels(device: torch.device) -> str:
+    major, minor = torch.cuda.get_device_capability(device)
+    build = "for CUDA 12.6" if major < 8 else "for a newer CUDA"  # later builds dropped the GPUs before Turing
+    return (
+        f"torch {torch.__version__} has no kernels for the {describe(device)} (sm_{major}{minor}): install torch and "
+        f"torchvision built {build}, as pytorch.org/get-started shows, or give --device cpu"
+    )
+
+
 def cores_for(placement: Placement) -> int:
     """This process's share of the cores that its affinity mask and its container allow."""
     present = os.cpu_count() or 1
@@ -68,11 +93,19 @@ def has_bf16(device: torch.device) -> bool:
 
 
 def choose_precision(wanted: str, device: torch.device) -> str:
+    if wanted == "auto" and has_bf16(device):
+        return "bf16"
     if wanted == "auto":
-        return "bf16" if has_bf16(device) else "fp32"
+        has_tensor_cores = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0)
+        return "fp16" if has_tensor_cores else "fp32"
     if wanted == "bf16" and device.type == "cuda" and not has_bf16(device):
         raise UsageError(f"--precision bf16: {describe(device)} has no bf16; use fp16 or fp32")
     return wanted
+
+
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    dtype = None if precision == "fp32" else DTYPES[precision]
+    return torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False)  # graphs forbid the cache
 
 
 def memory_format(device: torch.device, precision: str) -> torch.memory_format:

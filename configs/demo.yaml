@@ -1,4 +1,4 @@
-# A minute on a laptop's CPU, for the Fashion-MNIST images that come with the package: `moco demo`.
+# A few minutes at most on a laptop's CPU, for the Fashion-MNIST images that come with the package: `moco demo`.
 arch: convnet
 image_size: 28
 centre_crop: 1.0

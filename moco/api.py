@@ -52,9 +52,7 @@ def pretrain(
     given, dataset = _settings(PretrainOptions, settings, data, val)
 
     def training_feed(feed: Feed) -> TrainingFeed:
-        return (
-            feed if transform is None else TransformFeed(feed, transform, given.get("workers", PretrainOptions.workers))
-        )
+        return feed if transform is None else TransformFeed(feed, transform, given.get("workers"))
 
     with dist.session(LaunchOptions(**pick(LaunchOptions, given))), explained():
         return pretrain_command.pretrain(

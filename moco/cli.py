@@ -9,7 +9,7 @@ from common.options import did_you_mean
 
 # Each module is imported only when its command is run, so that the list shows at once.
 _COMMANDS = {
-    "demo": ("moco.demo", "pretrain and probe on bundled images, in a minute"),
+    "demo": ("moco.demo", "pretrain and probe on bundled images"),
     "check": ("moco.tools.check", "look a data set over before training on it"),
     "pack": ("moco.tools.pack", "write resized tar shards, for huge photos or slow disks"),
     "pretrain": ("moco.pretrain.command", "pretrain an encoder (main_moco.py)"),

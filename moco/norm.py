@@ -3,13 +3,16 @@
 MoCo needs a query and its key normalised with different batch statistics, or the network matches them by those.
 """
 
+from collections.abc import Callable, Iterable
+from typing import Any
+
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet
 
+from common import dist
 from common.errors import UsageError
-from moco.kernels.choose import Norm
-from moco.kernels.norm import add_and_activate, grouped_norm
+from moco.kernels.norm import GLOBAL, finish, forked, grouped_norm
 
 _IMAGES_A_GROUP = 32  # the published runs: 256 images on 8 GPUs
 
@@ -45,32 +48,34 @@ class GroupedBatchNorm(_BatchNorm):
 
     groups = 1  # on this device
     relu = False
+    pool = False
+    fork = False
 
     def __init__(self, layer: _BatchNorm) -> None:
         super().__init__(layer.num_features, layer.eps, layer.momentum, layer.affine, layer.track_running_stats)
         for name, tensor in (*layer.named_parameters(), *layer.named_buffers()):
             setattr(self, name, tensor)
         self.train(layer.training)
-        self.kernel: Norm = grouped_norm
+        self.kernel: Callable[..., Tensor] = grouped_norm
 
     def _check_input_dim(self, input: Tensor) -> None:
         """Any number of dimensions will do."""
 
     def forward(self, input: Tensor, skip: Tensor | None = None) -> Tensor:
         if self.training:
-            return self.kernel(input, self, self.groups, skip, self.relu)
-        return add_and_activate(super().forward(input), skip, self.relu)
+            return self.kernel(input, self, self.groups, skip, self.relu, self.pool, self.fork)
+        return finish(super().forward(input), skip, self.relu, self.pool)
 
 
 class _FusedBasicBlock(BasicBlock):
     def forward(self, x: Tensor) -> Tensor:
-        skip = x if self.downsample is None else self.downsample(x)
+        skip = forked(x) if self.downsample is None else self.downsample(forked(x))
         return self.bn2(self.conv2(self.bn1(self.conv1(x))), skip)
 
 
 class _FusedBottleneck(Bottleneck):
     def forward(self, x: Tensor) -> Tensor:
-        skip = x if self.downsample is None else self.downsample(x)
+        skip = forked(x) if self.downsample is None else self.downsample(forked(x))
         return self.bn3(self.conv3(self.bn2(self.conv2(self.bn1(self.conv1(x))))), skip)
 
 
@@ -103,16 +108,28 @@ def _fuse_activations(module: nn.Module) -> None:
                 before.relu, module[index] = True, nn.Identity()
 
 
+def synchronise_batch_norms(model: nn.Module) -> None:
+    """Normalise over the global batch, as MoCo v3 does."""
+    group_batch_norms(model)
+    set_groups(model, GLOBAL if dist.world_size() > 1 else 1)
+
+
+def grouped_layers(model: nn.Module) -> list[GroupedBatchNorm]:
+    return [layer for layer in model.modules() if isinstance(layer, GroupedBatchNorm)]
+
+
 def set_groups(model: nn.Module, groups: int) -> None:
-    for layer in model.modules():
-        if isinstance(layer, GroupedBatchNorm):
-            layer.groups = groups
+    for layer in grouped_layers(model):
+        layer.groups = groups
 
 
-def set_kernel(model: nn.Module, kernel: Norm) -> None:
-    for layer in model.modules():
-        if isinstance(layer, GroupedBatchNorm):
-            layer.kernel = kernel
+def fuse_stem_pools(model: nn.Module) -> None:
+    """Hand each ResNet's max-pool to the norm before it."""
+    usual = repr(nn.MaxPool2d(3, stride=2, padding=1))
+    modules: Iterable[Any] = model.modules()
+    for network in modules:
+        if type(network) is ResNet and repr(network.maxpool) == usual and getattr(network.bn1, "relu", False):
+            network.bn1.pool, network.maxpool = True, nn.Identity()
 
 
 def running_statistics(model: nn.Module) -> list[Tensor]:

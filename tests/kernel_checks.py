@@ -1,17 +1,23 @@
 """The Triton kernels against their plain twins. test_kernels.py runs these in the interpreter, or on a GPU."""
 
+import copy
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+import triton_interpreter  # noqa: F401
 from helpers import TINY, losses, succeed
 from test_views import CANVAS, RECIPES, noise, with_torchvision, worst_error
 from torch import nn
+from torchvision.models.resnet import Bottleneck, ResNet
 
+from moco.backbones import encode
 from moco.data.views import centre_crops
 from moco.kernels import norm, norm_triton, views, views_triton
-from moco.kernels.choose import choose_norm, norm_error, render_error
+from moco.kernels.checks import norm_error, render_error
+from moco.kernels.choose import choose_norm
+from moco.norm import fuse_stem_pools, group_batch_norms, grouped_layers
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -23,8 +29,28 @@ def test_norm_matches_in_values_gradients_and_running_statistics(shape):
 
 
 def test_norm_matches_in_half_precision():
-    for dtype in [torch.float16] + [torch.bfloat16] * ON_GPU:  # the interpreter has no bf16
+    for dtype in [torch.float16, torch.bfloat16]:
         assert norm_error(norm_triton.grouped_norm, DEVICE, dtype) < 1e-2
+
+
+@pytest.mark.parametrize("shape", [(4, 80, 7, 7), (6, 3, 10, 5), (4, 5, 1, 2), (2, 4, 18, 18)])
+@pytest.mark.parametrize(("pool", "fork"), [(True, False), (False, True), (True, True)])
+def test_norm_matches_with_the_pool_and_with_a_second_gradient(shape, pool, fork):
+    assert norm_error(norm_triton.grouped_norm, DEVICE, torch.float32, shape, pool=pool, fork=fork) < 1e-4
+
+
+def test_the_fused_pool_breaks_ties_as_torch_does():
+    x = torch.randint(3, (4, 3, 9, 9), generator=torch.Generator().manual_seed(0)).float().to(DEVICE).requires_grad_()
+    layer = nn.BatchNorm2d(3).to(DEVICE)
+    layer.weight.data, layer.bias.data = torch.tensor([[1.0, -1, 0], [0.3, 0.3, 0.3]], device=DEVICE)
+    got = norm_triton.grouped_norm(x, layer, 1, None, True, pool=True)
+    want = nn.MaxPool2d(3, 2, 1)(layer(x).relu())
+    gradients = [torch.autograd.grad(y.square().sum(), [x, *layer.parameters()]) for y in (got, want)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+def test_norm_matches_where_a_group_has_more_strips_than_a_tile_has_rows():
+    assert norm_error(norm_triton.grouped_norm, DEVICE, torch.float32, (1, 2, 66, 66), groups=1, fork=True) < 1e-4
 
 
 def test_norm_matches_where_a_strip_has_several_tiles(monkeypatch):
@@ -51,8 +77,24 @@ def test_norm_serves_more_tiles_than_a_grids_second_axis_could():
     assert norm_error(norm_triton.grouped_norm, DEVICE, torch.float32, (700, 8, 112, 112)) < 5e-3
 
 
+def test_fused_blocks_give_torchvisions_gradients_in_micro_batches_too():
+    torch.manual_seed(0)
+    plain = ResNet(Bottleneck, [2, 1, 1, 1], width_per_group=8)
+    plain.layer2 = plain.layer3 = plain.layer4 = nn.Identity()
+    plain.fc, x = nn.Linear(256, 3), torch.randn(4, 3, 12, 12, device=DEVICE)
+    fused = copy.deepcopy(plain.to(DEVICE))
+    group_batch_norms(fused)
+    fuse_stem_pools(fused)
+    for layer in grouped_layers(fused):
+        layer.kernel, layer.fork = norm_triton.grouped_norm, True
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        outputs = {fused: encode(fused, x, micro_batches=2), plain: torch.cat([plain(part) for part in x.chunk(2)])}
+        gradients = [torch.autograd.grad(y.square().sum(), network.parameters()) for network, y in outputs.items()]
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
+
+
 def test_views_match_their_twin():
-    assert 255 * render_error(views_triton.render, DEVICE, 512 if ON_GPU else 8) < 0.1
+    assert 255 * render_error(views_triton.render, replace(CANVAS, device=DEVICE), 512 if ON_GPU else 8) < 0.1
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

@@ -123,7 +123,7 @@ def use_collectives_then_fail_on_the_last_rank():
         assert torch.equal(dist.permute(rows[dist.share(6)], order), rows[order][dist.share(6)])
     assert torch.equal(dist.all_gather(rows[dist.share(6)]), rows)
     assert dist.from_rank_zero(dist.rank, "") == 0
-    assert dist.host_max(dist.rank(), purpose="") == [2]
+    assert dist.start_host_max(dist.rank(), purpose="")() == [2]
     time.sleep(3 * (dist.rank() == 1))
     dist.barrier("to wake up")
     if dist.rank() == 2:

@@ -1,4 +1,4 @@
-"""The fast paths: right where they can run, compilable for an H100, and falling back where they can't."""
+"""The fast paths: right where they can run, compilable for GPUs, and falling back where they can't."""
 
 import sys
 from importlib.util import find_spec
@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, TINY, assert_same_run, finish, start, succeed
+from helpers import ROOT, TINY, finish, load, losses, start, succeed
 from PIL import Image
 from test_views import CANVAS, RECIPES, noise
 from torch import nn
@@ -15,8 +15,7 @@ from moco.data.decode import Decoder
 from moco.data.gpu_jpeg import GpuJpeg
 from moco.data.layouts import open_dataset
 from moco.data.pixels import PixelStore
-from moco.engine import executor, graph
-from moco.kernels import choose, norm
+from moco.kernels import checks, choose, conv, norm, orthogonal
 
 needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="Triton is not installed")
 
@@ -31,7 +30,8 @@ def test_kernels_match_their_twins():
 
 
 @needs_triton
-def test_every_kernel_compiles_for_an_h100(monkeypatch):
+@pytest.mark.parametrize(("capability", "dtype"), [(90, torch.bfloat16), (75, torch.float16)], ids=["H100", "T4"])
+def test_every_kernel_compiles(monkeypatch, capability, dtype):
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
@@ -45,56 +45,71 @@ def test_every_kernel_compiles_for_an_h100(monkeypatch):
         values = dict(zip(kernel.arg_names, args, strict=True))
         constants = {p.name: values[p.name] for p in kernel.params if p.is_constexpr or values[p.name] is None}
         signature = {name: "constexpr" if name in constants else mangle_type(value) for name, value in values.items()}
-        assert triton.compile(ASTSource(kernel, signature, constants), target=GPUTarget("cuda", 90, 32)).asm["cubin"]
+        assert triton.compile(ASTSource(kernel, signature, constants), target=GPUTarget("cuda", capability, 32)).asm[
+            "cubin"
+        ]
         compiled.add(kernel.__name__)
 
     monkeypatch.setattr(JITFunction, "run", compile_only)
-    x, (_, images) = torch.randn(4, 8, 4, 4, dtype=torch.bfloat16, requires_grad=True), noise(8, torch.uint8)
-    for skip, relu in ((None, False), (None, True), (x, True)):
-        norm_triton.grouped_norm(x, nn.BatchNorm2d(8), 2, skip, relu).sum().backward()
+    x, (_, images) = torch.randn(4, 8, 4, 4, dtype=dtype, requires_grad=True), noise(8, torch.uint8)
+    for skip, relu, pool in ((None, False, False), (None, True, False), (x, True, False), (None, True, True)):
+        y = norm_triton.grouped_norm(x, nn.BatchNorm2d(8), 2, skip, relu, pool, fork=True)
+        (y * norm.forked(y)).sum().backward()
+    norm_triton.grouped_norm(x.detach(), nn.BatchNorm2d(8).requires_grad_(False), 2, None, True, pool=True)
     for recipe in ("v1", "v2"):
-        canvas = type(CANVAS)(224, CANVAS.mean, CANVAS.std, CANVAS.device, torch.bfloat16)
+        canvas = type(CANVAS)(224, CANVAS.mean, CANVAS.std, CANVAS.device, dtype)
         views_triton.render(images, RECIPES[recipe].draw((0,), np.arange(8), images.sizes, 224), canvas)
-    assert len(compiled) == 8
+    assert len(compiled) == 9
 
 
 def test_without_triton_the_twin_serves_and_the_log_says_why(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
-    monkeypatch.delitem(sys.modules, "moco.kernels.norm_triton", raising=False)
+    for name in ("norm_triton", "norm_triton_programs"):
+        monkeypatch.delitem(sys.modules, f"moco.kernels.{name}", raising=False)
+        monkeypatch.delattr(f"moco.kernels.{name}", raising=False)
     choice = choose.choose_norm.__wrapped__(torch.device("cuda"), torch.bfloat16, True)
     assert choice.function is norm.grouped_norm
     assert "Triton failed: ModuleNotFoundError" in choice.description
 
 
-def refusing_capture(step):
-    step()
-    raise RuntimeError("operation not permitted when stream is capturing")
-
-
-def idle_capture(step):
-    figures = step()
-    return lambda: figures
-
-
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize(
-    ("capture", "warning"), [(lambda step: step, None), (refusing_capture, "not permitted"), (idle_capture, "differs")]
+    ("kernel", "channels", "size", "stride", "shape"),
+    [
+        *((conv.small_maps, 64, 3, 1, (side, side)) for side in (1, 2, 3, 4, 7, 14, 16)),
+        *((conv.space_to_depth, channels, 7, 2, (12, 8)) for channels in (1, 3, 4)),
+    ],
 )
-def test_trying_a_graph_leaves_no_trace_whatever_the_capture_does(
-    images, pretrained, tmp_path, monkeypatch, capsys, capture, warning
-):
-    """A CPU has no graphs, so stand-ins take the place of the capture itself."""
-    initialise = executor.Executor.__init__
+def test_rearranged_convolutions_are_the_same_sums(monkeypatch, layout, kernel, channels, size, stride, shape):
+    torch.manual_seed(0)
+    layer = nn.Conv2d(channels, 5, size, stride, size // 2, bias=False).double().to(memory_format=layout)
+    x = torch.randn(32, channels, *shape, dtype=torch.float64).contiguous(memory_format=layout).requires_grad_()
+    monkeypatch.setattr(conv, "convolve", None)  # it must not fall back
+    results = [[y, *torch.autograd.grad(y.sin().sum(), [x, layer.weight])] for y in (kernel(x, layer), layer(x))]
+    torch.testing.assert_close(*results, rtol=0, atol=1e-11)
 
-    def with_graph(self, *args, **kwargs):
-        initialise(self, *args, **kwargs)
-        self._run = graph.GraphedStep(self._eager_step, self._state)
 
-    monkeypatch.setattr(executor.Executor, "__init__", with_graph)
-    monkeypatch.setattr(graph, "capture", capture)
-    succeed("pretrain", images, *TINY, "--output-dir", "run")
-    assert_same_run(tmp_path / "run", pretrained)
-    said = capsys.readouterr().err
-    assert warning in said if warning else "CUDA graph" not in said
+@pytest.mark.parametrize("kernel", [conv.small_maps, conv.space_to_depth])
+@pytest.mark.parametrize("odd", [{"dilation": 2}, {"groups": 2}, {"padding_mode": "reflect"}, {"stride": 3}, {}])
+def test_other_convolutions_stay_as_they_are(kernel, odd):
+    for size, stride, shape in ((3, 1, (4, 4)), (3, 1, (4, 5)), (7, 2, (9, 9)), (7, 2, (8, 8))):
+        layer = nn.Conv2d(64, 4, size, **{"stride": stride, "padding": size // 2, "bias": not odd} | odd)
+        x = torch.randn(32, 64, *(side + 6 * ("dilation" in odd) for side in shape))
+        torch.testing.assert_close(kernel(x, layer), layer(x), atol=1e-4, rtol=0)
+
+
+def test_a_resnet_trains_on_the_cpus_fast_path_as_on_the_plain_one(images, tmp_path, capsys):
+    flags = "-a resnet18 --image-size 64 -b 32 --lr 0.003 --max-steps 2 --knn-freq 0".split()
+    succeed("pretrain", images, *TINY, *flags, "--output-dir", "fast")
+    assert "speed-ups  small-maps" in capsys.readouterr().out
+    succeed("pretrain", images, *TINY, *flags, "--output-dir", "plain", "--no-fast-path")
+    assert losses(tmp_path / "fast") == pytest.approx(losses(tmp_path / "plain"), rel=1e-3)
+    fast, plain = (load(tmp_path / run)["state_dict"] for run in ("fast", "plain"))
+    torch.testing.assert_close(fast, plain, atol=2e-3, rtol=1e-3)
+
+
+def test_muons_matrices_come_out_the_same_by_shape():
+    assert checks.orthogonal_error(orthogonal.by_shape, torch.device("cpu"), torch.float32) < 1e-5
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -138,6 +138,30 @@ def test_choosing_heads_never_train_on_held_out_images():
     assert np.bincount(labels[subsets.held_out]).tolist() == [50] * 4
 
 
+@pytest.mark.parametrize(
+    ("width", "classes", "images", "rows"), [(512, 10, 50_000, 4), (2048, 1000, 1_281_167, 1), (2048, 1000, 20_000, 2)]
+)
+def test_a_large_sweep_drops_rows(width, classes, images, rows):
+    assert heads.rows_that_fit(torch.nn.Linear(width, classes), images) == rows
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_sweep_with_fewer_rows_chooses_alike_says_so_and_keeps_them(
+    probed, pretrained, seven, tmp_path, capsys, rows
+):
+    command = ("lincls", seven, "--pretrained", pretrained, *PROBE, "--output-dir", "run")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("moco.lincls.task.rows_that_fit", lambda head, images: rows)
+        succeed(*command, "--max-steps", 3)
+    succeed(*command)
+    log, result = capsys.readouterr().out, summary(tmp_path / "run")
+    assert log.count("no figures for 1% and 10% of the labels") == 2
+    assert ("leaves out the held-out images" in log) == (rows == 1)
+    assert len(load(tmp_path / "run")["sweep"]["heads"][0]) == 7 * rows
+    assert result["few_label_top1"] == {}
+    assert result["held_out_error_by_rate"] == pytest.approx(summary(probed)["held_out_error_by_rate"], abs=0.01)
+
+
 def test_a_best_rate_at_the_edge_draws_a_warning(pretrained, monkeypatch, capsys):
     monkeypatch.setattr(Probing, "_held_out_errors", lambda self, row: list(range(14, 0, -1)))
     succeed("lincls", "--pretrained", pretrained, *PROBE)

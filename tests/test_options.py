@@ -14,7 +14,7 @@ def options(cls, line):
 
 
 def test_the_references_defaults():
-    shared = {"arch": "resnet50", "workers": 32, "start_epoch": 0, "batch_size": 256, "momentum": 0.9, "print_freq": 10}
+    shared = {"arch": "resnet50", "start_epoch": 0, "batch_size": 256, "momentum": 0.9, "print_freq": 10}
     pretraining = {
         "epochs": 200,
         "lr": 0.03,

@@ -15,6 +15,9 @@ from helpers import ROOT, SHARED, TINY, assert_same_run, load, losses, needs_sha
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
+from moco.pretrain import memory
+from moco.pretrain.options import PretrainOptions
+
 
 def test_the_run_folder(pretrained):
     names = {
@@ -154,3 +157,16 @@ def test_the_references_checkpoint_resumes_and_ours_has_its_layout(images, tmp_p
     succeed(*command)
     assert [row["step"] for row in rows(folder)] == [4, 5, 6]
     assert load(folder / "checkpoint_0001.pth.tar")["optimizer"]["param_groups"] == theirs["optimizer"]["param_groups"]
+
+
+@pytest.mark.parametrize(("precision", "measured"), [("fp32", 23.5), ("bf16", 12.2)])
+def test_the_estimate_of_gpu_memory_lies_a_little_above_what_stock_layers_took_on_an_h100(precision, measured):
+    options = PretrainOptions(mlp=True)
+    estimate = memory.needed_bytes(options, memory.footprint(options.architecture()), precision, devices=1) / 2**30
+    assert measured < estimate < 1.2 * measured
+
+
+def test_micro_batches_train_as_one_pass_does(images, tmp_path):
+    for parts in (1, 2):
+        succeed("pretrain", images, *TINY, "--bn-groups", 2, "--micro-batches", parts, "--output-dir", parts)
+    assert losses(tmp_path / "2") == pytest.approx(losses(tmp_path / "1"), rel=1e-3)

@@ -18,7 +18,7 @@ from moco.backbones import Architecture, ConvNet, without_head
 from moco.builder_v3 import MoCoV3
 from moco.engine.executor import Executor
 from moco.engine.optimizers import make_optimizer, set_rates
-from moco.sync_norm import synchronise_batch_norms
+from moco.norm import synchronise_batch_norms
 from moco.vit import VisionTransformer, sine_cosine_positions
 
 V3 = (
@@ -44,7 +44,7 @@ def compare_with_the_papers_pseudocode():
         want = sum(-2 * 0.2 * (q @ k.T / 0.2).log_softmax(1).diagonal().mean() for q, k in ((q1, k2), (q2, k1)))
         want.backward()
 
-        synchronise_batch_norms(model, dist.device())
+        synchronise_batch_norms(model)
         executor = Executor(model, make_optimizer("sgd", [{"params": list(model.parameters())}], 0, 0), "fp32")
         figures = executor.step([x1[dist.share(8)], x2[dist.share(8)], torch.tensor(0.9, dtype=torch.float64)], [0.0])
         torch.testing.assert_close(dist.all_sum(figures)[0] / dist.world_size(), want, rtol=0, atol=1e-10)

@@ -65,6 +65,15 @@ def test_pixels_match_torchvision(recipe):
     assert worst_error(render(images, views, CANVAS), list(map(with_torchvision, pictures, views))) < 0.1
 
 
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_grey_pictures_match_torchvision(recipe):
+    pictures, images = noise(100)
+    pictures = [picture[:1].expand(3, -1, -1) for picture in pictures]
+    images = Images(images.pixels[::3].repeat_interleave(3), images.table)
+    views = RECIPES[recipe].draw((0,), np.arange(100), images.sizes, 24)
+    assert worst_error(render(images, views, CANVAS), list(map(with_torchvision, pictures, views))) < 0.1
+
+
 def test_bytes_are_resized_to_within_rounding():
     pictures, images = noise(100, torch.uint8)
     views = Augmentation().draw((0,), np.arange(100), images.sizes, 24)

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from common import dist
+from common import dist, hardware
 from common.errors import RunError
 from moco.data.order import PADDING, Order, padded
 from moco.data.pixels import Loaded, PixelStore
@@ -45,8 +45,9 @@ class TrainingFeed(Protocol):
 
 
 class Feed:
-    def __init__(self, store: PixelStore, render: Render, canvas: Canvas, centre_share: float) -> None:
-        self.store, self.canvas, self.centre_share = store, canvas, centre_share
+    def __init__(self, store: PixelStore, render: Render, canvas: Canvas, centre_share: float, parts: int = 1) -> None:
+        """With several `parts`, memory is short: only one part's pixels are held at a time, and one batch ahead."""
+        self.store, self.canvas, self.centre_share, self.parts = store, canvas, centre_share, parts
         self._kernel = render
         # MPS can't be driven from two threads, so its views are made on the host.
         self._workbench = replace(canvas, device=torch.device("cpu")) if canvas.device.type == "mps" else canvas
@@ -59,19 +60,27 @@ class Feed:
         """`shuffled` asks for the second view in the key shuffle's order."""
         mine, alone = dist.share(order.batch_size), dist.world_size() == 1
 
-        def make(step: int) -> Batch:
-            indices, loaded = self._load_with_stand_ins(order, step, mine)
-            shuffle = order.key_shuffle(step) if shuffled else None
+        def make_part(step: int, positions: slice, key_order: NDArray[np.int64] | None = None) -> Batch:
+            indices, loaded = self._load_with_stand_ins(order, step, positions)
             views = []
             for number, plan in enumerate(plans):
-                # On one device the shuffle costs nothing: the keys are simply rendered in its order.
-                rows = shuffle if shuffle is not None and number == 1 and alone else np.arange(len(indices))
+                rows = key_order if key_order is not None and number == 1 else np.arange(len(indices))
                 images, key = loaded.images[rows], (order.seed, step // order.steps_per_epoch, number)
                 drawn = plan.augmentation.draw(key, indices[rows], images.sizes, plan.size)
                 views.append(self._render(images, drawn, plan.size))
-            return Batch(views, indices, loaded.unreadable, shuffle)
+            return Batch(views, indices, loaded.unreadable)
 
-        for batch in self._ahead(make, steps):
+        def make(step: int) -> Batch:
+            shuffle = order.key_shuffle(step) if shuffled else None
+            # On one device the shuffle costs nothing: the keys are simply rendered in its order.
+            key_order = shuffle if alone else None
+            if self.parts == 1:
+                return replace(make_part(step, mine, key_order), shuffle=shuffle)
+            size = (mine.stop - mine.start) // self.parts
+            parts = (make_part(step, slice(start, start + size)) for start in range(mine.start, mine.stop, size))
+            return replace(self._assemble(parts, plans, size * self.parts, key_order), shuffle=shuffle)
+
+        for batch in self._ahead(make, steps, _AHEAD if self.parts == 1 else 1):
             if batch.shuffle is not None and not alone:
                 keys = dist.permute(batch.views[1], torch.from_numpy(batch.shuffle))
                 batch.views[1] = keys.contiguous(memory_format=self.canvas.memory_format)
@@ -89,12 +98,25 @@ class Feed:
             view = self._render(loaded.images, crops, self.canvas.size)
             return Batch([view], np.where(np.isin(wanted, list(loaded.unreadable)), PADDING, wanted), loaded.unreadable)
 
-        return self._ahead(make, range(0, len(indices), batch_size))
+        return self._ahead(make, range(0, len(indices), batch_size), _AHEAD)
 
     def close(self) -> None:
         if self._pool is not None:
             self._pool.shutdown(wait=False, cancel_futures=True)
         self.store.close()
+
+    def _assemble(
+        self, parts: Iterable[Batch], plans: Sequence[ViewPlan], count: int, key_order: NDArray[np.int64] | None
+    ) -> Batch:
+        views = [replace(self._workbench, size=plan.size).empty(count) for plan in plans]
+        indices, unreadable = np.empty(0, np.int64), dict[int, str]()
+        for part in parts:
+            rows = len(indices) + np.arange(len(part.indices))
+            for number, view in enumerate(views):
+                places = key_order.argsort()[rows] if key_order is not None and number == 1 else rows
+                view[hardware.to_device(torch.from_numpy(places), view.device)] = part.views[number]
+            indices, unreadable = np.append(indices, part.indices), unreadable | part.unreadable
+        return Batch(views, indices, unreadable)
 
     def _load_with_stand_ins(self, order: Order, step: int, mine: slice) -> tuple[NDArray[np.int64], Loaded]:
         indices = order.batch(step)[mine].copy()
@@ -118,16 +140,17 @@ class Feed:
         with self._render_lock:
             return self._kernel(images, views, canvas)
 
-    def _ahead(self, make: Callable[[int], Batch], items: Iterable[int]) -> Iterator[Batch]:
+    def _ahead(self, make: Callable[[int], Batch], items: Iterable[int], depth: int) -> Iterator[Batch]:
         if self._pool is None:
             yield from map(make, items)
             return
         pending: deque[Future[Batch]] = deque()
         try:
             for item in items:
+                ready = pending.popleft().result() if len(pending) == depth else None
                 pending.append(self._pool.submit(self._make_aside, make, item))
-                if len(pending) > _AHEAD:
-                    yield self._hand_over(pending.popleft().result())
+                if ready is not None:
+                    yield self._hand_over(ready)
             while pending:
                 yield self._hand_over(pending.popleft().result())
         finally:

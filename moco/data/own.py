@@ -114,8 +114,8 @@ def _leave_process_group(worker: int) -> None:
 class TransformFeed:
     """Training views from a per-image transform. That is Python code, so it runs in worker processes."""
 
-    def __init__(self, feed: Feed, transform: Transform, workers: int) -> None:
-        self.feed, self.transform, self.workers = feed, transform, min(workers, feed.store.threads)
+    def __init__(self, feed: Feed, transform: Transform, workers: int | None) -> None:
+        self.feed, self.transform, self.workers = feed, transform, 0 if workers == 0 else feed.store.threads
 
     def training(self, order: Order, steps: range, plans: Sequence[ViewPlan], shuffled: bool) -> Iterator[Batch]:
         mine, canvas = dist.share(order.batch_size), self.feed.canvas

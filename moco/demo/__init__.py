@@ -28,7 +28,9 @@ def demo(given: Mapping[str, Any]) -> None:
         return
     dist.rank_zero_info("\n2. A linear classifier on the frozen features, and on a random network's")
     folder, options = Path(pretrained["folder"]), PretrainOptions(**settings).settings(Scope.RECIPE, Scope.RUN)
-    shared = {name: options[name] for name in ("seed", "precision", "knn_k")}
+    shared = {
+        name: options[name] for name in ("seed", "precision", "knn_k", "fast_path", "workers", "decode", "keep_decoded")
+    }
     quick = {
         "cache_features": True,
         "epochs": 20,

@@ -53,7 +53,6 @@ def explained() -> Iterator[None]:
         ):
             raise RunError(
                 "out of memory: add devices, pretrain in --micro-batches, or lower --batch-size, "
-                "--image-size, --moco-k "
-                "or --keep-decoded"
+                "--image-size, --moco-k, --knn-images or --keep-decoded"
             ) from None
         raise

@@ -23,6 +23,7 @@ from moco.kernels.choose import choose_render
 from moco.kernels.views import Canvas
 
 _FEW_THREADS = 6  # for one GPU. A core decodes about 800 ImageNet JPEGs a second, and an H100 trains on over 4,000
+_MOST_THREADS = 32  # for one rank, unless -j says otherwise
 
 
 @dataclass(frozen=True)
@@ -113,14 +114,21 @@ def describe_devices(precision: str) -> None:
 
 
 @contextmanager
-def open_feed(data: Data, options: InputOptions, *, reused: bool = True, quiet: bool = False) -> Iterator[Feed]:
-    """`reused` says that the images are needed more than once, so that keeping them decoded pays."""
+def open_feed(
+    data: Data, options: InputOptions, *, reused: bool = True, quiet: bool = False, parts: int = 1
+) -> Iterator[Feed]:
+    """`reused` says that the images are needed more than once, so that keeping them decoded pays.
+
+    A training batch is decoded and rendered in this many `parts`.
+    """
     device, place = dist.device(), dist.placement()
     precision = hardware.choose_precision(options.precision, device)
-    renderer, decoder = choose_render(device, options.fast_path), decoder_for(options)
-    home = device if renderer.is_triton else torch.device("cpu")
+    dtype, layout = hardware.DTYPES[precision], hardware.memory_format(device, precision)
+    canvas = Canvas(options.image_size, options.mean, options.std, device, dtype, layout)
+    renderer, decoder = choose_render(canvas, options.fast_path), decoder_for(options)
+    home = device if renderer.is_fast else torch.device("cpu")
     cores = hardware.cores_for(place)
-    threads = max(1, min(options.workers // place.local_size, cores))
+    threads = max(1, min(cores, _MOST_THREADS if options.workers is None else options.workers // place.local_size))
     resident = reused and data.survey.mean_bytes(decoder) * len(data.dataset.source) <= options.keep_decoded * 2**20
 
     decoding, gpu_jpeg = f"on {threads} CPU thread{'s' * (threads > 1)}", None
@@ -137,9 +145,7 @@ def open_feed(data: Data, options: InputOptions, *, reused: bool = True, quiet: 
         say("views", f"{renderer.description}; decoded {decoding}{f', once, and kept on {home.type}' * resident}")
 
     store = PixelStore(data.dataset.source, decoder, home, threads, gpu_jpeg)
-    dtype, layout = hardware.DTYPES[precision], hardware.memory_format(device, precision)
-    canvas = Canvas(options.image_size, options.mean, options.std, device, dtype, layout)
-    with closing(Feed(store, renderer.function, canvas, options.centre_crop)) as feed:
+    with closing(Feed(store, renderer.function, canvas, options.centre_crop, parts)) as feed:
         if resident:
             store.keep_resident()
         yield feed

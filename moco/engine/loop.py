@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from typing import Any, Protocol
 
@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common import console, dist, run_folder, stop
+from common import console, dist, hardware, run_folder, stop
 from common.errors import RunError, Stopped
 from moco.data.feed import Batch
 from moco.data.order import PADDING
+from moco.engine.executor import Executor
 from moco.engine.inputs import say
 from moco.engine.meter import Meter
 from moco.engine.profiling import profiled
@@ -26,12 +27,16 @@ class Task(Protocol):
 
     section: str  # of TensorBoard
     figure_names: tuple[str, str]  # of what `step` returns: the loss, and an accuracy
+    executor: Executor
 
     def batches(self, steps: range) -> Iterator[Batch]: ...
 
     def step(self, batch: Batch, step: int) -> Tensor: ...
 
     def rate(self, step: int) -> float: ...
+
+    def evaluation_is_heavy(self, *, final: bool) -> bool:
+        """Whether `evaluate` would now run the network, and so could fail for lack of memory."""
 
     def evaluate(self, *, final: bool) -> list[str]:
         """Called at the start, after each epoch, and when --max-steps stops the run. Returns names to save under."""
@@ -46,12 +51,11 @@ class Task(Protocol):
         """The task's part of the summary."""
 
 
-def check_for_stop(*flags: bool) -> list[int]:
-    """All ranks raise Stopped here if any got a signal. Returns, for each flag, whether any rank has it set."""
-    signal_number, *agreed = dist.host_max(stop.requested(), *flags, purpose="to reach the next step")
+def check_for_stop() -> None:
+    """All ranks raise Stopped here if any got a signal."""
+    (signal_number,) = dist.start_host_max(stop.requested(), purpose="to reach the next batch")()
     if signal_number:
         raise Stopped(signal_number)
-    return agreed
 
 
 class Loop:
@@ -62,6 +66,7 @@ class Loop:
         self._on_device: list[Tensor] = []  # figures of the steps that the host has not looked at yet
         self._meter = Meter()
         self._saved_at = time.monotonic()
+        self._vote: Callable[[], list[int]] | None = None
 
     def train(self) -> dict[str, Any]:
         """Train to the end, or to --max-steps, and return the summary."""
@@ -99,9 +104,7 @@ class Loop:
         self._meter = Meter()
         with console.Progress("", self.last, state.step, unit="step", visible=dist.rank() == 0) as progress:
             for batch in self._meter.timed(batches):
-                (save_due,) = check_for_stop(time.monotonic() - self._saved_at >= 60 * self.options.save_minutes)
-                if save_due:
-                    self._save()
+                self._stop_or_save_together()
                 progress.label = f"epoch {run.epoch + 1}/{self.options.epochs}"
                 self._on_device.append(self.task.step(batch, state.step))
                 self.skipped.note(batch.unreadable)
@@ -111,7 +114,10 @@ class Loop:
                 if state.step % self.options.print_freq == 0 or state.step == self.total:
                     progress.report(self._log())
                 if state.step % run.steps_per_epoch == 0:
-                    self._close_epoch(save=run.epoch % self.options.save_freq == 0 or state.step == self.last)
+                    save = run.epoch % self.options.save_freq == 0 or state.step == self.last
+                    if save and self.task.evaluation_is_heavy(final=state.step >= self.total):
+                        self._save()
+                    self._close_epoch(save)
             if state.step < self.total:
                 # What is logged after this save is cut off on resuming, so the logs match an unbroken run's.
                 if state.closed_step != state.step:
@@ -121,15 +127,35 @@ class Loop:
         if state.step < self.total:
             self._evaluate_at_pause()
 
+    def _stop_or_save_together(self) -> None:
+        """On GPUs the ranks act on their votes of a step ago, so that no host waits for another before a launch."""
+
+        def vote() -> Callable[[], list[int]]:
+            save_due = time.monotonic() - self._saved_at >= 60 * self.options.save_minutes
+            return dist.start_host_max(stop.requested(), save_due, purpose="to reach the next step")
+
+        signal_number, save_due = (self._vote or vote())()
+        if signal_number:
+            raise Stopped(signal_number)
+        if save_due:
+            self._save()
+        if dist.device().type == "cuda" and dist.world_size() > 1:
+            self._vote = vote()
+
+    def _evaluate(self, *, final: bool) -> list[str]:
+        if self.task.evaluation_is_heavy(final=final):
+            self.task.executor.make_room()
+        return self.task.evaluate(final=final)
+
     def _evaluate_at_pause(self) -> None:
         with suppress(Stopped):  # saved already, and with the logs as they must be resumed
-            self.task.evaluate(final=True)
+            self._evaluate(final=True)
         dist.rank_zero_info(f"paused at --max-steps {self.last:,}; without that flag, the same command goes on")
 
     def _close_epoch(self, save: bool) -> None:
         with self._meter.paused():
             self._fetch_figures()
-            names = self.task.evaluate(final=self.state.step >= self.total)
+            names = self._evaluate(final=self.state.step >= self.total)
             self.state.closed_step = self.state.step
             if save or names:
                 kept, outdated = self.task.names_to_keep() if save and self.state.step else ([], [])
@@ -187,7 +213,7 @@ class Loop:
     def _diverged(self, what: str) -> RunError:
         cause = (
             "fp16 overflowed: try --precision bf16 or fp32, or"
-            if self.options.precision == "fp16"
+            if hardware.choose_precision(self.options.precision, dist.device()) == "fp16"
             else "the rate is too high: try"
         )
         rate = self.task.rate(max(0, self.state.step - 1))

@@ -1,6 +1,6 @@
 """Muon (Jordan et al., 2024): momentum whose step moves a weight matrix equally far in all its directions."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.adamw import adamw
 
-_QUINTIC, _ROUNDS = (3.4445, -4.7750, 2.0315), 5
+from moco.kernels import orthogonal
+
 _ADAMW_RMS = 0.2  # the size of a typical AdamW step, so that one rate serves both rules (arXiv 2502.16982)
 
 
@@ -18,24 +19,28 @@ class Muon(Optimizer):
     def __init__(self, params: Iterable[Any], momentum: float, weight_decay: float, *, bf16: bool) -> None:
         super().__init__(params, {"lr": 0.0, "momentum": momentum, "weight_decay": weight_decay})
         self.bf16 = bf16
+        self.orthogonalise: Callable[..., list[Tensor]] = orthogonal.one_by_one
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
             trained = [p for p in group["params"] if p.grad is not None]
-            for parameter in trained:
-                if parameter.ndim > 1:
-                    self._step_matrix(parameter, parameter.grad, group)
+            self._step_matrices([p for p in trained if p.ndim > 1], group)
             self._step_vectors([p for p in trained if p.ndim <= 1], group)
 
-    def _step_matrix(self, weight: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
-        velocity = self.state[weight]["velocity"].lerp_(gradient, 1 - group["momentum"])
-        ahead = gradient.lerp(velocity, group["momentum"])  # Nesterov's
+    def _step_matrices(self, weights: list[Any], group: dict[str, Any]) -> None:
+        if not weights:
+            return
+        gradients, velocities = [p.grad for p in weights], [self.state[p]["velocity"] for p in weights]
+        torch._foreach_lerp_(velocities, gradients, 1 - group["momentum"])
+        ahead = torch._foreach_lerp(gradients, velocities, group["momentum"])  # Nesterov's
         # A row for each output. The order of the columns makes no difference, and this one is channels-last memory's.
-        rows, weight = ahead.movedim(1, -1).flatten(1), weight.movedim(1, -1)
-        update = _orthogonalised(rows.bfloat16() if self.bf16 else rows).to(weight.dtype)
-        update *= group["lr"] * _ADAMW_RMS * max(rows.shape) ** 0.5
-        weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update.reshape(weight.shape))
+        matrices = [_wide(tensor.movedim(1, -1).flatten(1)) for tensor in ahead]
+        updates = self.orthogonalise(matrices, torch.bfloat16 if self.bf16 else weights[0].dtype)
+        torch._foreach_mul_(updates, [_ADAMW_RMS * update.shape[1] ** 0.5 for update in updates])
+        torch._foreach_mul_(updates, group["lr"])
+        torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+        torch._foreach_sub_(weights, list(map(_shaped_like, weights, updates)))
 
     def _step_vectors(self, vectors: list[Any], group: dict[str, Any]) -> None:
         if not vectors:
@@ -60,13 +65,11 @@ class Muon(Optimizer):
         )
 
 
-def _orthogonalised(matrix: Tensor) -> Tensor:
-    """The same singular vectors, with singular values near 1: a Newton-Schulz iteration, of matrix products alone."""
-    if len(matrix) > matrix.shape[1]:
-        return _orthogonalised(matrix.T).T
-    a, b, c = _QUINTIC
-    x = matrix / matrix.norm().clamp(min=1e-7)
-    for _ in range(_ROUNDS):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x
+def _wide(matrix: Tensor) -> Tensor:
+    return matrix.T if len(matrix) > matrix.shape[1] else matrix
+
+
+def _shaped_like(weight: Tensor, update: Tensor) -> Tensor:
+    """Undoes the flattening and `_wide`. One update laid out unlike its weight would cost every weight a launch."""
+    rows = update if len(update) == len(weight) else update.T
+    return rows.contiguous().view(weight.movedim(1, -1).shape).movedim(-1, 1)

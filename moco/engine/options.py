@@ -50,11 +50,14 @@ class InputOptions(LaunchOptions):
     max_pixels: int = option(150_000_000, "skip larger images without decoding them", scope=RUN, low=1)
     max_skipped: float = option(0.1, "stop once this share of the images is unreadable", scope=RUN, low=0, high=1)
     batch_size: int = option(256, "images in a step, over all devices of all nodes", "-b", low=1)
-    workers: int = option(32, "decoding threads on a node, at most one for each core", "-j", scope=RUN, low=0)
+    workers: int | None = option(None, "decoding threads on a node (default: one a core)", "-j", scope=RUN, low=0)
     precision: str = option(
-        "auto", "auto is bf16 where the hardware has it", scope=RUN, choices=("auto", "fp32", "bf16", "fp16")
+        "auto",
+        "auto is bf16 where the hardware has it, and fp16 on older GPUs",
+        scope=RUN,
+        choices=("auto", "fp32", "bf16", "fp16"),
     )
-    fast_path: bool = option(True, "Triton kernels and CUDA graphs, where they work (default: on)", scope=RUN)
+    fast_path: bool = option(True, "fused kernels and CUDA graphs, where they work (default: on)", scope=RUN)
     decode: str = option("auto", "where JPEGs are decoded", scope=RUN, choices=("auto", "cpu", "gpu"))
     keep_decoded: int = option(512, "MiB; a data set that fits is decoded once and kept", scope=RUN, low=0)
 

@@ -16,7 +16,7 @@ _WARM_UP, _TRACED = 2, 3
 _FEED = "waiting for data"
 _KINDS = {
     "views": r"_crop|_finish_colour|_blur",
-    "BatchNorm": r"batch_norm|GroupedNorm|_strip_|_statistics|_normalise|_input_gradient",
+    "BatchNorm": r"batch_norm|GroupedNorm|^norm_",
     "communication": r"nccl|gloo|c10d",
     "convolutions and matrix products": r"conv(?!ert)|gemm|mm$|cudnn|cutlass|xmma|nvjet|attention|mkldnn",
     "optimizer and momentum update": r"foreach|fused_|multi_tensor|Optimizer",

@@ -14,18 +14,20 @@ from common.errors import RunError
 from moco.data.dataset import Dataset
 from moco.data.feed import Feed
 from moco.data.order import PADDING
-from moco.engine.executor import autocast
 from moco.engine.loop import check_for_stop
 from moco.engine.skipped import Skipped
 
 
 @dataclass(frozen=True)
 class Features:
-    values: Tensor  # [n, width], float32
+    values: Tensor  # [n, width]
     indices: NDArray[np.int64]  # of their images
 
     def labels(self, dataset: Dataset) -> Tensor:
         return torch.from_numpy(dataset.labels[self.indices]).long().to(self.values.device)
+
+    def float(self) -> "Features":
+        return Features(self.values.float(), self.indices)
 
     def __getitem__(self, rows: NDArray[np.bool_] | NDArray[np.int64]) -> "Features":
         return Features(self.values[torch.from_numpy(rows).to(self.values.device)], self.indices[rows])
@@ -50,7 +52,10 @@ class Extractor:
     precision: str
 
     def stream(self, network: nn.Module, indices: NDArray[np.int64], label: str) -> Iterator[Features]:
-        """Batch by batch, in order. Every rank gets all of each batch, with each readable image exactly once."""
+        """Batch by batch, in order. Every rank gets all of each batch, with each readable image exactly once.
+
+        The values have the number type that the network gave them.
+        """
         device = dist.device()
         with (
             evaluating(network),
@@ -59,17 +64,24 @@ class Extractor:
             for batch in self.feed.in_order(indices, self.batch_size):
                 check_for_stop()
                 self.skipped.note(batch.unreadable)
-                with torch.no_grad(), autocast(device, self.precision):
-                    values = dist.all_gather(network(batch.views[0]).float())
+                with torch.no_grad(), hardware.autocast(device, self.precision):
+                    values = dist.all_gather(network(batch.views[0]))
                 present = np.concatenate(dist.all_gather_objects(batch.indices))
                 rows = np.flatnonzero(present != PADDING)
                 yield Features(values[hardware.to_device(torch.from_numpy(rows), device)], present[rows])
                 progress.advance(len(rows))
         self.skipped.announce()
 
-    def extract(self, network: nn.Module, indices: NDArray[np.int64], label: str) -> Features:
-        parts = list(self.stream(network, indices, label))
-        found = Features(torch.cat([part.values for part in parts]), np.concatenate([part.indices for part in parts]))
-        if not len(found.indices):
+    def extract(self, network: nn.Module, indices: NDArray[np.int64], label: str, *, compact: bool = False) -> Features:
+        """In float32, unless `compact` keeps a half-precision network's outputs as they are, in half the memory."""
+        values, found = torch.empty(0), np.empty_like(indices)
+        count = 0
+        for batch in self.stream(network, indices, label):
+            if not len(values):  # filled in place, as joining the batches at the end would hold them all twice
+                shape = (len(indices), batch.values.shape[1])
+                values = batch.values.new_empty(shape, dtype=None if compact else torch.float32)
+            rows = slice(count, count + len(batch.indices))
+            values[rows], found[rows], count = batch.values, batch.indices, rows.stop
+        if not count:
             raise RunError(f"none of the {len(indices):,} images for {label} can be read")
-        return found
+        return Features(values[:count], found[:count])

@@ -7,12 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import console, dist
+from common import console, dist, hardware
 from moco.backbones import encode, head_name, statistics_kept, without_head
 from moco.builder import MoCo
 from moco.builder_v3 import MoCoV3
 from moco.data.feed import Batch
-from moco.engine.executor import autocast
 from moco.engine.loop import check_for_stop
 from moco.evaluate.features import evaluating
 
@@ -71,7 +70,7 @@ def _encode_pairs(network: nn.Module, batches: Sequence[Batch], precision: str, 
         for batch in batches:
             for number, view in enumerate(batch.views):
                 check_for_stop()
-                with autocast(view.device, precision):
+                with hardware.autocast(view.device, precision):
                     output = dist.all_gather(encode(network, view, micro_batches).float())
                 if number == 1 and batch.shuffle is not None:
                     output = output[batch.shuffle.argsort()]

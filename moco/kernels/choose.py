@@ -1,104 +1,120 @@
-"""Pick each operation's implementation for a device. A Triton kernel is used once it has matched its twin there."""
+"""Pick each operation's implementation for a device. A fast kernel is used once it has matched its twin there."""
 
-import copy
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch import Tensor
 
-from moco.kernels import norm, views
-from moco.kernels.views import COLOUR_SLOTS, VIEW, Canvas, Colour, Images, Views
+from moco.kernels import checks, conv, norm, orthogonal, views
+from moco.kernels.views import Canvas, Images, Views
 
-Norm = Callable[[Tensor, _BatchNorm, int, Tensor | None, bool], Tensor]
 Render = Callable[[Images, Views, Canvas], Tensor]
+
+WITHOUT = "MOCO_WITHOUT"  # for benchmarks: this variable lists the speed-ups to leave out, with commas between them
+RESIDUAL_GRADIENT, STEM_POOL, SPACE_TO_DEPTH = "residual-gradient", "stem-pool", "space-to-depth"
+BATCHED_MUON, SMALL_MAPS = "batched-muon", "small-maps"
 
 
 @dataclass(frozen=True)
 class Choice:
-    function: Callable[..., Tensor]
-    description: str  # for the log: the path in use, and why when the fast one is off
-    is_triton: bool = False
+    function: Callable[..., Any]
+    name: str  # of the fast kernel
+    why_off: str = ""
+
+    @property
+    def is_fast(self) -> bool:
+        return not self.why_off
+
+    @property
+    def description(self) -> str:
+        """For the log: the path in use, and why when the fast one is off."""
+        return self.name if self.is_fast else f"plain PyTorch ({self.why_off})"
 
 
 @cache
-def choose_norm(device: torch.device, dtype: torch.dtype, fast: bool) -> Choice:
-    tolerance = 1e-3 if dtype == torch.float32 else 3e-2
-    return _choose(norm, "grouped_norm", device, fast, lambda kernel: norm_error(kernel, device, dtype), tolerance)
+def choose_render(canvas: Canvas, fast: bool) -> Choice:
+    return _choose(
+        "Triton",
+        twin=views.render,
+        load=lambda: import_module("moco.kernels.views_triton").render,
+        error_of=partial(checks.render_error, canvas=canvas),
+        tolerance=(0.5 if canvas.dtype == torch.float32 else 2.5) / 255,
+        ruled_out=_why_no_triton(canvas.device, fast),
+    )
 
 
 @cache
-def choose_render(device: torch.device, fast: bool) -> Choice:
-    return _choose(views, "render", device, fast, lambda kernel: render_error(kernel, device), tolerance=0.5 / 255)
+def choose_norm(device: torch.device, dtype: torch.dtype, fast: bool, fusion: str = "") -> Choice:
+    """With a `fusion`, whether the fast kernel may take that over too."""
+    return _choose(
+        fusion or "Triton",
+        twin=norm.grouped_norm,
+        load=lambda: import_module("moco.kernels.norm_triton").grouped_norm,
+        error_of=lambda kernel: checks.norm_error(
+            kernel, device, dtype, pool=fusion == STEM_POOL, fork=fusion == RESIDUAL_GRADIENT
+        ),
+        tolerance=1e-3 if dtype == torch.float32 else 3e-2,
+        ruled_out=_why_no_triton(device, fast),
+    )
+
+
+@cache
+def choose_conv(device: torch.device, dtype: torch.dtype, fast: bool) -> Choice:
+    name, kernel = (SPACE_TO_DEPTH, conv.space_to_depth) if device.type == "cuda" else (SMALL_MAPS, conv.small_maps)
+    return _choose(
+        name,
+        twin=conv.convolve,
+        load=lambda: kernel,
+        error_of=partial(checks.conv_error, device=device, dtype=dtype),
+        tolerance=5e-3 if dtype == torch.float32 else 3e-2,  # a GPU convolves fp32 with 10 bits of mantissa
+        ruled_out=_why_not(fast, device.type != "mps", "it was not made for MPS"),
+    )
+
+
+@cache
+def choose_orthogonal(device: torch.device, dtype: torch.dtype, fast: bool) -> Choice:
+    return _choose(
+        BATCHED_MUON,
+        twin=orthogonal.one_by_one,
+        load=lambda: orthogonal.by_shape,
+        error_of=partial(checks.orthogonal_error, device=device, dtype=dtype),
+        tolerance=1e-3 if dtype == torch.float32 else 0.15,  # the iteration magnifies bf16's rounding
+        ruled_out=_why_not(fast, device.type == "cuda", "it pays on a CUDA device only"),
+    )
+
+
+def _why_no_triton(device: torch.device, fast: bool) -> str:
+    return _why_not(fast, device.type == "cuda" or checks.is_interpreted(), "Triton needs a CUDA device")
+
+
+def _why_not(fast: bool, possible: bool, otherwise: str) -> str:
+    if not fast:
+        return "--no-fast-path"
+    return "" if possible else otherwise
 
 
 def _choose(
-    twin: Any, name: str, device: torch.device, fast: bool, error_of: Callable[[Any], float], tolerance: float
+    name: str,
+    *,
+    twin: Callable[..., Any],
+    load: Callable[[], Callable[..., Any]],
+    error_of: Callable[[Any], float],
+    tolerance: float,
+    ruled_out: str,
 ) -> Choice:
-    if not fast:
-        reason = "--no-fast-path"
-    elif device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
-        reason = "Triton needs a CUDA device"
-    else:
-        try:
-            kernel = getattr(import_module(f"{twin.__name__}_triton"), name)
-            error = error_of(kernel)
-            if error <= tolerance:
-                return Choice(kernel, "Triton", is_triton=True)
-            reason = f"the Triton kernel is off by {error:.2g} here"
-        except Exception as failure:  # no Triton, no C compiler, a GPU too old: each has its own type
-            reason = f"Triton failed: {type(failure).__name__}: {(str(failure).strip().splitlines() or [''])[-1]}"
-    return Choice(getattr(twin, name), f"plain PyTorch ({reason})")
-
-
-def norm_error(kernel: Norm, device: torch.device, dtype: torch.dtype, shape: tuple[int, ...] = (4, 80, 7, 7)) -> float:
-    """The largest relative error against the twin, over outputs, gradients and running statistics."""
-    generator = torch.Generator().manual_seed(0)
-    x, skip, grad = (torch.randn(shape, generator=generator).to(device, dtype) for _ in range(3))
-    original = nn.BatchNorm2d(shape[1])
-    original.weight.data, original.bias.data = torch.randn(2, shape[1], generator=generator)
-    errors = []
-    for with_skip, relu in ((False, False), (False, True), (True, True)):
-        results = []
-        for function, precision in ((kernel, dtype), (norm.grouped_norm, torch.float32)):
-            layer = copy.deepcopy(original).to(device)
-            inputs = [tensor.to(precision, copy=True).requires_grad_() for tensor in (x, skip)[: 1 + with_skip]]
-            with torch.enable_grad():
-                y = function(inputs[0], layer, 2, inputs[1] if with_skip else None, relu)
-                gradients = torch.autograd.grad(y, [*inputs, *layer.parameters()], grad.to(precision))
-            results.append([tensor.detach().float() for tensor in (y, *gradients, *layer.buffers())])
-        errors += [(got - want).norm() / want.norm() for got, want in zip(*results, strict=True)]
-    return float(torch.stack(errors).max())
-
-
-def render_error(kernel: Render, device: torch.device, count: int = 0, size: int = 24) -> float:
-    """The worst pixel's error against the twin. A fault on a GPU may show in a few pixels of a few hundred images."""
-    count = count or (256 if device.type == "cuda" else 4)
-    rng = np.random.default_rng(0)
-    sizes = rng.integers(8, 4 * size, (count, 2))
-    lengths = 3 * sizes.prod(1)
-    pixels = torch.from_numpy(rng.integers(0, 256, lengths.sum(), np.uint8))
-    table = np.column_stack([lengths.cumsum() - lengths, sizes])
-
-    rows = np.zeros(count, VIEW)
-    corner = rng.integers(0, 4, (count, 2))
-    rows["box"] = np.column_stack([corner, sizes[:, ::-1] - corner - rng.integers(0, 3, (count, 2))])
-    rows["window"] = rng.integers(0, 3, (count, 2))
-    rows["resized"] = size + 2 * rows["window"]
-    for name in ("transpose", "flip_x", "flip_y", "solarise"):
-        rows[name] = rng.random(count) < 0.5
-    rows["blur"] = rng.uniform(0.1, 2, count) * (np.arange(count) % 2)
-    rows["colour"] = rng.random((count, COLOUR_SLOTS)).argsort(1)
-    amounts = rng.uniform(0, 1, (count, COLOUR_SLOTS))
-    rows["amount"] = np.where(rows["colour"] == Colour.HUE, amounts - 0.5, amounts + 0.5)
-
-    canvas = Canvas(size, (0.5, 0.4, 0.3), (1.0, 1.1, 1.2), torch.device("cpu"))
-    got = kernel(Images(pixels.to(device), table), rows, replace(canvas, device=device))
-    # From floats, the twin does not round its resized pixels to bytes.
-    return float((got.cpu() - views.render(Images(pixels.float(), table), rows, canvas)).abs().max())
+    if ruled_out:
+        return Choice(twin, name, ruled_out)
+    if name in os.environ.get(WITHOUT, "").split(","):
+        return Choice(twin, name, WITHOUT)
+    try:
+        kernel = load()
+        error = error_of(kernel)
+    except Exception as failure:  # no Triton, no C compiler, a GPU too old: each has its own type
+        last_line = (str(failure).strip().splitlines() or [""])[-1]
+        return Choice(twin, name, f"{name} failed: {type(failure).__name__}: {last_line}")
+    return Choice(kernel, name) if error <= tolerance else Choice(twin, name, f"{name} is off by {error:.2g} here")

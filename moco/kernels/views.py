@@ -93,30 +93,32 @@ def render(images: Images, views: Views, canvas: Canvas) -> Tensor:
     step = max(1, _CACHED_PIXELS // canvas.size**2 if canvas.device.type == "cpu" else len(views))
     for start in range(0, len(views), step):
         part = views[start : start + step]
-        x = to_device(_crop(images.pixels, images.table[start : start + step], part, canvas.size), canvas.device)
+        x = _crop(images.pixels, images.table[start : start + step], part, canvas.size)
+        # Grey pictures stay grey whatever is done to them, so one channel can stand for all three.
+        is_grey = torch.equal(x[:, 0], x[:, 1]) and torch.equal(x[:, 0], x[:, 2])
+        x = to_device(x[:, :1] if is_grey else x, canvas.device)
         x = x.to(torch.float32, memory_format=torch.contiguous_format).mul_(1 / 255)
+        for name, turn in _TURNS.items():
+            _apply(turn, x, part[name] > 0, part[name])
         for slot in range(COLOUR_SLOTS):
-            for colour, operation in _COLOUR_OPERATIONS.items():
+            for colour, operation in (_GREY_OPERATIONS if is_grey else _COLOUR_OPERATIONS).items():
                 _apply(operation, x, part["colour"][:, slot] == colour, part["amount"][:, slot])
         _apply(partial(_blur, largest_sigma=part["blur"].max()), x, part["blur"] > 0, part["blur"])
         _apply(lambda x, _: torch.minimum(x, 1 - x), x, part["solarise"] > 0, part["solarise"])
-        out[start : start + step] = x.mul_(scale).add_(shift)
+        out[start : start + step] = torch.addcmul(shift, x, scale)
     return out
 
 
 def _crop(pixels: Tensor, table: NDArray[np.int64], views: Views, size: int) -> Tensor:
-    out = pixels.new_empty(len(views), 3, size, size)
-    geometry = np.column_stack([views[name] for name in ("box", "resized", "window", "transpose", "flip_x", "flip_y")])
-    for view, (offset, _, width), row in zip(out, table.tolist(), geometry.astype(int).tolist(), strict=True):
-        x, y, w, h, resized_w, resized_h, left, top, transpose, flip_x, flip_y = row
+    crops, geometry = [], np.column_stack([views[name] for name in ("box", "resized", "window")]).astype(int)
+    for (offset, _, width), row in zip(table.tolist(), geometry.tolist(), strict=True):
+        x, y, w, h, resized_w, resized_h, left, top = row
         box = pixels.as_strided((1, 3, h, w), (3 * width * h, 1, 3 * width, 3), offset + 3 * (y * width + x))
         # On bytes in channels-last order, this takes the same vectorised route as Pillow-SIMD.
         resized = F.interpolate(box, (resized_h, resized_w), mode="bilinear", antialias=True)
-        window = resized[0, :, top : top + size, left : left + size]
-        view.copy_(window.mT if transpose else window)
-        if flip_x or flip_y:
-            view.copy_(view.flip([2] * flip_x + [1] * flip_y))
-    return out
+        is_whole = resized_w == resized_h == size
+        crops.append(resized if is_whole else resized[:, :, top : top + size, left : left + size])
+    return torch.cat(crops)
 
 
 def _apply(operation: Operation, x: Tensor, chosen: NDArray[np.bool_], amounts: NDArray[np.float32]) -> None:
@@ -132,6 +134,8 @@ def _apply(operation: Operation, x: Tensor, chosen: NDArray[np.bool_], amounts: 
 
 
 def _grey(x: Tensor) -> Tensor:
+    if x.shape[1] == 1:
+        return x
     red, green, blue = x.split(1, dim=1)
     return (red * LUMA[0]).add_(green, alpha=LUMA[1]).add_(blue, alpha=LUMA[2])
 
@@ -183,9 +187,10 @@ def _blur(x: Tensor, sigma: Tensor, largest_sigma: float) -> Tensor:
     return x
 
 
-_COLOUR_OPERATIONS = {
-    Colour.BRIGHTNESS: _brightness,
-    Colour.CONTRAST: _contrast,
-    Colour.SATURATION: _saturation,
-    Colour.HUE: _hue,
+_TURNS: dict[str, Operation] = {
+    "transpose": lambda x, _: x.mT.contiguous(),
+    "flip_x": lambda x, _: x.flip(3),
+    "flip_y": lambda x, _: x.flip(2),
 }
+_GREY_OPERATIONS = {Colour.BRIGHTNESS: _brightness, Colour.CONTRAST: _contrast}
+_COLOUR_OPERATIONS = _GREY_OPERATIONS | {Colour.SATURATION: _saturation, Colour.HUE: _hue}

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from moco.data.dataset import hold_out, stratified
+from moco.data.dataset import HELD_OUT_MOST, hold_out, stratified
 
 
 class Rate(NamedTuple):
@@ -28,6 +28,8 @@ RATES = (
     *(Rate(value, standardised=True) for value in (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)),
 )
 FEW_LABELS = (0.01, 0.1)
+ALL_ROWS = 2 + len(FEW_LABELS)
+_MOST_WEIGHTS = 2**25  # in a sweep's heads: about as many as ResNet-50 has
 _SHARPNESSES = [2 ** (step / 2) for step in range(-1, 9)]
 
 
@@ -53,6 +55,7 @@ class Subsets:
 
     Row 0 has them all. In a sweep, row 1 lacks the held-out images, on which its heads are compared to choose the
     rate; so the choice never sees validation images, and costs the reported head none of its training images.
+    Rows 2 and 3 have few labels. A sweep of one row does without the held-out images, and chooses by that row.
     """
 
     membership: NDArray[np.bool_]  # [image, row]; the extra last line serves the index of padding, -1
@@ -60,14 +63,28 @@ class Subsets:
     few_labels: dict[float, int]  # share: row
 
     @classmethod
-    def of(cls, train: NDArray[np.int64], labels: NDArray[np.int32], sweep: bool) -> "Subsets":
+    def of(
+        cls, train: NDArray[np.int64], labels: NDArray[np.int32], sweep: bool, most_rows: int = ALL_ROWS
+    ) -> "Subsets":
         kept, held_out = hold_out(train, labels) if sweep else (train, train[:0])
         few = [kept[stratified(kept, labels, share * len(train) / len(kept), "few labels")] for share in FEW_LABELS]
-        rows = [train, kept, *few] if len(held_out) else [train]
+        rows = [train, kept, *few][:most_rows] if len(held_out) and most_rows > 1 else [kept]
         membership = np.zeros((len(labels) + 1, len(rows)), bool)
         for row, indices in enumerate(rows):
             membership[indices, row] = True
         return cls(membership, held_out, dict(zip(FEW_LABELS, range(2, len(rows)), strict=False)))
+
+    @property
+    def choosing_row(self) -> int:
+        return min(1, self.membership.shape[1] - 1)
+
+
+def rows_that_fit(head: nn.Linear, images: int) -> int:
+    """Of a sweep. The heads with few labels go first; then the twins, if the held-out images will not be missed."""
+    rows = _MOST_WEIGHTS // (len(RATES) * head.weight.numel())
+    if rows >= ALL_ROWS:
+        return ALL_ROWS
+    return 1 if rows < 2 and max(HELD_OUT_MOST, head.out_features) <= 0.01 * images else 2
 
 
 class Probe(nn.Module):

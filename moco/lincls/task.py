@@ -21,15 +21,15 @@ from moco.data.order import PADDING, Order
 from moco.data.views import Augmentation
 from moco.engine import optimizers
 from moco.engine.executor import Executor, place
+from moco.engine.fast_path import use_fast_kernels
 from moco.engine.inputs import say
 from moco.engine.run import Run
 from moco.engine.schedules import rate_factor
 from moco.evaluate import scores
 from moco.evaluate.features import Extractor, Features
 from moco.evaluate.knn import knn_top1
-from moco.lincls.heads import RATES, Probe, Rate, Subsets, better_side, calibrated_error
+from moco.lincls.heads import RATES, Probe, Rate, Subsets, better_side, calibrated_error, rows_that_fit
 from moco.lincls.options import LinclsOptions
-from moco.sync_norm import synchronise_batch_norms
 
 _FINETUNE_RATE, REFERENCE_RATE = 0.01, 30.0
 _SCALE_IMAGES = 1024
@@ -46,34 +46,47 @@ class Probing:
         self.options: LinclsOptions = run.options
         options, resumed = self.options, run.start.checkpoint
         wants_sweep = options.lr is None and not options.finetune
-        self.subsets = Subsets.of(self.labelled.train, dataset.labels, wants_sweep)
+        self.head_name, head = head_name(network), getattr(network, head_name(network))
+        if resumed is not None and "sweep" in resumed.content:  # it keeps the rows that it began with
+            most_rows = len(resumed.content["sweep"]["heads"][0]) // head.out_features
+        else:
+            most_rows = rows_that_fit(head, len(self.labelled.train))
+        self.subsets = Subsets.of(self.labelled.train, dataset.labels, wants_sweep, most_rows)
         self.sweeps = len(self.subsets.held_out) > 0
         lone = options.lr if options.lr is not None else _FINETUNE_RATE if options.finetune else REFERENCE_RATE
         self.rates = RATES if self.sweeps else (Rate(lone, options.standardise),)
 
-        self.head_name, head = head_name(network), getattr(network, head_name(network))
         backbone, rows = without_head(network), self.subsets.membership.shape[1]
         if options.finetune:
-            synchronise_batch_norms(backbone, dist.device())
+            norm.synchronise_batch_norms(backbone)
         self.probe = Probe(backbone, head, self.rates, rows, finetune=options.finetune)
         self.probe.skips_backbone = options.cache_features
         place(self.probe, extractor.precision)
         groups = [{"params": [*head]} for head in zip(self.probe.weights, self.probe.biases, strict=True)]
         groups[0]["params"][:0] = [parameter for parameter in backbone.parameters() if parameter.requires_grad]
         self.optimizer = optimizers.make_optimizer("sgd", groups, options.momentum, options.weight_decay)
+        if options.finetune:
+            use_fast_kernels(backbone, self.optimizer, extractor.precision, fast=options.fast_path, groups="one group")
         self.executor = Executor(
-            self.probe, self.optimizer, extractor.precision, no_graph_because=options.why_no_graph()
+            self.probe,
+            self.optimizer,
+            extractor.precision,
+            no_graph_because=options.why_no_graph(),
+            full_gradients=not options.finetune,
         )
         self._frozen = {} if options.finetune else copy.deepcopy(backbone.state_dict())
         self._features: dict[str, Features] = {}
         choice = f"{len(RATES)} rates, compared on {len(self.subsets.held_out):,} held-out training images"
         kind = f"{options.arch}, {'fine-tuned' if options.finetune else 'frozen'}; {head.in_features} features"
         say("probe", f"{kind}; {choice if self.sweeps else f'rate {self.rates[0]}'}")
+        if self.sweeps and not self.subsets.few_labels:
+            also = ", and the classifier leaves out the held-out images" if rows == 1 else ""
+            say("", f"to save memory, there are no figures for 1% and 10% of the labels{also}")
         if resumed is not None:
             self._restore(resumed)
         elif self.rates[-1].standardised and not options.dry_run:
             if options.cache_features:
-                self._features_of("training images", self.labelled.train)
+                self._stored_features("training images", self.labelled.train)
             scale_images = sample(self.labelled.train, _SCALE_IMAGES, "scales")
             self.probe.measure_scales(self._features_of("feature scales", scale_images).values)
         self.probe.shown.fill_(self.chosen)
@@ -87,7 +100,7 @@ class Probing:
             plans = [ViewPlan(Augmentation(crop_min=self.options.crop_min), self.options.image_size)]
             yield from self.extractor.feed.training(self.order, steps, plans, shuffled=False)
             return
-        cached = self._features_of("training images", self.labelled.train)
+        cached = self._stored_features("training images", self.labelled.train)
         for step in steps:
             indices = self.order.batch(step)[dist.share(self.order.batch_size)]
             rows = np.searchsorted(cached.indices, indices).clip(max=len(cached.indices) - 1)
@@ -114,6 +127,9 @@ class Probing:
         epoch = step // self.order.steps_per_epoch
         return rate_factor(epoch, self.options.epochs, cos=self.options.cos, milestones=self.options.schedule)
 
+    def evaluation_is_heavy(self, *, final: bool) -> bool:
+        return final or self.options.finetune or "validation" not in self._features
+
     def evaluate(self, *, final: bool) -> list[str]:
         state, options = self.run.state, self.options
         if state.step == 0 and not final:
@@ -122,7 +138,7 @@ class Probing:
             self._features.clear()
             dist.broadcast(norm.running_statistics(self.probe))
         val = self._features_of("validation", self.labelled.val)
-        chosen, details = self._best_rate(row=1), {}
+        chosen, details = self._best_rate(self.subsets.choosing_row), {}
         logits, labels = F.linear(val.values, *self.probe.head(chosen)), val.labels(self.dataset)
         figures = scores.accuracies(logits, labels, len(self.dataset.classes))
         if final:
@@ -143,12 +159,15 @@ class Probing:
         return [checkpoint.BEST] * is_best
 
     def _features_of(self, name: str, indices: NDArray[np.int64]) -> Features:
+        return self._stored_features(name, indices).float()
+
+    def _stored_features(self, name: str, indices: NDArray[np.int64]) -> Features:
         """A frozen backbone sees each image once: its features are the same after every epoch."""
         for known in self._features.values():
             rows = np.isin(known.indices, indices)
             if rows.sum() >= len(indices) - np.isin(indices, list(self.run.state.skipped)).sum():
                 return known if rows.all() else known[rows]
-        self._features[name] = self.extractor.extract(self.probe.backbone, indices, name)
+        self._features[name] = self.extractor.extract(self.probe.backbone, indices, name, compact=True)
         return self._features[name]
 
     def _held_out_errors(self, row: int) -> list[float]:
@@ -166,7 +185,7 @@ class Probing:
         for share, row in self.subsets.few_labels.items():
             logits = F.linear(val.values, *self.probe.head(self._best_rate(row), row))
             few[f"{share:.0%}"] = scores.accuracies(logits, val.labels(self.dataset), 0)["top1"]
-        by_rate = dict(zip(map(str, self.rates), self._held_out_errors(row=1), strict=True))
+        by_rate = dict(zip(map(str, self.rates), self._held_out_errors(self.subsets.choosing_row), strict=True))
         return {"held_out_error_by_rate": by_rate, "few_label_top1": few}
 
     def checkpoint_entries(self) -> Mapping[str, Any]:

@@ -15,6 +15,7 @@ NAMES = frozenset(
     "moco_m_cos".split()
 )
 _QUEUE_ONLY = frozenset("moco_k symmetric mlp aug_plus mask_own_keys bn_groups".split())
+LEAST_BATCH = 4  # on a device
 _FAST = "as in cifar10-fast"
 _CPU_IMAGES, _GPU_IMAGES = 150_000, 20_000_000  # to train on, in all
 
@@ -22,7 +23,7 @@ Choose = Callable[[str, Any, str], Any]
 
 
 def derive(
-    images: int, survey: Survey, device: torch.device, devices: int, fixed: Mapping[str, Any]
+    images: int, survey: Survey, device: torch.device, devices: int, fixed: Mapping[str, Any], batch_that_fits: int = 0
 ) -> dict[str, tuple[Any, str]]:
     """name: (value, reason), for the settings that are not `fixed`. Later choices build on earlier and fixed ones."""
     chosen: dict[str, tuple[Any, str]] = {}
@@ -58,9 +59,10 @@ def derive(
     choose("mean", survey.mean, "measured on a sample")
     choose("std", survey.std, "measured on a sample")
 
-    most = 256 if on_gpu else 128
-    per_device = max(4, _power_of_two(min(most, images // 4) // devices))
-    batch = choose("batch_size", per_device * devices, f"4 or more steps an epoch, and at most {most} on {device.type}")
+    most = batch_that_fits or (256 if on_gpu else 128)
+    limit = "to fit the GPU's memory" if batch_that_fits else f"on {device.type}"
+    per_device = max(LEAST_BATCH, _power_of_two(min(most, images // 4) // devices))
+    batch = choose("batch_size", per_device * devices, f"4 or more steps an epoch, and at most {most} {limit}")
     steps = max(1, images // batch)
     budget = _GPU_IMAGES if on_gpu else _CPU_IMAGES * (1 if size <= 32 else 1 / 3)
     epochs = choose(

@@ -1,15 +1,16 @@
 """`main_moco.py`: put pretraining together, and run it."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
 from common import dist, hardware
-from common.errors import UsageError
+from common.errors import RunError, UsageError
 from common.options import flag
 from moco import norm
 from moco.backbones import CUSTOM
@@ -25,6 +26,7 @@ from moco.engine.run import Run
 from moco.engine.skipped import Skipped
 from moco.evaluate.features import Extractor
 from moco.pretrain import auto
+from moco.pretrain.memory import DeviceMemory
 from moco.pretrain.options import PretrainOptions
 from moco.pretrain.task import Pretraining, build_model
 from moco.weights import encoder_settings, load_weights
@@ -67,7 +69,8 @@ def pretrain(
     data = open_data(asked, dataset)
 
     open_names = ({"bn_groups", "value_range"} | (auto.NAMES if asked.auto else set())) - settings.keys()
-    derive = partial(_derive, data=data, fixed=settings)
+    memory = DeviceMemory(backbone)
+    derive = partial(_derive, data=data, fixed=settings, memory=memory)
     folder = resume.choose_folder(PRETRAIN, asked, data.dataset, resumed, weights, _naming(asked, settings))
     with resume.start_run(PRETRAIN, folder, asked, data.dataset, resumed, weights, derive, open_names) as start:
         options = start.options
@@ -75,10 +78,12 @@ def pretrain(
         describe_data(data, options)
         model = build_model(options, None if start.checkpoint else weights, backbone)
         _describe_model(options, model, data)
+        if shortage := memory.advice(options):
+            dist.rank_zero_warn(shortage)
         order = Order(data.dataset.train, options.batch_size, options.seed, drop_last=True)
         run = Run(start, order.steps_per_epoch)
         skipped = Skipped(data.dataset.source, options.max_skipped, run.state.skipped)
-        with open_feed(data, options) as feed:
+        with _explaining(shortage), open_feed(data, options, parts=options.micro_batches) as feed:
             precision = hardware.choose_precision(options.precision, dist.device())
             extractor = Extractor(feed, skipped, options.batch_size // options.micro_batches, precision)
             task = Pretraining(
@@ -87,12 +92,26 @@ def pretrain(
             return Loop(task, run, skipped).train()
 
 
-def _derive(asked: PretrainOptions, data: Data, fixed: Mapping[str, Any]) -> PretrainOptions:
+@contextmanager
+def _explaining(shortage: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        if shortage:
+            raise RunError(f"out of memory: {shortage}") from None
+        raise
+
+
+def _derive(asked: PretrainOptions, data: Data, fixed: Mapping[str, Any], memory: DeviceMemory) -> PretrainOptions:
     """Fill in what a new run takes from its data and its devices."""
     images, devices = len(data.dataset.train), dist.world_size()
     options = replace(asked, value_range=data.survey.value_range)
     if options.auto:
         derived = auto.derive(images, data.survey, dist.device(), devices, fixed)
+        while "batch_size" in derived and (batch := derived["batch_size"][0]) > auto.LEAST_BATCH * devices:
+            if memory.fits(replace(options, **{name: value for name, (value, _) in derived.items()})):
+                break
+            derived = auto.derive(images, data.survey, dist.device(), devices, fixed, batch_that_fits=batch // 2)
         for name, (value, reason) in derived.items():
             shown = " ".join(map(str, value)) if isinstance(value, tuple) else value
             setting = flag(name if value else f"no_{name}") if isinstance(value, bool) else f"{flag(name)} {shown}"

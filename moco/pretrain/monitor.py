@@ -34,11 +34,14 @@ class Monitor:
         self.options: PretrainOptions = run.options
         self.encoder = model.encoder_q if isinstance(model, MoCo) else model.base_encoder
 
-    def check(self, *, final: bool) -> list[str]:
+    def is_due(self, *, final: bool) -> bool:
         """Before the first step, after the first epoch, every --knn-freq epochs, and at the end."""
+        epoch, every = self.run.epoch, self.options.knn_freq
+        return "checked_step" not in self.run.state.results or final or epoch == 1 or (every > 0 and epoch % every == 0)
+
+    def check(self, *, final: bool) -> list[str]:
         options, state = self.options, self.run.state
-        first = "checked_step" not in state.results
-        due = first or final or self.run.epoch == 1 or (options.knn_freq and self.run.epoch % options.knn_freq == 0)
+        first, due = "checked_step" not in state.results, self.is_due(final=final)
         if due:
             dist.broadcast(norm.running_statistics(self.model))  # rank 0's follow group 0
         if final and options.knn_freq:

@@ -19,14 +19,13 @@ from moco.data.feed import Batch, TrainingFeed
 from moco.data.order import Order
 from moco.engine import optimizers
 from moco.engine.executor import Executor, place
+from moco.engine.fast_path import use_fast_kernels
 from moco.engine.inputs import say
 from moco.engine.run import Run
 from moco.engine.schedules import half_cosine, rate_factor
 from moco.evaluate.features import Extractor
-from moco.kernels.choose import choose_norm
 from moco.pretrain.monitor import Monitor
 from moco.pretrain.options import PretrainOptions
-from moco.sync_norm import synchronise_batch_norms
 
 
 def build_model(options: PretrainOptions, weights: Checkpoint | None, custom: nn.Module | None) -> MoCo | MoCoV3:
@@ -35,7 +34,7 @@ def build_model(options: PretrainOptions, weights: Checkpoint | None, custom: nn
     model: MoCo | MoCoV3
     if options.method == "v3":
         model = MoCoV3(encoder, options.moco_dim, options.moco_mlp_dim, options.moco_t, predictor=options.predictor)
-        synchronise_batch_norms(model, dist.device())
+        norm.synchronise_batch_norms(model)
     else:
         sizes = (options.moco_dim, options.moco_k, options.moco_m, options.moco_t, options.mlp)
         model = MoCo(encoder, *sizes, bn_groups=options.bn_groups, symmetric=options.symmetric)
@@ -68,25 +67,18 @@ class Pretraining:
     ) -> None:
         self.run, self.model, self.order, self.feed = run, model, order, feed
         self.options: PretrainOptions = run.options
-        options, device, precision = self.options, dist.device(), extractor.precision
+        options, precision = self.options, extractor.precision
         self.has_queue = isinstance(model, MoCo)
         place(model, precision)
-        if self.has_queue or dist.world_size() == 1:
-            kernel = choose_norm(device, hardware.DTYPES[precision], options.fast_path)
-            norm.set_kernel(model, kernel.function)
-            groups = (
-                f"{options.bn_groups} groups of {options.batch_size // options.bn_groups}"
-                if options.bn_groups
-                else "one group"
-            )
-            say("BatchNorm", f"{groups}; {kernel.description}")
-        else:
-            say("BatchNorm", "synchronised over the devices")
         # The key encoder's parameters are listed too, though they get no gradient: that is the reference's layout.
         groups_of_parameters = [{"params": list(model.parameters())}]
         self.optimizer = optimizers.make_optimizer(
             options.optimizer, groups_of_parameters, options.momentum, options.weight_decay, precision
         )
+        groups = "synchronised over the devices" if dist.world_size() > 1 else "one group"
+        if options.bn_groups:
+            groups = f"{options.bn_groups} groups of {options.batch_size // options.bn_groups}"
+        use_fast_kernels(model, self.optimizer, precision, fast=options.fast_path, groups=groups)
         no_graph_because = options.why_no_graph() or "--micro-batches" * (options.micro_batches > 1)
         self.executor = Executor(model, self.optimizer, precision, no_graph_because=no_graph_because)
         if run.start.checkpoint is not None:
@@ -121,6 +113,9 @@ class Pretraining:
         return base * rate_factor(
             epoch, options.epochs, cos=options.cos, milestones=options.schedule, warmup=options.warmup_epochs
         )
+
+    def evaluation_is_heavy(self, *, final: bool) -> bool:
+        return self.options.knn_freq > 0 and self.monitor.is_due(final=final)
 
     def evaluate(self, *, final: bool) -> list[str]:
         return self.monitor.check(final=final)

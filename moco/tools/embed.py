@@ -60,7 +60,7 @@ def _write_npz(path: Path, batches: Iterable[Features], dataset: Dataset) -> Non
     with tempfile.TemporaryFile(dir=path.parent) as rows, zipfile.ZipFile(path, "w") as archive:
         parts, width = [], 0
         for batch in batches:
-            rows.write(batch.values.cpu().numpy().tobytes())
+            rows.write(batch.values.float().cpu().numpy().tobytes())
             parts.append(batch.indices)
             width = batch.values.shape[1]
         indices = np.concatenate(parts)

@@ -1,0 +1,64 @@
+"""One training step, launched operation by operation. It owns precision and DDP; a model knows only its mathematics."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from common import dist, hardware
+from moco.engine.optimizers import set_rates
+
+
+class _LossOf(nn.Module):
+    """DDP wraps `forward`, and a model's `forward` is not its loss."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model: Any = model
+
+    def forward(self, *inputs: Any) -> Tensor:
+        return self.model.loss(*inputs)
+
+
+class EagerStep:
+    """`model.loss(*inputs)` returns a vector: the loss to minimise, and then any other metrics."""
+
+    def __init__(self, model: nn.Module, optimizer: Optimizer, precision: str, *, scale_loss: bool) -> None:
+        self.model, self.optimizer, self.precision, self.device = model, optimizer, precision, dist.device()
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=scale_loss)
+        self._loss: nn.Module = _LossOf(model)
+        if dist.world_size() > 1:
+            with dist.waiting("to share the model"):
+                self._loss = DistributedDataParallel(self._loss, gradient_as_bucket_view=True)
+            self._loss.broadcast_buffers = False  # every rank keeps the same queue without its being sent
+
+    def __call__(self, inputs: Sequence[Any], lrs: Sequence[float]) -> Tensor:
+        self.set_lrs(lrs)
+        return self.run(inputs)
+
+    def set_lrs(self, lrs: Sequence[float]) -> None:
+        set_rates(self.optimizer, lrs)
+
+    def run(self, inputs: Sequence[Any]) -> Tensor:
+        self.optimizer.zero_grad()
+        with dist.waiting("to start a step"), hardware.autocast(self.device, self.precision):
+            metrics: Tensor = self._loss(*inputs)
+        with dist.waiting("to share gradients"):  # DDP reduces each bucket while the backward pass goes on
+            self.scaler.scale(metrics[0]).backward()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        return metrics.detach()
+
+    def state(self) -> dict[str, list[Tensor]]:
+        """Everything that a step changes, by kind."""
+        kinds: dict[str, list[Tensor]] = {
+            "trained weights": [weight for weight in self.model.parameters() if weight.requires_grad],
+            "frozen weights": [weight for weight in self.model.parameters() if not weight.requires_grad],
+            "buffers": [buffer for buffer in self.model.buffers() if buffer.is_floating_point()],
+            "counters": [buffer for buffer in self.model.buffers() if not buffer.is_floating_point()],
+            "optimizer's state": [tensor for slots in self.optimizer.state.values() for tensor in slots.values()],
+        }
+        return {kind: [tensor.detach() for tensor in tensors] for kind, tensors in kinds.items() if tensors}

@@ -1,0 +1,84 @@
+"""How much of a GPU's memory pretraining will take, estimated before it starts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+
+import torch
+from torch import Tensor, nn
+
+from common import dist, hardware
+from moco.backbones import Architecture
+from moco.pretrain.options import PretrainOptions
+
+_BACKWARD_SHARE = 1.1  # the backward pass holds a few gradients beside the saved activations
+_WEIGHT_COPIES = 5  # two encoders, the gradient, and up to two of the optimizer's
+_LOGIT_COPIES = 4
+_RESERVE = 2**30  # cuDNN's workspace, decoded images, and the allocator's waste
+
+
+@dataclass(frozen=True)
+class Footprint:
+    weights: int
+    activations: int  # numbers that one image leaves for the backward pass
+
+
+def footprint(architecture: Architecture) -> Footprint:
+    """Measured on the CPU, with two images."""
+    with torch.random.fork_rng(devices=[]):
+        network, saved = architecture.build(1), {}
+
+        def note(tensor: Tensor) -> Tensor:
+            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            network(torch.zeros(2, 3, architecture.image_size, architecture.image_size))
+    for weight in network.parameters():
+        saved.pop(weight.untyped_storage().data_ptr(), None)
+    return Footprint(sum(weight.numel() for weight in network.parameters()), sum(saved.values()) // 8)
+
+
+def needed_bytes(options: PretrainOptions, network: Footprint, precision: str, devices: int) -> float:
+    """On each device."""
+    images, number = options.batch_size // devices, hardware.DTYPES[precision].itemsize
+    directions = 2 if options.symmetric or options.method == "v3" else 1
+    whole = options.micro_batches == 1
+    held_images = images * directions if whole else images // options.micro_batches
+    views = (5 if whole else 3) * 2 * images * 3 * options.image_size**2  # the feed works ahead
+    logits = directions * images * (options.batch_size if options.method == "v3" else options.moco_k)
+    in_fp32 = _WEIGHT_COPIES * network.weights + _LOGIT_COPIES * logits
+    return number * (_BACKWARD_SHARE * held_images * network.activations + views) + 4 * in_fp32 + _RESERVE
+
+
+class DeviceMemory:
+    """What the smallest GPU of the job has free. All ranks must make one together."""
+
+    def __init__(self, custom: nn.Module | None) -> None:
+        self.device, self.custom = dist.device(), custom
+        self.free = float("inf")
+        self._footprint: Callable[[Architecture], Footprint] = cache(footprint)
+        if self.device.type == "cuda":
+            self.free = min(dist.all_gather_objects(torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()))
+
+    def needed(self, options: PretrainOptions) -> float:
+        precision = hardware.choose_precision(options.precision, self.device)
+        return needed_bytes(options, self._footprint(options.architecture(self.custom)), precision, dist.world_size())
+
+    def fits(self, options: PretrainOptions) -> bool:
+        return self.device.type != "cuda" or self.needed(options) <= self.free
+
+    def advice(self, options: PretrainOptions) -> str:
+        """Empty if the recipe should fit."""
+        if self.fits(options):
+            return ""
+        # A micro-batch holds whole BatchNorm groups, or else two images or more.
+        units = (options.bn_groups or options.batch_size) // dist.world_size()
+        most = units if options.bn_groups else units // 2
+        counts = (count for count in range(options.micro_batches + 1, most + 1) if units % count == 0)
+        fitting = next((count for count in counts if self.fits(replace(options, micro_batches=count))), None)
+        remedy = (
+            f"--micro-batches {fitting} should fit" if fitting else "add devices, or lower --batch-size or --image-size"
+        )
+        needed, free = self.needed(options) / 2**30, self.free / 2**30
+        return f"this recipe needs about {needed:.1f} GiB on each GPU, and {free:.1f} GiB are free: {remedy}"
