@@ -73,10 +73,10 @@ def start(*args, env=None, **options):
     )
 
 
-def finish(process, status=0):
+def finish(process, status=0, seconds=300):
     """Its output, once it and every process that shares its output have ended."""
     try:
-        output, _ = process.communicate(timeout=300)
+        output, _ = process.communicate(timeout=seconds)
     finally:
         process.kill()
     assert status is None or process.returncode == status, output
