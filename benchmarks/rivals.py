@@ -42,7 +42,16 @@ class _ChunkedNorm(nn.Module):
 
 
 def steps(
-    way: str, data: Path, arch: str, size: int, batch: int, groups: int, workers: int, device: torch.device, half: bool
+    way: str,
+    data: Path,
+    *,
+    arch: str,
+    size: int,
+    batch: int,
+    groups: int,
+    workers: int,
+    device: torch.device,
+    half: bool,
 ) -> Iterator[None]:
     """Trains for ever, and yields after each step. `way` is reference, stock, compiled or lightly."""
     query = torchvision.models.get_model(arch, num_classes=128)

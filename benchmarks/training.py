@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import asdict, dataclass
 from importlib.util import find_spec
 from itertools import islice, pairwise
 from pathlib import Path
@@ -34,7 +35,57 @@ WAYS = {
     "ours-fp32": "--precision fp32",
     "ours-plain": "--no-fast-path",
     "ours": "the defaults",
+    "ours-muon": "--config cifar10-fast",
 }
+_OUR_SETTINGS: dict[str, dict[str, Any]] = {
+    "ours-fp32": {"precision": "fp32"},
+    "ours-plain": {"fast_path": False},
+    "ours": {},
+    "ours-muon": {"config": "cifar10-fast", "keep_decoded": 4096},
+}
+
+
+@dataclass(frozen=True)
+class Work:
+    arch: str
+    size: int
+    batch: int
+    warm_up: int  # steps; enough to drain the loaders' head start
+    steps: int  # in a timed window
+    windows: int
+
+    @property
+    def total_steps(self) -> int:
+        return self.warm_up + self.windows * self.steps
+
+    @property
+    def images(self) -> int:
+        """So that no epoch ends within the run."""
+        return self.batch * (self.total_steps + 8)
+
+    def command(self, way: str, images: Path) -> list[str]:
+        """Python's arguments for a process that times one way, and prints a `Timing`."""
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in asdict(self).items()]
+        return ["-m", "benchmarks.training", str(images), f"--child={way}", *flags]
+
+
+@dataclass(frozen=True)
+class Timing:
+    speeds: list[float]  # images a second, in each window
+    first_step_at: float
+    peak: int  # bytes
+
+    @classmethod
+    def parse(cls, output: str) -> "Timing":
+        return cls(**json.loads(next(line for line in output.splitlines() if line.startswith('{"speeds"'))))
+
+    @property
+    def speed(self) -> float:
+        return statistics.median(self.speeds)
+
+    @property
+    def spread(self) -> str:
+        return f"{min(self.speeds):,.0f} to {max(self.speeds):,.0f}"
 
 
 def link_tree(photos: Path, root: Path, count: int) -> Path:
@@ -48,116 +99,87 @@ def link_tree(photos: Path, root: Path, count: int) -> Path:
     return root
 
 
-def time_one_way(way: str, args: argparse.Namespace) -> dict[str, Any]:
+def time_one_way(way: str, work: Work, images: Path) -> Timing:
     """Every way is timed alike: by the clock after its first step and after each window, with the device drained."""
     device, stamps = dist.device(), []
 
     def stamp(step: int) -> None:
-        if step == 1 or (step >= args.warm_up and (step - args.warm_up) % args.steps == 0):
+        if step == 1 or (step >= work.warm_up and (step - work.warm_up) % work.steps == 0):
             hardware.synchronize(device)
             stamps.append(time.time())
 
-    total = args.warm_up + args.windows * args.steps
-    if way.startswith("ours"):
+    if way in _OUR_SETTINGS:
         step = Pretraining.step
 
         def stamped(task: Pretraining, batch: Any, number: int) -> torch.Tensor:
-            figures = step(task, batch, number)
+            metrics = step(task, batch, number)
             stamp(number + 1)
-            return figures
+            return metrics
 
         Pretraining.step = stamped  # type: ignore[method-assign,assignment]
-        settings = {"arch": args.arch, "image_size": args.size, "batch_size": args.batch, "max_steps": total}
-        settings |= {"precision": "fp32" if way == "ours-fp32" else "auto", "fast_path": way != "ours-plain"}
-        api.pretrain(
-            args.photos,
-            config="mocov2",
-            keep_decoded=0,
-            knn_freq=0,
-            output_dir=args.photos.parent / f"{way}-{os.getpid()}",
-            **settings,
-        )
+        settings: dict[str, Any] = {"config": "mocov2", "keep_decoded": 0, "knn_freq": 0} | _OUR_SETTINGS[way]
+        settings |= {"arch": work.arch, "image_size": work.size, "batch_size": work.batch}
+        api.pretrain(images, max_steps=work.total_steps, output_dir=images.parent / f"{way}-{os.getpid()}", **settings)
     else:
-        half = way not in ("reference", "lightly-fp32") and hardware.has_bf16(device)
-        shape = (
-            args.arch,
-            args.size,
-            args.batch,
-            norm.default_groups(args.batch),
-            hardware.cores_for(dist.placement()),
+        steps = rivals.steps(
+            way.partition("-")[0],
+            images,
+            arch=work.arch,
+            size=work.size,
+            batch=work.batch,
+            groups=norm.default_groups(work.batch),
+            workers=hardware.cores_for(dist.placement()),
+            device=device,
+            half=way not in ("reference", "lightly-fp32") and hardware.has_bf16(device),
         )
-        for number, _ in enumerate(
-            islice(rivals.steps(way.partition("-")[0], args.photos, *shape, device, half), total), 1
-        ):
+        for number, _ in enumerate(islice(steps, work.total_steps), 1):
             stamp(number)
-    peak = (
-        torch.cuda.max_memory_allocated()
-        if device.type == "cuda"
-        else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
-    )
-    rates = [args.steps * args.batch / (end - start) for start, end in pairwise(stamps[1:])]
-    return {"rates": rates, "first_step_at": stamps[0], "peak": peak}
+    if device.type == "cuda":
+        peak = torch.cuda.max_memory_allocated()
+    else:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+    return Timing([work.steps * work.batch / (end - start) for start, end in pairwise(stamps[1:])], stamps[0], peak)
 
 
 def main() -> None:
     device = dist.device()
     on_gpu = device.type == "cuda"
-    usual = [way for way in WAYS if way not in (("lightly-fp32", "ours-fp32") if on_gpu else ("ours-plain",))]
+    unusual = {"ours-muon", *(("lightly-fp32", "ours-fp32") if on_gpu else ("ours-plain",))}
+    usual = [way for way in WAYS if way not in unusual and ("lightly" not in way or find_spec("lightly"))]
+    default = Work("resnet50", 224, 256, 40, 32, 3) if on_gpu else Work("resnet18", 64, 128, 3, 4, 3)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path, help="a folder of JPEGs; a few hundred will do")
-    parser.add_argument(
-        "--ways", nargs="+", choices=WAYS, default=[w for w in usual if "lightly" not in w or find_spec("lightly")]
-    )
-    parser.add_argument("--arch", default="resnet50" if on_gpu else "resnet18")
-    parser.add_argument("--size", type=int, default=224 if on_gpu else 64)
-    parser.add_argument("--batch", type=int, default=256 if on_gpu else 128)
-    parser.add_argument(
-        "--warm-up", type=int, default=40 if on_gpu else 3, help="steps; enough to drain the loaders' head start"
-    )
-    parser.add_argument("--steps", type=int, default=32 if on_gpu else 4, help="in a timed window")
-    parser.add_argument("--windows", type=int, default=3)
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=usual)
+    for name, value in asdict(default).items():
+        parser.add_argument(f"--{name.replace('_', '-')}", type=type(value), default=value, help=f"default: {value}")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     args = parser.parse_args()
+    work = Work(**{name: getattr(args, name) for name in asdict(default)})
     if args.child:
-        print(json.dumps(time_one_way(args.child, args)))
+        print(json.dumps(asdict(time_one_way(args.child, work, args.photos))))
         return
 
-    cores = hardware.cores_for(dist.placement())
-    print(
-        f"{hardware.describe(device)}, {cores} cores, torch {torch.__version__}; {args.arch}, {args.size} px, "
-        f"batch {args.batch}"
-    )
+    machine = f"{hardware.describe(device)}, {hardware.cores_for(dist.placement())} cores, torch {torch.__version__}"
+    print(f"{machine}; {work.arch}, {work.size} px, batch {work.batch}")
     print(f"{'way':<13}{'images/s':>9}{'spread':>16}{'ratio':>7}{'peak GiB':>10}{'first step':>12}")
+    env = os.environ | {"LIGHTLY_DID_VERSION_CHECK": "True"}  # or lightly looks for updates on import
     with tempfile.TemporaryDirectory() as scratch:
-        tree = link_tree(
-            args.photos, Path(scratch, "images"), args.batch * (args.warm_up + args.windows * args.steps + 8)
-        )
-        baseline = 0.0
+        images, baseline = link_tree(args.photos, Path(scratch, "images"), work.images), 0.0
         for way in args.ways:
-            flags = [
-                f"--{name.replace('_', '-')}={getattr(args, name)}"
-                for name in ("arch", "size", "batch", "warm_up", "steps", "windows")
-            ]
             started = time.time()
-            command = [sys.executable, "-m", "benchmarks.training", str(tree), f"--child={way}", *flags]
-            # The variable keeps lightly from looking for updates on import.
             child = subprocess.run(
-                command, capture_output=True, text=True, env=os.environ | {"LIGHTLY_DID_VERSION_CHECK": "True"}
+                [sys.executable, *work.command(way, images)], capture_output=True, text=True, env=env
             )
             if child.returncode:
                 print(f"{way:<13}failed: {child.stderr.strip().splitlines()[-1:]}", flush=True)
                 continue
-            result = json.loads(child.stdout.splitlines()[-1])
-            rate, spread = (
-                statistics.median(result["rates"]),
-                f"{min(result['rates']):,.0f} to {max(result['rates']):,.0f}",
+            timing = Timing.parse(child.stdout)
+            baseline = baseline or timing.speed
+            print(
+                f"{way:<13}{timing.speed:>9,.0f}{timing.spread:>16}{timing.speed / baseline:>7.2f}"
+                f"{timing.peak / 2**30:>10.1f}{timing.first_step_at - started:>10.0f} s  {WAYS[way]}",
+                flush=True,
             )
-            baseline = baseline or rate
-            figures = (
-                f"{rate:>9,.0f}{spread:>16}{rate / baseline:>7.2f}{result['peak'] / 2**30:>10.1f}"
-                f"{result['first_step_at'] - started:>10.0f} s"
-            )
-            print(f"{way:<13}{figures}  {WAYS[way]}", flush=True)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import pytest
 from helpers import ROOT, finish, start, summary
 from PIL import Image
 
-from benchmarks import ablation
+from benchmarks import ablation, gpu_check
 from benchmarks.recipes import Curve, table
 from common.options import read_config
 from moco import api
@@ -50,6 +50,27 @@ def test_one_command_trains_each_recipe_and_plots_it(images, tmp_path):
         assert line.split()[:4] == [name, "3", f"{run['knn_top1_at_start']:.2f}", f"{run['knn_top1']:.2f}"]
     colours = {colour for _, colour in Image.open("runs/recipes/accuracy.png").convert("RGB").getcolors(1 << 20)}
     assert {(31, 119, 180), (255, 127, 14)} <= colours  # matplotlib's first two
+
+
+def test_gpu_check_needs_a_gpu_unless_it_rehearses(images, tmp_path):
+    command = ("-m", "benchmarks.gpu_check", images, images)
+    assert "--rehearse" in finish(start(*command, env={"CUDA_VISIBLE_DEVICES": ""}), status=2)
+    output = finish(start(*command, "--rehearse"), seconds=900)
+    table = (tmp_path / "runs/gpu-check/results.md").read_text()
+    assert output.endswith(table)
+    assert "no measurement" in table.splitlines()[0]
+    results = [row.split(" | ")[1] for row in table.splitlines()[6:]]
+    assert [result.split()[1] for result in results if "kNN" not in result] == ["passed,", *["images/s"] * 9]
+    assert sum(result.startswith("kNN ") for result in results) == 2
+
+
+def test_a_part_that_hangs_or_fails_is_cut_off_and_named(tmp_path):
+    def outcome(code):
+        return gpu_check.run(gpu_check.Part("", "", 0, ["-c", code], str.strip), 3, tmp_path / "part.log", {})
+
+    assert outcome("print('fine')") == (True, "fine")
+    assert outcome("raise SystemExit('why')") == (False, "failed (see part.log): why")
+    assert outcome("import time; print('so far'); time.sleep(999)") == (False, "cut off (see part.log): so far")
 
 
 def test_the_ablation_holds_out_the_last_training_images(tmp_path):
