@@ -1,7 +1,7 @@
 #!/usr/bin/env python
 """Evaluate a pretrained backbone with a linear classifier. The same as `moco lincls`."""
 
-from moco.lincls.command import main
+from moco.lincls.setup import main
 
 if __name__ == "__main__":
     raise SystemExit(main())

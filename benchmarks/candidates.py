@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moco.backbones import without_head
 from moco.builder import follow
-from moco.builder_v3 import MoCoV3
 from moco.data.feed import Batch, ViewPlan
+from moco.methods.v3 import MoCoV3
+from moco.models.backbones import without_head
 from moco.pretrain import task
 from moco.pretrain.task import Pretraining
 

@@ -17,13 +17,13 @@ from benchmarks.rivals import pillow_view
 from benchmarks.training import link_tree
 from common import dist, hardware
 from moco import api
+from moco.commands.encoder import EncoderOptions, load_backbone, open_extractor
+from moco.config.pretrain import PretrainOptions
 from moco.data.decode import Decoder
 from moco.data.layouts import open_dataset
 from moco.data.own import from_torch
 from moco.data.pixels import PixelStore
 from moco.kernels.views import Canvas, render
-from moco.pretrain.options import PretrainOptions
-from moco.tools.encoder import EncoderOptions, load_backbone, open_extractor
 
 
 def rate(work: Callable[[], object], items: int, repeats: int = 5) -> float:

@@ -13,12 +13,12 @@ from pathlib import Path
 import numpy as np
 
 from common.errors import UsageError
+from common.extras import require
 from common.metrics import read_rows
 from common.options import find_config, pick, read_config
 from common.run_folder import CONFIG
-from moco.engine.options import RECIPES
-from moco.extras import require
-from moco.pretrain.options import PretrainOptions
+from moco.config.options import RECIPES
+from moco.config.pretrain import PretrainOptions
 
 
 @dataclass(frozen=True)

@@ -22,8 +22,9 @@ import torch
 
 from benchmarks import rivals
 from common import dist, hardware
-from moco import api, norm
+from moco import api
 from moco.data.layouts import open_dataset
+from moco.models import norm
 from moco.pretrain.task import Pretraining
 
 WAYS = {

@@ -15,21 +15,21 @@ from common import dist
 from common.dist import LaunchOptions
 from common.errors import RunError, UsageError
 from common.options import Options, did_you_mean, find_config, pick, read_config
+from moco.commands.encoder import EncoderOptions, load_backbone
+from moco.commands.frame import explained
+from moco.config.lincls import LinclsOptions
+from moco.config.options import RECIPES
+from moco.config.pretrain import PretrainOptions
 from moco.data.dataset import Dataset
 from moco.data.decode import Decoder
 from moco.data.feed import Feed, TrainingFeed
+from moco.data.opening import decoder_for
 from moco.data.own import Transform, TransformFeed, from_torch
 from moco.data.pixels import table_of
 from moco.data.views import centre_crops
-from moco.engine.command import explained
-from moco.engine.inputs import decoder_for
-from moco.engine.options import RECIPES
 from moco.kernels.views import Canvas, Images, render
-from moco.lincls import command as lincls_command
-from moco.lincls.options import LinclsOptions
-from moco.pretrain import command as pretrain_command
-from moco.pretrain.options import PretrainOptions
-from moco.tools.encoder import EncoderOptions, load_backbone
+from moco.lincls import setup as lincls_command
+from moco.pretrain import setup as pretrain_command
 
 __all__ = ["RunError", "UsageError", "lincls", "load", "pretrain"]
 

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common import dist
-from moco import norm
-from moco.backbones import encode, head_name
-from moco.queue import enqueue, next_slots
+from moco.methods.queue import enqueue, next_slots
+from moco.models import norm
+from moco.models.backbones import encode, head_name
 
 
 class MoCo(nn.Module):

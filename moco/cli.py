@@ -10,15 +10,15 @@ from common.options import did_you_mean
 # Each module is imported only when its command is run, so that the list shows at once.
 _COMMANDS = {
     "demo": ("moco.demo", "pretrain and probe on bundled images"),
-    "check": ("moco.tools.check", "look a data set over before training on it"),
-    "pack": ("moco.tools.pack", "write resized tar shards, for huge photos or slow disks"),
-    "pretrain": ("moco.pretrain.command", "pretrain an encoder (main_moco.py)"),
-    "lincls": ("moco.lincls.command", "evaluate it with a linear classifier (main_lincls.py)"),
-    "knn": ("moco.tools.knn", "evaluate it with nearest neighbours"),
-    "neighbours": ("moco.tools.neighbours", "draw images beside their nearest neighbours"),
-    "report": ("moco.tools.report", "write one HTML page about one or more runs"),
-    "embed": ("moco.tools.embed", "write each image's features to .npz or .csv"),
-    "export": ("moco.tools.export", "convert the backbone for torchvision, timm, ONNX and others"),
+    "check": ("moco.commands.check", "look a data set over before training on it"),
+    "pack": ("moco.commands.pack", "write resized tar shards, for huge photos or slow disks"),
+    "pretrain": ("moco.pretrain.setup", "pretrain an encoder (main_moco.py)"),
+    "lincls": ("moco.lincls.setup", "evaluate it with a linear classifier (main_lincls.py)"),
+    "knn": ("moco.commands.knn", "evaluate it with nearest neighbours"),
+    "neighbours": ("moco.commands.neighbours", "draw images beside their nearest neighbours"),
+    "report": ("moco.commands.report", "write one HTML page about one or more runs"),
+    "embed": ("moco.commands.embed", "write each image's features to .npz or .csv"),
+    "export": ("moco.commands.export", "convert the backbone for torchvision, timm, ONNX and others"),
 }
 
 

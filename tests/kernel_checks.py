@@ -12,12 +12,12 @@ from test_views import CANVAS, RECIPES, noise, with_torchvision, worst_error
 from torch import nn
 from torchvision.models.resnet import Bottleneck, ResNet
 
-from moco.backbones import encode
 from moco.data.views import centre_crops
 from moco.kernels import norm, norm_triton, views, views_triton
 from moco.kernels.checks import norm_error, render_error
 from moco.kernels.choose import choose_norm
-from moco.norm import fuse_stem_pools, group_batch_norms, grouped_layers
+from moco.models.backbones import encode
+from moco.models.norm import fuse_stem_pools, group_batch_norms, grouped_layers
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")

@@ -35,14 +35,16 @@ from torch import nn
 from common import dist, hardware
 from common.ranks import Placement
 from moco import demo
+from moco.config.pretrain import PretrainOptions
+from moco.data import opening as inputs
 from moco.data.order import Order
-from moco.engine import graph, inputs, optimizers
+from moco.engine import graph
 from moco.engine.executor import Executor
+from moco.engine.optim import optimizers
 from moco.evaluate.features import Extractor
 from moco.kernels import choose, norm_triton, views, views_triton
 from moco.pretrain import memory
 from moco.pretrain.monitor import Monitor
-from moco.pretrain.options import PretrainOptions
 
 CUDA = torch.device("cuda", 0)
 RUN = (*TINY, *"--device cuda --image-size 8 -b 8 --lr 0.003 --knn-freq 0".split())

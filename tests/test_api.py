@@ -12,8 +12,8 @@ from torch import nn
 from torchvision import transforms
 
 from moco import api
+from moco.commands.frame import explained
 from moco.data.own import from_torch
-from moco.engine.command import explained
 
 SETTINGS = {
     "image_size": 16,

@@ -7,10 +7,10 @@ from helpers import ROOT, load, succeed, summary
 from PIL import Image
 
 from common.options import read_config
-from moco import norm
+from moco.config.pretrain import PretrainOptions
 from moco.data.survey import Survey
+from moco.models import norm
 from moco.pretrain import auto
-from moco.pretrain.options import PretrainOptions
 
 
 @pytest.mark.parametrize("images", [8, 50, 5000, 1_281_167])

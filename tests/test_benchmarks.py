@@ -11,7 +11,7 @@ from benchmarks import ablation, gpu_check
 from benchmarks.recipes import Curve, table
 from common.options import read_config
 from moco import api
-from moco.pretrain.options import PretrainOptions
+from moco.config.pretrain import PretrainOptions
 
 
 def test_training_time_adds_up_each_window_at_its_own_speed(tmp_path):

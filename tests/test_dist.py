@@ -16,8 +16,8 @@ from common import dist, hardware
 from common.errors import UsageError
 from common.options import flag
 from common.ranks import Placement, find_address, find_placement
-from moco.lincls.options import LinclsOptions
-from moco.pretrain.options import PretrainOptions
+from moco.config.lincls import LinclsOptions
+from moco.config.pretrain import PretrainOptions
 
 SRUN = {
     "SLURM_PROCID": "5",

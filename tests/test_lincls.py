@@ -24,13 +24,13 @@ from sklearn import metrics
 from sklearn.neighbors import KNeighborsClassifier
 from torchvision import transforms
 
-from moco.backbones import ConvNet
 from moco.data.layouts import open_dataset
 from moco.evaluate import scores
 from moco.evaluate.features import Features
 from moco.evaluate.knn import knn_top1
 from moco.lincls import heads
 from moco.lincls.task import Probing
+from moco.models.backbones import ConvNet
 
 
 @pytest.fixture(scope="module")

@@ -13,11 +13,12 @@ from PIL import Image
 from torch import nn
 
 from common import dist
-from moco import loader, norm
-from moco.backbones import Architecture, ConvNet, without_head
+from moco import loader
 from moco.builder import MoCo
 from moco.engine.executor import Executor, place
-from moco.engine.optimizers import make_optimizer
+from moco.engine.optim.optimizers import make_optimizer
+from moco.models import norm
+from moco.models.backbones import Architecture, ConvNet, without_head
 
 # Five steps of facebookresearch/moco on 2 ranks, in float64.
 FIVE_STEPS = json.loads((Path(__file__).parent / "five_steps.json").read_text())

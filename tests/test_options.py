@@ -4,9 +4,9 @@ import pytest
 from helpers import TINY, refusal
 
 from common.options import parse, read_config
-from moco.engine.options import RECIPES
-from moco.lincls.options import LinclsOptions
-from moco.pretrain.options import PretrainOptions
+from moco.config.lincls import LinclsOptions
+from moco.config.options import RECIPES
+from moco.config.pretrain import PretrainOptions
 
 
 def options(cls, line):

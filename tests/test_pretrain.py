@@ -15,8 +15,8 @@ from helpers import ROOT, SHARED, TINY, assert_same_run, load, losses, needs_sha
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
+from moco.config.pretrain import PretrainOptions
 from moco.pretrain import memory
-from moco.pretrain.options import PretrainOptions
 
 
 def test_the_run_folder(pretrained):

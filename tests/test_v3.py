@@ -13,13 +13,13 @@ from kills import kill_and_resume
 from torch import nn
 
 from common import dist
-from moco import checkpoint
-from moco.backbones import Architecture, ConvNet, without_head
-from moco.builder_v3 import MoCoV3
+from moco.checkpoints import checkpoint
 from moco.engine.executor import Executor
-from moco.engine.optimizers import make_optimizer, set_rates
-from moco.norm import synchronise_batch_norms
-from moco.vit import VisionTransformer, sine_cosine_positions
+from moco.engine.optim.optimizers import make_optimizer, set_rates
+from moco.methods.v3 import MoCoV3
+from moco.models.backbones import Architecture, ConvNet, without_head
+from moco.models.norm import synchronise_batch_norms
+from moco.models.vit import VisionTransformer, sine_cosine_positions
 
 V3 = (
     "--config mocov3 -a convnet --image-size 16 -b 8 --moco-mlp-dim 32 --epochs 3 --warmup-epochs 1 -p 1 "

@@ -9,10 +9,10 @@ from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as T
 
 from common import seeded
+from moco.config.pretrain import PretrainOptions
 from moco.data.pixels import table_of
 from moco.data.views import Augmentation, centre_crops
 from moco.kernels.views import Canvas, Colour, Images, render
-from moco.pretrain.options import PretrainOptions
 
 CANVAS = Canvas(24, (0.5, 0.4, 0.3), (0.2, 0.25, 0.3), torch.device("cpu"))
 OPERATIONS = {

@@ -6,11 +6,11 @@ from typing import Any
 
 from common import dist
 from common.options import Scope, read_config
-from moco.engine.command import run_command
-from moco.engine.options import RECIPES
-from moco.lincls.command import lincls
-from moco.pretrain.command import pretrain
-from moco.pretrain.options import PretrainOptions
+from moco.commands.frame import run_command
+from moco.config.options import RECIPES
+from moco.config.pretrain import PretrainOptions
+from moco.lincls.setup import lincls
+from moco.pretrain.setup import pretrain
 
 DATA = Path(__file__).parent / "fashion-mnist.npz"
 

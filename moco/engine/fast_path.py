@@ -7,11 +7,11 @@ from torch.optim import Optimizer
 from torchvision.models.resnet import ResNet
 
 from common import dist, hardware
-from moco import norm
-from moco.engine.inputs import say
-from moco.engine.muon import Muon
+from moco.data.opening import say
+from moco.engine.optim.muon import Muon
 from moco.kernels import choose
 from moco.kernels.choose import Choice
+from moco.models import norm
 
 
 class _Conv2d(nn.Conv2d):

@@ -13,13 +13,13 @@ from torch import Tensor
 from common import console, dist, hardware, run_folder, stop
 from common.errors import RunError, Stopped
 from moco.data.feed import Batch
+from moco.data.opening import say
 from moco.data.order import PADDING
+from moco.data.skipped import Skipped
 from moco.engine.executor import Executor
-from moco.engine.inputs import say
 from moco.engine.meter import Meter
 from moco.engine.profiling import profiled
 from moco.engine.run import Run
-from moco.engine.skipped import Skipped
 
 
 class Task(Protocol):

@@ -10,10 +10,10 @@ from typing import Any, Generic, TypeVar
 from common import dist, run_folder
 from common.errors import UsageError
 from common.options import Scope, flag, pick
-from moco import checkpoint
-from moco.checkpoint import Checkpoint
+from moco.checkpoints import checkpoint
+from moco.checkpoints.checkpoint import Checkpoint
+from moco.config.options import TrainingOptions
 from moco.data.dataset import Dataset
-from moco.engine.options import TrainingOptions
 
 O = TypeVar("O", bound=TrainingOptions)  # noqa: E741
 _OUR_FILES = ("*.pth.tar", run_folder.CONFIG, run_folder.SUMMARY, "metrics.jsonl")

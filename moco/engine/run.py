@@ -12,7 +12,7 @@ from common import dist, run_folder
 from common.files import write_atomically, writing
 from common.metrics import MetricsLog
 from common.options import Scope
-from moco import checkpoint
+from moco.checkpoints import checkpoint
 from moco.engine.resume import Start
 
 

@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from common import dist, hardware
-from moco.engine.optimizers import set_rates
+from moco.engine.optim.optimizers import set_rates
 
 
 class _LossOf(nn.Module):

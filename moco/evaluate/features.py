@@ -14,8 +14,8 @@ from common.errors import RunError
 from moco.data.dataset import Dataset
 from moco.data.feed import Feed
 from moco.data.order import PADDING
+from moco.data.skipped import Skipped
 from moco.engine.loop import check_for_stop
-from moco.engine.skipped import Skipped
 
 
 @dataclass(frozen=True)

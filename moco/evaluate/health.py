@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common import console, dist, hardware
-from moco.backbones import encode, head_name, statistics_kept, without_head
 from moco.builder import MoCo
-from moco.builder_v3 import MoCoV3
 from moco.data.feed import Batch
 from moco.engine.loop import check_for_stop
 from moco.evaluate.features import evaluating
+from moco.methods.v3 import MoCoV3
+from moco.models.backbones import encode, head_name, statistics_kept, without_head
 
 MIN_STEPS = 100  # before this, running statistics and the key encoder have not settled, and nothing is judged
 COLLAPSED_RANK_SHARE = 0.25  # of the effective rank at the start

@@ -7,8 +7,8 @@ from typing import Any
 
 from common import dist, run_folder
 from common.options import Scope
-from moco.lincls.options import LinclsOptions
-from moco.weights import RANDOM
+from moco.checkpoints.weights import RANDOM
+from moco.config.lincls import LinclsOptions
 
 _OF_THE_WEIGHTS = ("arch", "stem", "vit_heads", "image_size", "centre_crop", "mean", "std")
 _COMPARED = ("top1", "top1_interval", "balanced_top1", "knn_top1", "lr")

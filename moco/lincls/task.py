@@ -12,24 +12,25 @@ from torch import Tensor, nn
 
 from common import dist, hardware, seeded
 from common.errors import RunError
-from moco import checkpoint, norm
-from moco.backbones import head_name, without_head
-from moco.checkpoint import Checkpoint
+from moco.checkpoints import checkpoint
+from moco.checkpoints.checkpoint import Checkpoint
+from moco.config.lincls import LinclsOptions
+from moco.config.schedules import rate_factor
 from moco.data.dataset import Dataset, Labelled, sample
 from moco.data.feed import Batch, ViewPlan
+from moco.data.opening import say
 from moco.data.order import PADDING, Order
 from moco.data.views import Augmentation
-from moco.engine import optimizers
 from moco.engine.executor import Executor, place
 from moco.engine.fast_path import use_fast_kernels
-from moco.engine.inputs import say
+from moco.engine.optim import optimizers
 from moco.engine.run import Run
-from moco.engine.schedules import rate_factor
 from moco.evaluate import scores
 from moco.evaluate.features import Extractor, Features
 from moco.evaluate.knn import knn_top1
 from moco.lincls.heads import RATES, Probe, Rate, Subsets, better_side, calibrated_error, rows_that_fit
-from moco.lincls.options import LinclsOptions
+from moco.models import norm
+from moco.models.backbones import head_name, without_head
 
 _FINETUNE_RATE, REFERENCE_RATE = 0.01, 30.0
 _SCALE_IMAGES = 1024

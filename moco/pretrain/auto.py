@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from common.options import flag
-from moco.backbones import VIT_WIDTHS
 from moco.data.survey import Survey
+from moco.models.backbones import VIT_WIDTHS
 
 NAMES = frozenset(
     "arch stem image_size centre_crop mean std batch_size epochs warmup_epochs cos blur method optimizer lr "

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from common import dist, hardware
-from moco.backbones import Architecture
-from moco.pretrain.options import PretrainOptions
+from moco.config.pretrain import PretrainOptions
+from moco.models.backbones import Architecture
 
 _BACKWARD_SHARE = 1.1  # the backward pass holds a few gradients beside the saved activations
 _WEIGHT_COPIES = 5  # two encoders, the gradient, and up to two of the optimizer's

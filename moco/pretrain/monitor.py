@@ -6,10 +6,9 @@ import torch
 
 from common import dist
 from common.metrics import TENSORBOARD
-from moco import checkpoint, norm
-from moco.backbones import without_head
 from moco.builder import MoCo
-from moco.builder_v3 import MoCoV3
+from moco.checkpoints import checkpoint
+from moco.config.pretrain import PretrainOptions
 from moco.data.dataset import Dataset, sample
 from moco.data.feed import Batch, TrainingFeed
 from moco.data.order import Order
@@ -17,9 +16,11 @@ from moco.engine.run import Run
 from moco.evaluate import health
 from moco.evaluate.features import Extractor
 from moco.evaluate.knn import knn_top1
+from moco.evaluate.pictures import neighbour_sheet, pair_sheet, thumbnails
 from moco.evaluate.projector import write_projector
-from moco.pictures import neighbour_sheet, pair_sheet, thumbnails
-from moco.pretrain.options import PretrainOptions
+from moco.methods.v3 import MoCoV3
+from moco.models import norm
+from moco.models.backbones import without_head
 
 _KNN_QUERIES, _SHOWN = 10_000, 1024
 _HEALTH_SHARE = 0.01  # of the images trained on between checks; each costs about as much as training on it

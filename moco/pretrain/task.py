@@ -9,23 +9,24 @@ from torch import Tensor, nn
 from torchvision.models.resnet import BasicBlock, Bottleneck
 
 from common import dist, hardware, seeded
-from moco import checkpoint, norm
-from moco.backbones import CUSTOM, NAMES, Architecture
 from moco.builder import MoCo
-from moco.builder_v3 import MoCoV3
-from moco.checkpoint import Checkpoint
+from moco.checkpoints import checkpoint
+from moco.checkpoints.checkpoint import Checkpoint
+from moco.config.pretrain import PretrainOptions
+from moco.config.schedules import half_cosine, rate_factor
 from moco.data.dataset import Dataset
 from moco.data.feed import Batch, TrainingFeed
+from moco.data.opening import say
 from moco.data.order import Order
-from moco.engine import optimizers
 from moco.engine.executor import Executor, place
 from moco.engine.fast_path import use_fast_kernels
-from moco.engine.inputs import say
+from moco.engine.optim import optimizers
 from moco.engine.run import Run
-from moco.engine.schedules import half_cosine, rate_factor
 from moco.evaluate.features import Extractor
+from moco.methods.v3 import MoCoV3
+from moco.models import norm
+from moco.models.backbones import CUSTOM, NAMES, Architecture
 from moco.pretrain.monitor import Monitor
-from moco.pretrain.options import PretrainOptions
 
 
 def build_model(options: PretrainOptions, weights: Checkpoint | None, custom: nn.Module | None) -> MoCo | MoCoV3:

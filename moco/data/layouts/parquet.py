@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from common.errors import UsageError
+from common.extras import require
 from moco.data.dataset import NO_LABEL, Part
 from moco.data.layouts import tree
 from moco.data.layouts.index import Index, IndexBuilder, Packing, sorted_classes, witness
-from moco.extras import require
 
 _LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "category", "target")
 

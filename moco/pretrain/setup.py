@@ -12,24 +12,24 @@ from torch import nn
 from common import dist, hardware
 from common.errors import RunError, UsageError
 from common.options import flag
-from moco import norm
-from moco.backbones import CUSTOM
-from moco.checkpoint import PRETRAIN
+from moco.checkpoints.checkpoint import PRETRAIN
+from moco.checkpoints.weights import encoder_settings, load_weights
+from moco.commands.frame import run_command
+from moco.config.pretrain import PretrainOptions
 from moco.data.dataset import Dataset
 from moco.data.feed import Feed, TrainingFeed
+from moco.data.opening import Data, describe_data, open_data, open_feed, say
 from moco.data.order import Order
+from moco.data.skipped import Skipped
 from moco.engine import resume
-from moco.engine.command import run_command
-from moco.engine.inputs import Data, describe_data, open_data, open_feed, say
 from moco.engine.loop import Loop
 from moco.engine.run import Run
-from moco.engine.skipped import Skipped
 from moco.evaluate.features import Extractor
+from moco.models import norm
+from moco.models.backbones import CUSTOM
 from moco.pretrain import auto
 from moco.pretrain.memory import DeviceMemory
-from moco.pretrain.options import PretrainOptions
 from moco.pretrain.task import Pretraining, build_model
-from moco.weights import encoder_settings, load_weights
 
 
 def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:

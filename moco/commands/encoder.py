@@ -11,14 +11,14 @@ from torch import nn
 from common import dist, hardware
 from common.errors import UsageError
 from common.options import option, pick
-from moco.backbones import CUSTOM, without_head
+from moco.checkpoints.weights import encoder_settings, load_weights
+from moco.config.options import RUN, InputOptions
 from moco.data.dataset import Dataset
+from moco.data.opening import Data, describe_data, open_data, open_feed
+from moco.data.skipped import Skipped
 from moco.engine.executor import place
-from moco.engine.inputs import Data, describe_data, open_data, open_feed
-from moco.engine.options import RUN, InputOptions
-from moco.engine.skipped import Skipped
 from moco.evaluate.features import Extractor
-from moco.weights import encoder_settings, load_weights
+from moco.models.backbones import CUSTOM, without_head
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import SGD, AdamW, Optimizer
 
 from common.errors import UsageError
-from moco.engine.muon import Muon
+from moco.engine.optim.muon import Muon
 
 _TRUST = 0.001
 _VELOCITY = {"sgd": "momentum_buffer", "lars": "mu", "muon": "velocity"}  # what each calls it in its state

@@ -15,13 +15,13 @@ from torch import nn
 
 from common import dist
 from common.errors import UsageError
+from common.extras import require
 from common.files import creating
 from common.options import option
-from moco.backbones import TIMM, VIT_WIDTHS, Headed
-from moco.checkpoint import Weights
-from moco.engine.command import run_command
-from moco.extras import require
-from moco.tools.encoder import EncoderOptions, load_backbone
+from moco.checkpoints.checkpoint import Weights
+from moco.commands.encoder import EncoderOptions, load_backbone
+from moco.commands.frame import run_command
+from moco.models.backbones import TIMM, VIT_WIDTHS, Headed
 
 _SUFFIXES = {
     "torchvision": ".pth",

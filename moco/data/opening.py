@@ -11,6 +11,7 @@ import torch
 
 from common import dist, hardware
 from common.errors import UsageError
+from moco.config.options import InputOptions
 from moco.data.dataset import NO_LABEL, Dataset, Labelled, Part
 from moco.data.decode import Decoder
 from moco.data.feed import Feed
@@ -18,7 +19,6 @@ from moco.data.gpu_jpeg import GpuJpeg
 from moco.data.layouts import open_dataset
 from moco.data.pixels import PixelStore
 from moco.data.survey import Survey, survey
-from moco.engine.options import InputOptions
 from moco.kernels.choose import choose_render
 from moco.kernels.views import Canvas
 

@@ -15,10 +15,10 @@ from common import dist
 from common.errors import UsageError
 from common.files import creating
 from common.options import option
+from moco.commands.encoder import EncoderOptions, load_backbone, open_extractor
+from moco.commands.frame import run_command
 from moco.data.dataset import NO_LABEL, Dataset, Part
-from moco.engine.command import run_command
 from moco.evaluate.features import Features
-from moco.tools.encoder import EncoderOptions, load_backbone, open_extractor
 
 _SPLITS = np.array([part.name.lower() for part in Part])
 

@@ -14,9 +14,9 @@ from common import dist, metrics, run_folder
 from common.errors import UsageError
 from common.files import creating
 from common.options import Options, option
-from moco.engine.command import run_command
+from moco.commands.charts import COLOURS, line_chart
+from moco.commands.frame import run_command
 from moco.lincls import baselines
-from moco.tools.charts import COLOURS, line_chart
 
 _CURVES = {
     "Curves": {

@@ -13,14 +13,14 @@ from PIL import Image
 from common.errors import RunError
 from common.files import creating
 from common.options import option
+from moco.commands.each_image import for_each_image
+from moco.commands.frame import run_command
+from moco.config.pretrain import PretrainOptions
 from moco.data.dataset import NO_LABEL, Dataset, Part
 from moco.data.decode import Decoder, UnreadableImage
+from moco.data.opening import Data, check_output, decoder_for, describe_data, open_data, open_feed, say
 from moco.data.order import Order
-from moco.engine.command import run_command
-from moco.engine.inputs import Data, check_output, decoder_for, describe_data, open_data, open_feed, say
-from moco.pictures import pair_sheet
-from moco.pretrain.options import PretrainOptions
-from moco.tools.each_image import for_each_image
+from moco.evaluate.pictures import pair_sheet
 
 _LISTED = 20
 

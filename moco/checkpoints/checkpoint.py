@@ -19,9 +19,9 @@ from torch import Tensor, nn
 from common import files
 from common.dist import rank_zero_warn
 from common.errors import UsageError
-from moco.backbones import HEAD_NAMES, NAMES, VIT_WIDTHS, Architecture, Headed, head_name, without_head
-from moco.extras import require
-from moco.vit import resized_positions
+from common.extras import require
+from moco.models.backbones import HEAD_NAMES, NAMES, VIT_WIDTHS, Architecture, Headed, head_name, without_head
+from moco.models.vit import resized_positions
 
 FORMAT_VERSION = 1
 PRETRAIN, LINCLS, WEIGHTS = "pretrain", "lincls", "weights"

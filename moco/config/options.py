@@ -9,7 +9,7 @@ from torch import nn
 from common.dist import LaunchOptions
 from common.errors import UsageError
 from common.options import Scope, option
-from moco.backbones import NAMES, Architecture
+from moco.models.backbones import NAMES, Architecture
 
 _PACKAGE = Path(__file__).parent.parent
 RECIPES = (

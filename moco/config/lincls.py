@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from common.errors import UsageError
 from common.options import option
-from moco.engine.options import LAUNCH, RUN, TrainingOptions
+from moco.config.options import LAUNCH, RUN, TrainingOptions
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common import dist
-from moco.backbones import encode, head_name
 from moco.builder import follow
-from moco.vit import VisionTransformer
+from moco.models.backbones import encode, head_name
+from moco.models.vit import VisionTransformer
 
 
 class MoCoV3(nn.Module):

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from common.errors import UsageError
+from common.extras import require
 from common.options import did_you_mean
-from moco.extras import require
-from moco.norm import running_statistics
-from moco.vit import VisionTransformer
+from moco.models.norm import running_statistics
+from moco.models.vit import VisionTransformer
 
 _FAMILIES = ("resnet", "resnext", "wide_resnet", "regnet", "shufflenet")
 VIT_WIDTHS = {"vit_small": 384, "vit_base": 768}

@@ -16,13 +16,13 @@ from common import dist
 from common.errors import UsageError
 from common.files import PARTIAL
 from common.options import option
+from moco.commands.each_image import for_each_image
+from moco.commands.frame import run_command
+from moco.config.options import InputOptions
 from moco.data.dataset import NO_LABEL, Dataset, Part
 from moco.data.decode import Decoder, UnreadableImage
 from moco.data.layouts.archives import CLASS_NAMES
-from moco.engine.command import run_command
-from moco.engine.inputs import check_output, decoder_for, describe_data, open_data
-from moco.engine.options import InputOptions
-from moco.tools.each_image import for_each_image
+from moco.data.opening import check_output, decoder_for, describe_data, open_data
 
 _LOSSLESS_SIDE = 128  # JPEG's blocks would be a large part of so small an image
 

@@ -13,7 +13,7 @@ from common import console, dist
 from common.dist import LaunchOptions
 from common.errors import CommandError, RunError
 from common.options import Options, parse, pick
-from moco.engine.options import RECIPES, TrainingOptions
+from moco.config.options import RECIPES, TrainingOptions
 
 Settings = dict[str, Any]
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 
 from common.errors import UsageError
 from common.options import option
-from moco.backbones import VIT_WIDTHS
+from moco.config.options import RUN, TrainingOptions
 from moco.data.feed import ViewPlan
 from moco.data.views import Augmentation
-from moco.engine.options import RUN, TrainingOptions
+from moco.models.backbones import VIT_WIDTHS
 
 
 @dataclass(frozen=True)

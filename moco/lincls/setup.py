@@ -14,26 +14,26 @@ from torch import nn
 
 from common import dist, hardware, run_folder
 from common.errors import UsageError
-from moco import checkpoint
-from moco.backbones import CUSTOM, HEAD_NAMES, head_name, without_head
-from moco.checkpoint import LINCLS, Checkpoint
+from moco.checkpoints import checkpoint
+from moco.checkpoints.checkpoint import LINCLS, Checkpoint
+from moco.checkpoints.weights import encoder_settings, load_weights
+from moco.commands.frame import run_command
+from moco.config.lincls import LinclsOptions
+from moco.config.options import ENCODER_SETTINGS
 from moco.data.dataset import Dataset, sample
+from moco.data.opening import Data, describe_data, labelled_images, open_data, open_feed, say
 from moco.data.order import Order
+from moco.data.skipped import Skipped
 from moco.engine import resume
-from moco.engine.command import run_command
 from moco.engine.executor import place
-from moco.engine.inputs import Data, describe_data, labelled_images, open_data, open_feed, say
 from moco.engine.loop import Loop
-from moco.engine.options import ENCODER_SETTINGS
 from moco.engine.run import Run
-from moco.engine.skipped import Skipped
 from moco.evaluate import scores
 from moco.evaluate.features import Extractor
 from moco.evaluate.knn import knn_top1
 from moco.lincls import baselines
-from moco.lincls.options import LinclsOptions
 from moco.lincls.task import REFERENCE_RATE, Probing, describe, describe_in_full
-from moco.weights import encoder_settings, load_weights
+from moco.models.backbones import CUSTOM, HEAD_NAMES, head_name, without_head
 
 
 def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:

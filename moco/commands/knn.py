@@ -6,12 +6,12 @@ from typing import Any
 
 from common import dist
 from common.options import option
+from moco.commands.encoder import EncoderOptions, load_backbone, open_extractor
+from moco.commands.frame import run_command
 from moco.data.dataset import sample
-from moco.engine.command import run_command
-from moco.engine.inputs import labelled_images
+from moco.data.opening import labelled_images
 from moco.evaluate.knn import knn_top1
 from moco.evaluate.scores import wilson_interval
-from moco.tools.encoder import EncoderOptions, load_backbone, open_extractor
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ import torchvision
 
 from common import dist
 from common.errors import UsageError
+from common.extras import require
 from common.options import did_you_mean
-from moco import checkpoint
-from moco.backbones import NAMES, TIMM, VIT_WIDTHS
-from moco.checkpoint import Checkpoint, Weights
-from moco.engine.options import ENCODER_SETTINGS
-from moco.extras import require
+from moco.checkpoints import checkpoint
+from moco.checkpoints.checkpoint import Checkpoint, Weights
+from moco.config.options import ENCODER_SETTINGS
+from moco.models.backbones import NAMES, TIMM, VIT_WIDTHS
 
 RANDOM, TORCHVISION = "random", "torchvision/"
 

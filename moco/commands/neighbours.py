@@ -10,11 +10,11 @@ from PIL import Image
 from common import dist
 from common.files import creating
 from common.options import option
+from moco.commands.encoder import EncoderOptions, load_backbone, open_extractor
+from moco.commands.frame import run_command
 from moco.data.dataset import sample
-from moco.engine.command import run_command
-from moco.engine.inputs import check_output
-from moco.pictures import neighbour_sheet
-from moco.tools.encoder import EncoderOptions, load_backbone, open_extractor
+from moco.data.opening import check_output
+from moco.evaluate.pictures import neighbour_sheet
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Settings, and how they are resolved. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""The networks: backbones, their heads, and BatchNorm in groups."""

@@ -1,1 +1,0 @@
-"""The commands around training: checking and packing data, and using a trained backbone."""
