@@ -25,7 +25,7 @@ from moco.kernels import choose
 
 ROOT = Path(__file__).parent.parent
 _SECONDS = 530  # for all parts together
-_JPEG_TEST = "tests/test_kernels.py::test_the_batch_jpeg_decoder_leaves_odd_files_to_the_usual_one"
+_JPEG_TEST = "tests/kernels/test_kernels.py::test_the_batch_jpeg_decoder_leaves_odd_files_to_the_usual_one"
 _NO_MEASUREMENT = "A rehearsal on the CPU, with tiny runs: these figures are no measurement."
 
 
@@ -73,7 +73,7 @@ class Plan:
         yield self._speed("compiled", work, 150, "compiled", self.rival, beside="ours")
 
     def _tests(self) -> Part:
-        tests = ["tests/test_gpu.py", "tests/kernel_checks.py", _JPEG_TEST]
+        tests = ["tests/gpu/test_gpu.py", "tests/kernels/kernel_checks.py", _JPEG_TEST]
         if self.rehearse:
             tests += ["-p", "pretend_gpu.plugin", "-k", "no-fast-path or second_gradient or jpeg"]
         command = ["-m", "pytest", "-q", "-p", "no:cacheprovider", f"--basetemp={self.scratch / 'tests'}", *tests]

@@ -3,7 +3,7 @@
 Tensors live on the CPU and only claim to be on a GPU, and Triton runs in its interpreter. Importing this package turns
 it on for the rest of the process, so it gets processes of its own:
 
-    PYTHONPATH=tests python -m pytest -p pretend_gpu.plugin tests/test_gpu.py tests/pretend_gpu_checks.py
+    PYTHONPATH=tests python -m pytest -p pretend_gpu.plugin tests/gpu/test_gpu.py tests/gpu/pretend_gpu_checks.py
     PYTHONPATH=tests python -m pretend_gpu.command pretrain DIR
 
 It fails where CUDA would, or might: on tensors of two devices in one operation, on a wait for the device or a copy

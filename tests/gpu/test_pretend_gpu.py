@@ -31,8 +31,8 @@ def test_the_gpu_tests_pass_and_reach_95_percent_of_the_lines_for_cuda(tmp_path)
     settings.write_text(f"[run]\nsource = {sources}\ndata_file = {tmp_path}/lines\npatch = subprocess\n")
     command = ("-m", "coverage", "run", "--rcfile", settings, "-m", "pytest", "-q", "-p", "pretend_gpu.plugin")
     parts = {
-        "gpu": ("tests/test_gpu.py", "tests/test_kernels.py", "-m", "gpu"),
-        "pretend": ("tests/pretend_gpu_checks.py",),
+        "gpu": ("tests/gpu/test_gpu.py", "tests/kernels/test_kernels.py", "-m", "gpu"),
+        "pretend": ("tests/gpu/pretend_gpu_checks.py",),
     }
     env = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     running = [

@@ -25,7 +25,7 @@ def test_kernels_match_their_twins():
     """In a process of its own, since Triton decides on import whether it interprets."""
     env = {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}
     assert " passed" in finish(
-        start("-m", "pytest", "-q", "-p", "no:cacheprovider", ROOT / "tests/kernel_checks.py", env=env)
+        start("-m", "pytest", "-q", "-p", "no:cacheprovider", ROOT / "tests/kernels/kernel_checks.py", env=env)
     )
 
 
