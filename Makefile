@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo quick test lint benchmark
 
 demo: .venv/.base
 	$(BIN)/moco demo
+
+quick: .venv/.test
+	$(BIN)/python -m pytest -m "not slow"
 
 test: .venv/.test
 	$(BIN)/python -m pytest
@@ -13,6 +16,7 @@ lint: .venv/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 benchmark: .venv/.base
 	$(BIN)/python -m benchmarks.training $(DATA)

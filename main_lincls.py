@@ -1,7 +1,7 @@
 #!/usr/bin/env python
 """Evaluate a pretrained backbone with a linear classifier. The same as `moco lincls`."""
 
-from moco.lincls.setup import main
+from moco import cli
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    raise SystemExit(cli.run("lincls"))

@@ -1,7 +1,7 @@
 #!/usr/bin/env python
 """Pretrain an image encoder by momentum contrast. The same as `moco pretrain`."""
 
-from moco.pretrain.setup import main
+from moco import cli
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    raise SystemExit(cli.run("pretrain"))

@@ -16,17 +16,20 @@ from PIL import Image
 from benchmarks.rivals import pillow_view
 from benchmarks.training import link_tree
 from common import dist, hardware
+from common.options import Given
 from moco import api
-from moco.commands.encoder import EncoderOptions, load_backbone, open_extractor
-from moco.config.pretrain import PretrainOptions
+from moco.commands.encoder import load_backbone, open_extractor
+from moco.commands.table import EncoderOptions
 from moco.data.decode import Decoder
 from moco.data.layouts import open_dataset
-from moco.data.own import from_torch
 from moco.data.pixels import PixelStore
+from moco.data.user import from_torch
 from moco.kernels.views import Canvas, render
+from moco.methods.method import augmentation
+from moco.methods.table import PretrainOptions
 
 
-def rate(work: Callable[[], object], items: int, repeats: int = 5) -> float:
+def speed_of(work: Callable[[], object], items: int, repeats: int = 5) -> float:
     """The median, after a run to warm up."""
     seconds = []
     for _ in range(1 + repeats):
@@ -45,11 +48,11 @@ def compare_views(photos: Path, size: int, count: int) -> None:
     images = PixelStore(from_torch(pictures).source, decoder, torch.device("cpu"), 1).load(np.arange(count)).images
     options, view = PretrainOptions(aug_plus=True), pillow_view(size)
     canvas = Canvas(size, options.mean, options.std, torch.device("cpu"), memory_format=torch.channels_last)
-    ours = rate(
-        lambda: render(images, options.augmentations()[0].draw((0,), np.arange(count), images.sizes, size), canvas),
+    ours = speed_of(
+        lambda: render(images, augmentation(options).draw((0,), np.arange(count), images.sizes, size), canvas),
         count,
     )
-    theirs = rate(lambda: torch.stack([view(picture) for picture in pictures]), count)
+    theirs = speed_of(lambda: torch.stack([view(picture) for picture in pictures]), count)
     print(
         f"views at {size:3} px on one core: {ours:8,.0f} a second, Pillow {theirs:6,.0f}: {ours / theirs:.2f} times",
         flush=True,
@@ -60,10 +63,10 @@ def compare_with_decoders(photos: Path, count: int) -> None:
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(hardware.cores_for(dist.placement())) as pool:
         tree = link_tree(photos, Path(scratch, "images"), count)
         load = partial(Decoder().load, open_dataset(tree).source)
-        decoders = rate(lambda: sum(pool.map(lambda index: len(load(index)), range(count))), count, 1)
-        backbone, options = load_backbone(EncoderOptions, {"checkpoint": "random", "data": str(tree)})
+        decoders = speed_of(lambda: sum(pool.map(lambda index: len(load(index)), range(count))), count, 1)
+        backbone, options = load_backbone(EncoderOptions, Given({"checkpoint": "random", "data": str(tree)}))
         with open_extractor(backbone, options) as (extractor, _):
-            embed = rate(lambda: extractor.extract(backbone, np.arange(count), "embedding"), count, 1)
+            embed = speed_of(lambda: extractor.extract(backbone, np.arange(count), "embedding"), count, 1)
         probe = api.lincls("random", tree, epochs=1, keep_decoded=0, knn_images=0, output_dir=Path(scratch, "probe"))
     for name, speed in (("decoders alone", decoders), ("embed", embed), ("probe", probe["images_per_second"])):
         print(f"{name:<15}{speed:8,.0f} images/s {speed / decoders:6.0%}")

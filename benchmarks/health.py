@@ -36,7 +36,7 @@ RUNS: dict[str, dict[str, Any]] = {
     "no learning": {"lr": 1e-6},
     **{f"seed {seed}": {"seed": seed} for seed in range(3)},
 }
-_FIGURES = ("effective_rank", "spread", "matching_top1", "batch_norm_gap", "knn_top1")
+_METRICS = ("effective_rank", "spread", "matching_top1", "batch_norm_gap", "knn_top1")
 
 
 def main() -> None:
@@ -51,8 +51,8 @@ def main() -> None:
                 summary = api.pretrain(DATA, config="demo", output_dir=folder, **settings)
             checks = [row for row in read_rows(Path(folder)) if "spread" in row]
         print(f"{name}: {warnings.getvalue().count('warning:')} warnings; at the end: {list(summary['warnings'])}")
-        for figure in _FIGURES:
-            print(f"  {figure:<16}" + "".join(f"{row[figure]:8.2f}" for row in checks), flush=True)
+        for metric in _METRICS:
+            print(f"  {metric:<16}" + "".join(f"{row[metric]:8.2f}" for row in checks), flush=True)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from moco import api, cli
-from moco.lincls.heads import RATES
+from moco.lincls.heads import SWEEP
 
 
 def main() -> None:
@@ -39,7 +39,7 @@ def main() -> None:
             "single rates: "
             + ", ".join(
                 f"{rate}: {probe(lr=rate.value, standardise=rate.standardised, **cached)[0]['top1']:.2f}"
-                for rate in RATES
+                for rate in SWEEP
             )
         )
 

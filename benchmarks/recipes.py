@@ -9,16 +9,17 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from matplotlib.figure import Figure
 
 from common.errors import UsageError
-from common.extras import require
 from common.metrics import read_rows
 from common.options import find_config, pick, read_config
 from common.run_folder import CONFIG
 from moco.config.options import RECIPES
-from moco.config.pretrain import PretrainOptions
+from moco.methods.table import PretrainOptions
 
 
 @dataclass(frozen=True)
@@ -80,11 +81,15 @@ def table(curves: Curves) -> str:
 
 
 def plot(curves: Curves, title: str, path: Path) -> None:
-    figure = require("matplotlib.figure", "benchmark").Figure(figsize=(7, 4), layout="constrained")
+    figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     for colour, (recipe, runs) in enumerate(curves.items()):
         for number, (seed, curve) in enumerate(runs.items()):
-            style = {"color": f"C{colour}", "linestyle": ("-", "--", ":", "-.")[number % 4], "marker": "."}
+            style: dict[str, Any] = {
+                "color": f"C{colour}",
+                "linestyle": ("-", "--", ":", "-.")[number % 4],
+                "marker": ".",
+            }
             axes.plot(curve.seconds, curve.knn, label=f"{recipe}, seed {seed}", **style)
     axes.set(xlabel="training time (s)", ylabel="kNN top-1 (%)")
     axes.set_title(title, parse_math=False)
@@ -105,7 +110,6 @@ def main() -> None:
     if len(recipes) < len(args.recipes):
         parser.error("two recipes have the same name")
     try:  # before hours of training
-        require("matplotlib", "benchmark")
         files = {name: find_config(recipe, RECIPES) for name, recipe in recipes.items()}
         settings = {name: ["--config", str(file), *shortened(file, args.share), *flags] for name, file in files.items()}
     except UsageError as error:
@@ -116,7 +120,7 @@ def main() -> None:
         for name in recipes
     }
     path = args.output_dir / "accuracy.png"
-    title = " ".join([Path(args.data).name, *flags]) + f", {args.share:.0%} of the epochs" * (args.share != 1)
+    title = " ".join([Path(args.data).name, *flags]) + ("" if args.share == 1 else f", {args.share:.0%} of the epochs")
     plot(curves, title, path)
     print(f"\n{table(curves)}\nthe plot: {path}")
 

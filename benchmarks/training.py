@@ -23,8 +23,8 @@ import torch
 from benchmarks import rivals
 from common import dist, hardware
 from moco import api
+from moco.config.groups import default_groups
 from moco.data.layouts import open_dataset
-from moco.models import norm
 from moco.pretrain.task import Pretraining
 
 WAYS = {
@@ -118,6 +118,8 @@ def time_one_way(way: str, work: Work, images: Path) -> Timing:
             return metrics
 
         Pretraining.step = stamped  # type: ignore[method-assign,assignment]
+        if device.type == "cpu":
+            hardware.keep_freed_memory()  # as the commands do
         settings: dict[str, Any] = {"config": "mocov2", "keep_decoded": 0, "knn_freq": 0} | _OUR_SETTINGS[way]
         settings |= {"arch": work.arch, "image_size": work.size, "batch_size": work.batch}
         api.pretrain(images, max_steps=work.total_steps, output_dir=images.parent / f"{way}-{os.getpid()}", **settings)
@@ -128,7 +130,7 @@ def time_one_way(way: str, work: Work, images: Path) -> Timing:
             arch=work.arch,
             size=work.size,
             batch=work.batch,
-            groups=norm.default_groups(work.batch),
+            groups=default_groups(work.batch),
             workers=hardware.cores_for(dist.placement()),
             device=device,
             half=way not in ("reference", "lightly-fp32") and hardware.has_bf16(device),

@@ -95,12 +95,12 @@ class Progress:
         elif time.monotonic() - self._last_line > _QUIET_SECONDS:
             self.report("")
 
-    def report(self, figures: str) -> None:
+    def report(self, metrics: str) -> None:
         if self._bar is not None:
-            self._bar.set_postfix_str(figures)
+            self._bar.set_postfix_str(metrics)
         elif self.visible:
             self._last_line = time.monotonic()
             pace = (self._last_line - self._start) / max(1, self.done - self._first)
             eta = duration(pace * (self.total - self.done))
-            parts = (self.label, f"{self.unit} {self.done}/{self.total}", figures, f"ETA {eta}")
+            parts = (self.label, f"{self.unit} {self.done}/{self.total}", metrics, f"ETA {eta}")
             logger.info("  ".join(filter(None, parts)))

@@ -20,31 +20,14 @@ import torch
 import torch.distributed as c10d
 from torch import Tensor
 
-from common import console, hardware, spawn, stop
+from common import console, hardware, spawn, stop, torch_private
 from common.errors import CommandError, LostPeerError, Stopped, UsageError
-from common.options import Options, Scope, option
+from common.launch_options import LaunchOptions
 from common.ranks import SPAWNED, Placement, find_address, find_placement
 from common.rendezvous import Rendezvous, free_loopback_url, is_loopback
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-_launch_option = partial(option, scope=Scope.LAUNCH)
-
-
-@dataclass(frozen=True)
-class LaunchOptions(Options):
-    """devices and processes"""
-
-    device: str = _launch_option("auto", "where to compute", choices=("auto", "cuda", "mps", "cpu"))
-    gpu: int | None = _launch_option(None, "use this one CUDA device", low=0)
-    multiprocessing_distributed: bool = _launch_option(False, "start one process for each GPU of this node")
-    nprocs: int | None = _launch_option(None, "start this many processes on this node, also on a CPU", low=1)
-    world_size: int = _launch_option(-1, "number of nodes; -1 asks the launcher", low=-1)
-    rank: int = _launch_option(-1, "number of this node, from 0; -1 asks the launcher", low=-1)
-    dist_url: str | None = _launch_option(None, "tcp://HOST:PORT, file://PATH or env:// (default: a loopback port)")
-    dist_backend: str | None = _launch_option(None, "nccl or gloo (default: nccl on CUDA, else gloo)")
-    dist_timeout: float = _launch_option(1800.0, "seconds that a rank waits for the others", above=0)
 
 
 @dataclass
@@ -158,7 +141,7 @@ def _report(error: BaseException, placement: Placement) -> int:
         return 1
     shared = _job and _job.rendezvous and not isinstance(error, LostPeerError)
     if not shared or (_job and _job.rendezvous and _job.rendezvous.first_to_say(str(error))):
-        console.error(prefix * (not isinstance(error, UsageError)) + str(error))
+        console.error(str(error) if isinstance(error, UsageError) else f"{prefix}{error}")
     return error.status
 
 
@@ -170,15 +153,16 @@ def _joined(options: LaunchOptions, url: str, placement: Placement) -> Iterator[
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(min(torch.get_num_threads(), hardware.cores_for(placement)))
-        hardware.use_device(job.device)
+        stack.enter_context(hardware.using(job.device))
         stack.enter_context(console.plain_warnings(RunWarning))
         if placement.rank != 0:
             stack.enter_context(_print_suppressed())
         if placement.world_size > 1:
             backend = _choose_backend(options.dist_backend, job.device)
             if is_loopback(url) or placement.local_size == placement.world_size:
-                for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-                    os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
+                for variable in {"GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"} - os.environ.keys():
+                    os.environ[variable] = "lo0" if sys.platform == "darwin" else "lo"
+                    stack.callback(os.environ.pop, variable)
             job.rendezvous = Rendezvous(url, placement, options.dist_timeout)
             stack.callback(job.rendezvous.close)
             job.rendezvous.join()
@@ -209,13 +193,13 @@ def _finish() -> None:
 def _leave_group(job: _Job, backend: str) -> None:
     """NCCL's orderly shutdown waits for the other ranks, which after an error here may be waiting for this one."""
     if backend == "nccl" and not job.finished:
-        c10d.distributed_c10d._abort_process_group()
+        torch_private.abort_process_group()
     else:
         c10d.destroy_process_group()
 
 
 def _choose_backend(wanted: str | None, device: torch.device) -> str:
-    usable = ["nccl"] * (device.type == "cuda" and c10d.is_nccl_available()) + ["gloo"]
+    usable = ["nccl", "gloo"] if device.type == "cuda" and c10d.is_nccl_available() else ["gloo"]
     if wanted is not None and wanted.lower() not in usable:
         raise UsageError(f"--dist-backend {wanted} can't run on {device.type}: use {' or '.join(usable)}")
     return (wanted or usable[0]).lower()
@@ -290,6 +274,13 @@ def start_host_max(*values: int, purpose: str) -> Callable[[], list[int]]:
         return shared.tolist()
 
     return result
+
+
+def check_for_stop() -> None:
+    """All ranks raise Stopped here if any got a signal."""
+    (signal_number,) = start_host_max(stop.requested(), purpose="to reach the next batch")()
+    if signal_number:
+        raise Stopped(signal_number)
 
 
 def all_sum(tensor: Tensor) -> Tensor:

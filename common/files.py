@@ -63,6 +63,12 @@ def creating(path: Path) -> Iterator[Path]:
             partial.unlink()
 
 
+def check_output(output: str, data: str | None) -> None:
+    """A picture written among the data would become one of its images."""
+    if data is not None and Path(output).resolve().is_relative_to(Path(data).expanduser().resolve()):
+        raise UsageError(f"{output} would lie inside the data, which is never written to: name a place elsewhere")
+
+
 def digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]

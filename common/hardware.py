@@ -5,13 +5,16 @@ import math
 import os
 import platform
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import torch
 
+from common import torch_private
 from common.errors import UsageError
 from common.ranks import Placement
+from common.text import counted
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
@@ -39,28 +42,33 @@ def choose_device(wanted: str, gpu: int | None, placement: Placement) -> torch.d
     if kind != "cuda":
         return torch.device(kind)
     count = torch.cuda.device_count()
-    # With srun --gpus-per-task=1, every rank sees only its own GPU, as number 0.
-    masked = count == 1 and placement.launcher in ("SLURM", "Open MPI")
-    index = gpu if gpu is not None else 0 if masked else placement.local_rank
+    if count == 1 and gpu is None and placement.launcher in ("SLURM", "Open MPI"):
+        return torch.device("cuda", 0)  # with srun --gpus-per-task=1, every rank sees only its own GPU, as number 0
+    index = placement.local_rank if gpu is None else gpu
     if index >= count:
         asked = f"--gpu {gpu}" if gpu is not None else f"{placement.local_size} processes on this node"
-        raise UsageError(f"{asked}, but PyTorch sees only {count} CUDA device{'s' * (count > 1)}")
+        raise UsageError(f"{asked}, but PyTorch sees only {counted(count, 'CUDA device')}")
     return torch.device("cuda", index)
 
 
-def use_device(device: torch.device) -> None:
-    """Make it the current one, and see that this build of torch can compute on it."""
-    if device.type != "cuda":
-        return
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="torch.cuda")  # its own, longer account of what is said below
-        torch.cuda.set_device(device)
-        try:
-            torch.ones(1, device=device).add_(1).item()
-        except RuntimeError as error:
-            if "no kernel image" not in str(error):
-                raise
-            raise UsageError(_without_kernels(device)) from None
+@contextmanager
+def using(device: torch.device) -> Iterator[None]:
+    """Make it the current one for a while, and see that this build of torch can compute on it."""
+    with ExitStack() as stack:
+        if device.type == "cuda":
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", module="torch.cuda")  # its own, longer account of what is said below
+                stack.callback(torch.cuda.set_device, torch.cuda.current_device())
+                torch.cuda.set_device(device)
+            try:
+                torch.ones(1, device=device).add_(1).item()
+            except RuntimeError as error:
+                if "no kernel image" not in str(error):
+                    raise
+                raise UsageError(_without_kernels(device)) from None
+            stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+            torch.backends.cudnn.benchmark = True
+        yield
 
 
 def _without_kernels(device: torch.device) -> str:
@@ -88,8 +96,7 @@ def has_bf16(device: torch.device) -> bool:
     """Whether bf16 runs in hardware. Where it is emulated, it is slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    checks = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
-    return device.type == "cpu" and any(getattr(torch.cpu, check, bool)() for check in checks)
+    return device.type == "cpu" and torch_private.cpu_has_bf16()
 
 
 def choose_precision(wanted: str, device: torch.device) -> str:
@@ -115,7 +122,10 @@ def memory_format(device: torch.device, precision: str) -> torch.memory_format:
 
 
 def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks. By default it returns them to the kernel, and every step faults them in anew."""
+    """Have glibc reuse large blocks. By default it returns them to the kernel, and every step faults them in anew.
+
+    This can't be undone, so it is for a process of our own.
+    """
     if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_MAX_" not in os.environ:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)

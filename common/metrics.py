@@ -1,4 +1,4 @@
-"""A run's figures, written to metrics.jsonl and to TensorBoard as they come."""
+"""A run's metrics, written to metrics.jsonl and to TensorBoard as they come."""
 
 import io
 import json
@@ -46,9 +46,9 @@ class MetricsLog:
             self._events: BinaryIO = events.open("ab", buffering=0)
         self._add_event(Event(file_version="brain.Event:2"))
 
-    def add_figures(self, section: str, step: int, epoch: int, figures: Mapping[str, float]) -> None:
-        self._append(self._rows, json.dumps({"step": step, "epoch": epoch, **figures}).encode() + b"\n")
-        values = [Summary.Value(tag=f"{section}/{name}", simple_value=value) for name, value in figures.items()]
+    def add_metrics(self, section: str, step: int, epoch: int, metrics: Mapping[str, float]) -> None:
+        self._append(self._rows, json.dumps({"step": step, "epoch": epoch, **metrics}).encode() + b"\n")
+        values = [Summary.Value(tag=f"{section}/{name}", simple_value=value) for name, value in metrics.items()]
         self._add_event(Event(step=step, summary=Summary(value=values)))
 
     def add_picture(self, tag: str, step: int, pixels: NDArray[np.uint8]) -> None:

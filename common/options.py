@@ -1,20 +1,20 @@
 """Settings as frozen dataclasses, filled from flags and a YAML file. Flags beat the file; the file beats defaults."""
 
-import argparse
 import difflib
 import math
 import os
 import types
 import typing
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import Field, dataclass, field, fields
 from enum import Enum
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import yaml
 
 from common.errors import UsageError
+from common.text import encoding_of
 
 T = TypeVar("T")
 
@@ -50,12 +50,29 @@ class Options:
 
     def __post_init__(self) -> None:
         for spec in fields(self):
-            object.__setattr__(self, spec.name, _convert(spec, getattr(self, spec.name)))
+            object.__setattr__(self, spec.name, convert(spec, getattr(self, spec.name)))
 
     def settings(self, *scopes: Scope) -> dict[str, Any]:
         """The values of these scopes, as types that YAML, JSON and `weights_only` loading all accept."""
         chosen = {spec.name: getattr(self, spec.name) for spec in fields(self) if spec.metadata["scope"] in scopes}
         return {name: list(value) if isinstance(value, tuple) else value for name, value in chosen.items()}
+
+
+@dataclass(frozen=True)
+class Given:
+    """What the user gave. None counts as not given."""
+
+    typed: Mapping[str, Any]
+    recipe: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {
+            name: value for layer in (self.recipe, self.typed) for name, value in layer.items() if value is not None
+        }
+
+    def with_typed(self, **settings: Any) -> "Given":
+        return Given({**self.typed, **settings}, self.recipe)
 
 
 def flag(name: str) -> str:
@@ -73,31 +90,12 @@ def pick(cls: type[Options], given: Mapping[str, Any]) -> dict[str, Any]:
     return {spec.name: given[spec.name] for spec in fields(cls) if spec.name in given}
 
 
-def parse(
-    cls: type[Options], argv: Sequence[str] | None, *, prog: str | None, description: str, recipes: Path | None
-) -> dict[str, Any]:
-    """The settings that the user gave, converted and checked. Defaults are left out, so callers can tell."""
-    parser = _build_parser(cls, prog, description, recipes)
-    namespace, extra = parser.parse_known_intermixed_args(argv)
-    if extra:
-        word = next((word for word in extra if word.startswith("-")), None)
-        if word is None:
-            raise UsageError(f"unexpected argument {extra[0]!r}; put quotes around a path with spaces")
-        name = word.partition("=")[0]
-        raise UsageError(f"unknown flag {name}{did_you_mean(name, parser._option_string_actions)}")
-    flags = vars(namespace)
-    config = flags.pop("config", None)
-    from_file = read_config(cls, find_config(config, recipes)) if config is not None and recipes else {}
-    specs = {spec.name: spec for spec in fields(cls)}
-    return from_file | {name: _convert(specs[name], value) for name, value in flags.items() if value is not None}
-
-
 def find_config(name: str, recipes: Path) -> Path:
     path = Path(name).expanduser()
     for candidate in (path, recipes / f"{name}.yaml", recipes / name, path / "config.yaml"):
         if candidate.is_file():
             return candidate
-    names = _recipe_names(recipes)
+    names = sorted(path.stem for path in recipes.glob("*.yaml"))
     raise UsageError(f"--config {name}: no such file or recipe ({', '.join(names)}){did_you_mean(name, names)}")
 
 
@@ -112,7 +110,7 @@ def read_config(cls: type[Options], path: Path) -> dict[str, Any]:
         if spec.name in settings:
             raise UsageError(f"{path}: {spec.name} is set twice")
         try:
-            settings[spec.name] = _convert(spec, value)
+            settings[spec.name] = convert(spec, value)
         except UsageError as error:
             raise UsageError(f"{path}: {error}") from None
     return settings
@@ -120,10 +118,6 @@ def read_config(cls: type[Options], path: Path) -> dict[str, Any]:
 
 def _key(name: str) -> str:
     return name.strip().lstrip("-").replace("-", "_").lower()
-
-
-def _recipe_names(recipes: Path) -> list[str]:
-    return sorted(path.stem for path in recipes.glob("*.yaml"))
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -143,13 +137,10 @@ for _tag in ("int", "float", "bool", "timestamp"):
 
 def _read_yaml(path: Path) -> dict[Any, Any]:
     try:
-        raw = path.read_bytes()
-        try:
-            text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        except UnicodeDecodeError:
-            text = raw.decode("cp1252", "replace")
         # Tabs and no-break spaces look like spaces, but YAML does not take them for any.
-        documents = yaml.load_all(text.replace("\t", "  ").replace("\xa0", " "), _TextLoader)
+        documents = yaml.load_all(
+            path.read_text(encoding_of(path)).replace("\t", "  ").replace("\xa0", " "), _TextLoader
+        )
         contents = [document for document in documents if document is not None]
     except OSError as error:
         raise UsageError(f"can't read {path}: {error.strerror}") from None
@@ -163,50 +154,7 @@ def _read_yaml(path: Path) -> dict[Any, Any]:
     return contents[0]
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(message)
-
-
-def _build_parser(cls: type[Options], prog: str | None, description: str, recipes: Path | None) -> _Parser:
-    # No abbreviations: one that works today would turn ambiguous when a flag is added.
-    parser = _Parser(prog, None, description, allow_abbrev=False, argument_default=argparse.SUPPRESS)
-    if recipes is not None:
-        parser.add_argument("--config", help=f"a YAML file of settings, or one of: {', '.join(_recipe_names(recipes))}")
-    unplaced = {spec.name: spec for spec in fields(cls)}
-    for owner in cls.__mro__:  # each class lists its own flags, under the first line of its docstring
-        own = [unplaced.pop(name) for name in vars(owner).get("__annotations__", ()) if name in unplaced]
-        group = parser.add_argument_group((owner.__doc__ or "").splitlines()[0])
-        for spec in own:
-            _add_flag(group, spec)
-    parser.usage = " ".join(
-        ["%(prog)s [options]", *(str(action.metavar) for action in parser._get_positional_actions())]
-    )
-    return parser
-
-
-def _add_flag(group: argparse._ArgumentGroup, spec: Field[Any]) -> None:
-    kind, is_list, _ = _shape(spec)
-    meta = spec.metadata
-    shown = " ".join(map(str, spec.default)) if isinstance(spec.default, tuple) else spec.default
-    text = (meta["help"] + (f" (default: {shown})" if shown not in (None, "") and kind is not bool else "")).replace(
-        "%", "%%"
-    )
-    names = (*meta["aliases"], flag(spec.name))
-    if meta["positional"]:
-        group.add_argument(
-            spec.name, metavar=meta["positional"], nargs="*" if is_list else "?", default=None, help=text
-        )
-    elif kind is bool:
-        group.add_argument(*names, dest=spec.name, action=argparse.BooleanOptionalAction, help=text)
-    else:
-        few = meta["choices"] and len(meta["choices"]) < 6
-        metavar = "|".join(meta["choices"]) if few else {int: "N", float: "X", str: "TEXT"}[kind]
-        nargs = (meta["count"] or "*") if is_list else None
-        group.add_argument(*names, dest=spec.name, nargs=nargs, metavar=metavar, help=text)  # type: ignore[arg-type]
-
-
-def _shape(spec: Field[Any]) -> tuple[type, bool, bool]:
+def shape_of(spec: Field[Any]) -> tuple[type, bool, bool]:
     """A field's scalar type, whether it is a list of those, and whether it may be None."""
     kind: Any = spec.type
     optional = isinstance(kind, types.UnionType)
@@ -216,8 +164,8 @@ def _shape(spec: Field[Any]) -> tuple[type, bool, bool]:
     return typing.get_args(kind)[0] if is_list else kind, is_list, optional
 
 
-def _convert(spec: Field[Any], value: Any) -> Any:
-    kind, is_list, optional = _shape(spec)
+def convert(spec: Field[Any], value: Any) -> Any:
+    kind, is_list, optional = shape_of(spec)
     name = spec.metadata["positional"] or flag(spec.name)
     if value is None:
         if not optional:
@@ -253,7 +201,7 @@ def _convert_scalar(name: str, kind: type, value: Any, limits: Mapping[str, Any]
         number = math.nan
     if not math.isfinite(number) or (kind is int and number != int(number)):
         hint = "; put the data before this flag" if os.path.exists(text) else ""
-        raise UsageError(f"{name} must be a {'whole ' * (kind is int)}number, not {text!r}{hint}")
+        raise UsageError(f"{name} must be a {'whole number' if kind is int else 'number'}, not {text!r}{hint}")
     if limits["low"] is not None and number < limits["low"]:
         raise UsageError(f"{name} must be at least {limits['low']}, not {text}")
     if limits["above"] is not None and number <= limits["above"]:

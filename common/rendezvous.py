@@ -66,7 +66,7 @@ class Rendezvous:
                 raise
             if time.monotonic() - start >= 0.9 * self.timeout:
                 raise self._gave_up(f"{_name(self._late)} {purpose}") from error
-            others = _name([rank for rank in range(self.world_size) if rank != self.rank] * (self.world_size == 2))
+            others = _name([1 - self.rank] if self.world_size == 2 else [])
             reason = re.sub(r"^\[\S+\] ", "", str(error)).splitlines()[0].split(". ")[0]
             raise LostPeerError(f"lost contact with {others} ({reason})") from error
         finally:
@@ -166,4 +166,4 @@ def _name(ranks: Sequence[int]) -> str:
     if not ranks:
         return "another rank"
     more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{more}"
+    return f"{'ranks' if len(ranks) > 1 else 'rank'} {', '.join(map(str, ranks[:8]))}{more}"

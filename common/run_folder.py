@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from common.errors import UsageError
 from common.files import PARTIAL, write_atomically
-from common.options import Options, Scope, flag
+from common.options import Options, Scope
 
 CONFIG = "config.yaml"
 SUMMARY = "summary.json"
@@ -32,12 +32,6 @@ def is_ours(folder: Path) -> bool:
     with suppress(OSError), (folder / CONFIG).open(errors="replace") as file:
         return file.readline() == _HEADING
     return False
-
-
-def describe_differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:
-    """Empty if the two recipes agree on every setting that both have."""
-    changed = [name for name in wanted if name in stored and stored[name] != wanted[name]]
-    return ", ".join(f"{flag(name)} {stored[name]} there, {wanted[name]} here" for name in changed)
 
 
 @contextmanager

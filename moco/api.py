@@ -1,7 +1,11 @@
 """MoCo from Python. Settings are the command line's flags, with underscores: `batch_size=128`."""
 
+import multiprocessing
 import os
-from collections.abc import Mapping
+import random
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -12,24 +16,23 @@ from PIL import Image
 from torch import Tensor, nn
 
 from common import dist
-from common.dist import LaunchOptions
 from common.errors import RunError, UsageError
-from common.options import Options, did_you_mean, find_config, pick, read_config
-from moco.commands.encoder import EncoderOptions, load_backbone
+from common.launch_options import LaunchOptions
+from common.options import Given, Options, did_you_mean, find_config, pick, read_config
+from moco.commands.encoder import load_backbone
 from moco.commands.frame import explained
+from moco.commands.table import EncoderOptions
 from moco.config.lincls import LinclsOptions
 from moco.config.options import RECIPES
-from moco.config.pretrain import PretrainOptions
 from moco.data.dataset import Dataset
-from moco.data.decode import Decoder
-from moco.data.feed import Feed, TrainingFeed
-from moco.data.opening import decoder_for
-from moco.data.own import Transform, TransformFeed, from_torch
+from moco.data.decode import Decoder, hide_pillow_warnings
 from moco.data.pixels import table_of
+from moco.data.user import Transform, from_torch
 from moco.data.views import centre_crops
 from moco.kernels.views import Canvas, Images, render
-from moco.lincls import setup as lincls_command
-from moco.pretrain import setup as pretrain_command
+from moco.lincls import setup as lincls_setup
+from moco.methods.table import PretrainOptions
+from moco.pretrain import setup as pretrain_setup
 
 __all__ = ["RunError", "UsageError", "lincls", "load", "pretrain"]
 
@@ -49,31 +52,25 @@ def pretrain(
     `data` is a path, or a PyTorch Dataset of images, beside which `val` may be another. `backbone` maps a batch of
     images to features; it is copied, not changed. `transform` makes one normalised view from a Pillow image.
     """
-    given, dataset = _settings(PretrainOptions, settings, data, val)
-
-    def training_feed(feed: Feed) -> TrainingFeed:
-        return feed if transform is None else TransformFeed(feed, transform, given.get("workers"))
-
-    with dist.session(LaunchOptions(**pick(LaunchOptions, given))), explained():
-        return pretrain_command.pretrain(
-            given | {"own_transform": transform is not None}, dataset, backbone, training_feed
-        )
+    given, dataset = _given(PretrainOptions, settings | {"own_transform": transform is not None}, data, val)
+    with _as_a_guest(given):
+        return pretrain_setup.pretrain(given, dataset, backbone, transform)
 
 
 def lincls(
     pretrained: Location, data: Any = None, *, val: Any = None, backbone: nn.Module | None = None, **settings: Any
 ) -> dict[str, Any]:
     """Probe a checkpoint or run folder, and return the summary. Pass `backbone` if pretraining had one."""
-    given, dataset = _settings(LinclsOptions, settings | {"pretrained": pretrained}, data, val)
-    with dist.session(LaunchOptions(**pick(LaunchOptions, given))), explained():
-        return lincls_command.lincls(given, dataset, backbone)
+    given, dataset = _given(LinclsOptions, settings | {"pretrained": pretrained}, data, val)
+    with _as_a_guest(given):
+        return lincls_setup.lincls(given, dataset, backbone)
 
 
 def load(checkpoint: Location, *, backbone: nn.Module | None = None) -> tuple[nn.Module, "Preprocess"]:
     """A checkpoint's backbone, in eval mode on the CPU, and the function that prepares an image for it."""
-    network, options = load_backbone(EncoderOptions, {"checkpoint": os.fspath(checkpoint)}, backbone)
+    network, options = load_backbone(EncoderOptions, Given({"checkpoint": os.fspath(checkpoint)}), backbone)
     canvas = Canvas(options.image_size, options.mean, options.std, torch.device("cpu"))
-    return network, Preprocess(decoder_for(options), canvas, options.centre_crop)
+    return network, Preprocess(Decoder.of(options), canvas, options.centre_crop)
 
 
 @dataclass(frozen=True)
@@ -86,22 +83,36 @@ class Preprocess:
 
     def __call__(self, image: Location | Image.Image | bytes | np.ndarray[Any, Any]) -> Tensor:
         content = Path(image).read_bytes() if isinstance(image, str | os.PathLike) else image
-        pixels = np.array(self.decoder.to_rgb(self.decoder.open(content)), order="C")
+        with warnings.catch_warnings():
+            hide_pillow_warnings()
+            pixels = np.array(self.decoder.to_rgb(self.decoder.open(content)), order="C")
         images = Images(torch.from_numpy(pixels).flatten(), table_of([pixels.shape[:2]]))
         return render(images, centre_crops(images.sizes, self.canvas.size, self.centre_crop), self.canvas)[0]
 
 
-def _settings(
-    cls: type[Options], settings: Mapping[str, Any], data: Any, val: Any
-) -> tuple[dict[str, Any], Dataset | None]:
-    given = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in settings.items()}
-    if (config := given.pop("config", None)) is not None:
-        given = read_config(cls, find_config(config, RECIPES)) | given
+def _given(cls: type[Options], settings: Mapping[str, Any], data: Any, val: Any) -> tuple[Given, Dataset | None]:
+    typed = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in settings.items()}
+    recipe = read_config(cls, find_config(config, RECIPES)) if (config := typed.pop("config", None)) else {}
     names = [spec.name for spec in fields(cls)]
-    for name in given.keys() - names:
+    for name in typed.keys() - names:
         raise UsageError(f"unknown setting {name!r}{did_you_mean(name, names)}")
     if data is not None and not isinstance(data, str | os.PathLike):
-        return given | {"data": None}, from_torch(data, val)
+        return Given(typed, recipe | {"data": None}), from_torch(data, val)
     if val is not None:
         raise UsageError("`val` goes with a Dataset; in a folder, put the validation images in val/")
-    return given | ({} if data is None else {"data": os.fspath(data)}), None
+    return Given(typed | {"data": data and os.fspath(data)}, recipe), None
+
+
+@contextmanager
+def _as_a_guest(given: Given) -> Iterator[None]:
+    """Be one rank of the job, and leave the caller's process as it was."""
+    if multiprocessing.parent_process() is None and multiprocessing.current_process().name != "MainProcess":
+        raise UsageError('a worker process imports your script: put its work under `if __name__ == "__main__":`')
+    with ExitStack() as stack:
+        stack.enter_context(dist.session(LaunchOptions(**pick(LaunchOptions, given.settings))))
+        stack.enter_context(torch.random.fork_rng([dist.device()] if dist.device().type == "cuda" else []))
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(setattr, Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)
+        with explained():
+            yield

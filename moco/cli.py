@@ -1,37 +1,35 @@
-"""The `moco` command."""
+"""The `moco` command. torch is imported only once the flags have been read."""
 
 import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from common import console
+from common.errors import CommandError
 from common.options import did_you_mean
-
-# Each module is imported only when its command is run, so that the list shows at once.
-_COMMANDS = {
-    "demo": ("moco.demo", "pretrain and probe on bundled images"),
-    "check": ("moco.commands.check", "look a data set over before training on it"),
-    "pack": ("moco.commands.pack", "write resized tar shards, for huge photos or slow disks"),
-    "pretrain": ("moco.pretrain.setup", "pretrain an encoder (main_moco.py)"),
-    "lincls": ("moco.lincls.setup", "evaluate it with a linear classifier (main_lincls.py)"),
-    "knn": ("moco.commands.knn", "evaluate it with nearest neighbours"),
-    "neighbours": ("moco.commands.neighbours", "draw images beside their nearest neighbours"),
-    "report": ("moco.commands.report", "write one HTML page about one or more runs"),
-    "embed": ("moco.commands.embed", "write each image's features to .npz or .csv"),
-    "export": ("moco.commands.export", "convert the backbone for torchvision, timm, ONNX and others"),
-}
+from moco.commands.table import COMMANDS
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if name in ("-h", "--help"):
         print("usage: moco COMMAND [--help]\n")
-        print("\n".join(f"  {command:<12}{about}" for command, (_, about) in _COMMANDS.items()))
+        print("\n".join(f"  {name:<12}{command.about}" for name, command in COMMANDS.items()))
         return 0
-    if name not in _COMMANDS:
-        print(f"error: unknown command {name!r}{did_you_mean(name, _COMMANDS) or '; see moco --help'}", file=sys.stderr)
+    if name not in COMMANDS:
+        console.error(f"unknown command {name!r}{did_you_mean(name, COMMANDS) or '; see moco --help'}")
         return 2
+    return run(name, rest, f"moco {name}")
+
+
+def run(name: str, argv: Sequence[str] | None = None, prog: str | None = None) -> int:
+    """Returns the exit status."""
     try:
-        return int(import_module(_COMMANDS[name][0]).main(rest, f"moco {name}"))
+        given = COMMANDS[name].parse(argv, prog)
+        return int(import_module("moco.commands.frame").launch(name, given))
+    except CommandError as error:
+        console.error(str(error))
+        return error.status
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

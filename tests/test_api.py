@@ -13,7 +13,7 @@ from torchvision import transforms
 
 from moco import api
 from moco.commands.frame import explained
-from moco.data.own import from_torch
+from moco.data.user import from_torch
 
 SETTINGS = {
     "image_size": 16,
@@ -86,12 +86,14 @@ def training(images, tmp_path, prefix=""):
     return process
 
 
+@pytest.mark.slow
 def test_a_signal_to_the_whole_group_spares_the_loader_workers_until_the_save(images, tmp_path):
     process = training(images, tmp_path)
     os.killpg(process.pid, signal.SIGTERM)
     assert "saved at step" in finish(process, 128 + signal.SIGTERM)
 
 
+@pytest.mark.slow
 def test_a_dead_loader_worker_is_named(images, tmp_path):
     process = training(images, tmp_path)
     worker = int(Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()[-1])
@@ -99,6 +101,7 @@ def test_a_dead_loader_worker_is_named(images, tmp_path):
     assert f"the loader worker with process id {worker} died" in finish(process, 1)
 
 
+@pytest.mark.slow
 def test_loader_workers_need_no_shared_memory(images):
     """A limit on the size of files holds for those in /dev/shm too. A batch is larger than this one."""
     prefix = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (20000, 20000))"
@@ -113,3 +116,63 @@ def test_nccls_complaint_about_shared_memory_becomes_a_plain_line():
         raise torch.distributed.DistBackendError(
             "NCCL error\nError while creating shared memory segment /dev/shm/nccl-1"
         )
+
+
+GUEST = """
+import ctypes, os, random, signal, sys, warnings
+import numpy as np, torch, torchvision, torch._dynamo
+from PIL import Image
+
+def state():
+    block = ctypes.CDLL(None).malloc
+    block.restype = ctypes.c_void_p
+    is_mapped = block(2**26) > 2**46  # far above the heap, unless the allocator was told to map nothing
+    seeds = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+    torchs = torch.backends.cudnn.benchmark, torch.get_num_threads()
+    return is_mapped, seeds, torchs, list(warnings.filters), signal.getsignal(signal.SIGTERM), Image.MAX_IMAGE_PIXELS
+
+before = state()
+from moco import api
+flip = torchvision.transforms.Compose([torchvision.transforms.RandomCrop(16), torchvision.transforms.ToTensor()])
+small = dict(image_size=16, batch_size=8, epochs=1, max_pixels=10**9)
+run = api.pretrain(sys.argv[1], arch="convnet", moco_k=8, transform=flip, workers=0, **small)
+api.lincls(run["folder"], **small)
+api.load(run["folder"])[1](Image.new("RGB", (20, 20)))
+print("changed:", [number for number, (old, new) in enumerate(zip(before, state())) if old != new])
+"""
+
+
+@pytest.mark.slow
+def test_the_callers_process_is_left_as_it_was(images):
+    assert finish(start("-c", GUEST, images)).endswith("changed: []\n")
+
+
+SPAWNING = """
+import multiprocessing, sys, test_api
+from moco import api
+multiprocessing.set_start_method("spawn", force=True)
+def main():
+    settings = test_api.SETTINGS | dict(arch="convnet", knn_freq=0, epochs=1)
+    api.pretrain(sys.argv[1], transform={transform}, workers=1, output_dir="run", **settings)
+{call}
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("transform", "call", "advice"),
+    [
+        ("test_api.TRANSFORM", "if __name__ == '__main__': main()", None),
+        ("lambda image: test_api.TRANSFORM(image)", "if __name__ == '__main__': main()", "or pass workers=0"),
+        ("test_api.TRANSFORM", "main()", 'put its work under `if __name__ == "__main__":`'),
+    ],
+)
+def test_a_transform_works_where_workers_are_spawned_or_says_what_to_change(images, tmp_path, transform, call, advice):
+    Path("script.py").write_text(SPAWNING.format(transform=transform, call=call))
+    output = finish(start("script.py", images), 1 if advice else 0)
+    if advice:
+        assert advice in output
+    else:
+        settings = SETTINGS | {"arch": "convnet", "knn_freq": 0, "epochs": 1}
+        api.pretrain(images, transform=TRANSFORM, workers=0, output_dir="here", **settings)
+        assert losses(tmp_path / "run") == losses(tmp_path / "here")

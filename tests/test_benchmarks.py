@@ -2,16 +2,14 @@
 
 import json
 
-import numpy as np
 import pytest
-from helpers import ROOT, finish, start, summary
+from helpers import finish, start, summary
 from PIL import Image
 
-from benchmarks import ablation, gpu_check
+from benchmarks import gpu_check
 from benchmarks.recipes import Curve, table
-from common.options import read_config
-from moco import api
-from moco.config.pretrain import PretrainOptions
+
+pytestmark = pytest.mark.slow
 
 
 def test_training_time_adds_up_each_window_at_its_own_speed(tmp_path):
@@ -71,33 +69,3 @@ def test_a_part_that_hangs_or_fails_is_cut_off_and_named(tmp_path):
     assert outcome("print('fine')") == (True, "fine")
     assert outcome("raise SystemExit('why')") == (False, "failed (see part.log): why")
     assert outcome("import time; print('so far'); time.sleep(999)") == (False, "cut off (see part.log): so far")
-
-
-def test_the_ablation_holds_out_the_last_training_images(tmp_path):
-    rng = np.random.default_rng(0)
-    x, y = rng.integers(0, 256, (10_200, 4, 4, 3), np.uint8), rng.integers(0, 2, 10_200)
-    np.savez("data.npz", x_train=x, y_train=y)
-    ablation.hold_out(tmp_path / "data.npz", tmp_path / "held.npz")
-    with np.load("held.npz") as held:
-        np.testing.assert_array_equal(held["x_train"], x[80:5200])
-        np.testing.assert_array_equal(held["x_val"], x[5200:])
-        np.testing.assert_array_equal(held["y_val"], y[5200:])
-
-
-def test_each_candidate_takes_effect():
-    np.savez("few.npz", x_train=np.random.default_rng(0).integers(0, 256, (8, 32, 32, 3), np.uint8))
-    losses = {}
-    for name in ("crop", "growing", "small-crops", "patches", "neighbours"):
-        trial = ablation.TRIALS[name]
-        settings = trial.settings() | {"batch_size": 4, "epochs": 3, "knn_freq": 0, "device": "cpu"}
-        with trial.patch():
-            losses[name] = api.pretrain("few.npz", backbone=ablation.six_convolutions(), output_dir=name, **settings)[
-                "loss"
-            ]
-    assert len(set(losses.values())) == len(losses), "a candidate changed nothing"
-
-
-def test_the_fast_recipe_is_the_ablations_winner():
-    fast = PretrainOptions(**read_config(PretrainOptions, ROOT / "configs/cifar10-fast.yaml"))
-    for name, value in ablation.TRIALS["rate"].settings().items():
-        assert name == "config" or getattr(fast, name) == value, name

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-from pathlib import Path
 from typing import Any
 
 import torchvision
@@ -11,10 +10,10 @@ from common import dist
 from common.errors import UsageError
 from common.extras import require
 from common.options import did_you_mean
-from moco.checkpoints import checkpoint
-from moco.checkpoints.checkpoint import Checkpoint, Weights
-from moco.config.options import ENCODER_SETTINGS
-from moco.models.backbones import NAMES, TIMM, VIT_WIDTHS
+from moco.checkpoints import files
+from moco.checkpoints.format import Checkpoint, Weights
+from moco.config.options import VIT_WIDTHS
+from moco.models.backbones import NAMES, TIMM
 
 RANDOM, TORCHVISION = "random", "torchvision/"
 
@@ -22,11 +21,6 @@ RANDOM, TORCHVISION = "random", "torchvision/"
 def load_weights(location: str) -> Checkpoint | None:
     """None for a random backbone. Only rank 0 reads or downloads, so the nodes need no shared file system."""
     return dist.from_rank_zero(lambda: _load(location), "to read the weights")
-
-
-def encoder_settings(weights: Checkpoint | None) -> dict[str, Any]:
-    known = weights.settings if weights else {}
-    return {name: known[name] for name in ENCODER_SETTINGS if known.get(name) is not None}
 
 
 def _load(location: str) -> Checkpoint | None:
@@ -40,7 +34,7 @@ def _load(location: str) -> Checkpoint | None:
                 return _from_timm(location)
         except (OSError, RuntimeError) as error:
             raise UsageError(f"can't get {location}: {str(error).strip().splitlines()[0]}") from None
-    return checkpoint.load(location)
+    return files.load(location)
 
 
 def _from_torchvision(location: str) -> Checkpoint:
@@ -77,6 +71,4 @@ def _public(location: str, weights: Weights, **settings: Any) -> Checkpoint:
     digest = hashlib.sha256()
     for tensor in weights.values():
         digest.update(tensor.numpy().tobytes())
-    return Checkpoint(
-        Path(location), {"settings": settings | {"stem": "standard"}}, dict(weights), digest.hexdigest()[:16]
-    )
+    return Checkpoint.of_public(location, dict(weights), digest.hexdigest()[:16], settings | {"stem": "standard"})

@@ -2,51 +2,52 @@
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image
 
+from common import dist
 from common.errors import RunError
-from common.files import creating
-from common.options import option
+from common.files import check_output, creating
+from common.log import log_row
+from common.options import Given
 from moco.commands.each_image import for_each_image
-from moco.commands.frame import run_command
-from moco.config.pretrain import PretrainOptions
+from moco.commands.table import CheckOptions
+from moco.config.resolve import Origin
+from moco.data.account import Data, describe_data, open_data
 from moco.data.dataset import NO_LABEL, Dataset, Part
 from moco.data.decode import Decoder, UnreadableImage
-from moco.data.opening import Data, check_output, decoder_for, describe_data, open_data, open_feed, say
 from moco.data.order import Order
+from moco.data.routing import open_feed
+from moco.engine.resume import log_derived
 from moco.evaluate.pictures import pair_sheet
+from moco.methods.table import METHODS
+from moco.pretrain.memory import DeviceMemory
+from moco.pretrain.settings import request_for, unused_flags
 
 _LISTED = 20
 
 
-@dataclass(frozen=True)
-class CheckOptions(PretrainOptions):
-    """the check (pretraining's flags shape the views)"""
-
-    output: str = option("views.png", "the contact sheet of view pairs", "-o")
-
-
-def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
-    return run_command(check, CheckOptions, argv, prog, "Read every image once, and say what training would meet.")
-
-
-def check(given: Mapping[str, Any]) -> None:
-    options = CheckOptions(**given)
-    check_output(options.output, options.data)
-    data = open_data(options)
-    options = replace(options, value_range=data.survey.value_range)
+def run(given: Given) -> None:
+    request = request_for(given, CheckOptions)
+    asked = request.resolve().options
+    check_output(asked.output, asked.data)
+    data = open_data(asked)
+    resolved = request.resolve(replace(data.facts, fits=DeviceMemory(None).fits))
+    options = resolved.options
+    log_derived(resolved)
+    for warning in unused_flags(resolved):
+        dist.rank_zero_warn(warning)
     describe_data(data, options)
     _describe_classes(data.dataset)
-    unreadable = _read_all(data.dataset, decoder_for(options))
-    if "image_size" not in given:  # views far larger than the images would show nothing but blur
+    unreadable = _read_all(data.dataset, Decoder.of(options))
+    if resolved.origins["image_size"] == Origin.DEFAULT:  # the same crops, without the blur of enlarging them
         options = replace(options, image_size=min(options.image_size, max(16, data.survey.typical_side)))
-    _draw_views(data, options)
+    if not options.dry_run:
+        _draw_views(data, options)
     if unreadable > options.max_skipped * len(data.dataset.source):
         raise RunError(
             f"training would stop: more than --max-skipped {options.max_skipped:g} of the images can't be read"
@@ -91,11 +92,11 @@ def _read_all(dataset: Dataset, decoder: Decoder) -> int:
 
     smallest, largest = (pick(sizes, key=lambda size: size[0] * size[1]) for pick in (min, max))
     (commonest, count), *_ = sizes.most_common(1)
-    say(
+    log_row(
         "sizes",
         "{} x {} to {} x {}; the commonest is {} x {} ({:,} images)".format(*smallest, *largest, *commonest, count),
     )
-    say("modes", ", ".join(f"{count:,} {mode}" for mode, count in modes.most_common()))
+    log_row("modes", ", ".join(f"{count:,} {mode}" for mode, count in modes.most_common()))
     _list("unreadable", f"{len(unreadable):,}", unreadable, most=len(unreadable))
     groups = [indices for indices in copies.values() if len(indices) > 1]
     across = [indices for indices in groups if len(set(dataset.parts[indices])) > 1]
@@ -105,15 +106,16 @@ def _read_all(dataset: Dataset, decoder: Decoder) -> int:
 
 
 def _list(topic: str, heading: str, lines: Sequence[str], most: int = _LISTED) -> None:
-    say(topic, heading)
-    for line in [*lines[:most], *[f"and {len(lines) - most:,} more"] * (len(lines) > most)]:
-        say("", f"  {line}")
+    log_row(topic, heading)
+    for line in lines[:most]:
+        log_row("", f"  {line}")
+    if len(lines) > most:
+        log_row("", f"  and {len(lines) - most:,} more")
 
 
 def _draw_views(data: Data, options: CheckOptions) -> None:
     order = Order(data.dataset.train, min(16, len(data.dataset.train)), options.seed, drop_last=True)
-    with open_feed(data, options, reused=False, quiet=True) as feed:
-        (batch,) = feed.training(order, range(1), options.view_plans(), shuffled=False)
-    with creating(Path(options.output)) as partial:
-        Image.fromarray(pair_sheet(batch, options.mean, options.std)).save(partial, "PNG")
-    say("views", f"{options.output} shows pairs of views; each pair should still show the same thing")
+    plans = METHODS[options.method].load().paired_plans(options)
+    with open_feed(data, options, reused=False, quiet=True) as feed, creating(Path(options.output)) as partial:
+        Image.fromarray(pair_sheet(feed, order, plans, options)).save(partial, "PNG")
+    log_row("views", f"{options.output} shows pairs of views; each pair should still show the same thing")

@@ -4,37 +4,24 @@ import csv
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from common import dist
 from common.errors import UsageError
 from common.files import creating
-from common.options import option
-from moco.commands.encoder import EncoderOptions, load_backbone, open_extractor
-from moco.commands.frame import run_command
+from common.options import Given
+from moco.commands.encoder import load_backbone, open_extractor
+from moco.commands.table import EmbedOptions
 from moco.data.dataset import NO_LABEL, Dataset, Part
 from moco.evaluate.features import Features
 
 _SPLITS = np.array([part.name.lower() for part in Part])
 
 
-@dataclass(frozen=True)
-class EmbedOptions(EncoderOptions):
-    """the output"""
-
-    output: str = option("features.npz", "an .npz or .csv file", "-o")
-
-
-def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
-    return run_command(embed, EmbedOptions, argv, prog, "Write each image's features, path, label and split.")
-
-
-def embed(given: Mapping[str, Any]) -> None:
+def run(given: Given) -> None:
     backbone, options = load_backbone(EmbedOptions, given)
     output = Path(options.output)
     write = {".npz": _write_npz, ".csv": _write_csv}.get(output.suffix.lower())
@@ -50,9 +37,8 @@ def embed(given: Mapping[str, Any]) -> None:
         with creating(output) as partial:
             write(partial, batches, data.dataset)
     skipped = len(extractor.skipped.known)
-    dist.rank_zero_info(
-        f"wrote {output}: {len(data.dataset.source) - skipped:,} images{f', {skipped:,} skipped' * bool(skipped)}"
-    )
+    but = f", {skipped:,} skipped" if skipped else ""
+    dist.rank_zero_info(f"wrote {output}: {len(data.dataset.source) - skipped:,} images{but}")
 
 
 def _write_npz(path: Path, batches: Iterable[Features], dataset: Dataset) -> None:

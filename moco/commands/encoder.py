@@ -1,68 +1,51 @@
 """What the commands that take a checkpoint share: its backbone, ready to run on some data."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import TypeVar
 
 import torch
 from torch import nn
 
-from common import dist, hardware
 from common.errors import UsageError
-from common.options import option, pick
-from moco.checkpoints.weights import encoder_settings, load_weights
-from moco.config.options import RUN, InputOptions
-from moco.data.dataset import Dataset
-from moco.data.opening import Data, describe_data, open_data, open_feed
+from common.options import Given
+from moco.checkpoints.weights import load_weights
+from moco.commands.table import EncoderOptions
+from moco.config.options import CUSTOM
+from moco.config.resolve import resolve
+from moco.data.account import Data, describe_data, open_data
+from moco.data.routing import open_feed
 from moco.data.skipped import Skipped
-from moco.engine.executor import place
 from moco.evaluate.features import Extractor
-from moco.models.backbones import CUSTOM, without_head
-
-
-@dataclass(frozen=True)
-class EncoderOptions(InputOptions):
-    """the encoder (data and backbone default to the checkpoint's)"""
-
-    checkpoint: str = option(
-        "", "a checkpoint or run folder; or random, torchvision/NAME, timm/NAME", scope=RUN, positional="CKPT"
-    )
-
+from moco.models.backbones import Architecture, place
+from moco.models.heads import without_head
 
 E = TypeVar("E", bound=EncoderOptions)
 
 
-def load_backbone(cls: type[E], given: Mapping[str, Any], custom: nn.Module | None = None) -> tuple[nn.Module, E]:
+def load_backbone(cls: type[E], given: Given, custom: nn.Module | None = None) -> tuple[nn.Module, E]:
     """In eval mode, on the CPU."""
-    if not given.get("checkpoint"):
+    if not given.settings.get("checkpoint"):
         raise UsageError("no checkpoint given: name one, or a run folder, as CKPT")
-    weights = load_weights(given["checkpoint"])
-    stored = weights.settings if weights else {}
-    inherited = encoder_settings(weights) | pick(
-        cls, {name: stored[name] for name in ("data", "knn_k", "knn_t") if name in stored}
-    )
-    if custom is not None:
-        inherited["arch"] = CUSTOM
-    options = cls(**inherited | dict(given))
+    weights = load_weights(given.settings["checkpoint"])
+    given = given if custom is None else given.with_typed(arch=CUSTOM)
+    options = resolve(cls, given, weights=weights.stored if weights else None).options
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        network = options.architecture(custom).build(1)
+        torch.default_generator.manual_seed(0)
+        network = Architecture.of(options, custom).build(1)
     if weights is not None:
         weights.load_backbone(network, options.arch)
     return without_head(network).eval(), options
 
 
 @contextmanager
-def open_extractor(
-    backbone: nn.Module, options: EncoderOptions, dataset: Dataset | None = None
-) -> Iterator[tuple[Extractor, Data]]:
-    data = open_data(options, dataset)
+def open_extractor(backbone: nn.Module, options: EncoderOptions) -> Iterator[tuple[Extractor, Data]]:
+    data = open_data(options)
     options = replace(options, value_range=data.survey.value_range)
     describe_data(data, options)
-    precision = hardware.choose_precision(options.precision, dist.device())
-    place(backbone, precision)
+    skipped = Skipped(data.dataset.source, options.max_skipped)
     with open_feed(data, options, reused=False) as feed:
-        skipped = Skipped(data.dataset.source, options.max_skipped)
-        yield Extractor(feed, skipped, options.batch_size, precision), data
+        place(backbone, feed.precision)
+        yield Extractor(feed, skipped, options.batch_size), data
     skipped.check()

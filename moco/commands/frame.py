@@ -1,41 +1,29 @@
-"""The frame around every command: parse, launch, and turn each kind of ending into a line and an exit status."""
+"""The frame around every command: start its ranks, and turn each kind of ending into a line and an exit status."""
 
 import re
-import signal
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from importlib import import_module
 
 import torch
 
-from common import console, dist
-from common.dist import LaunchOptions
-from common.errors import CommandError, RunError
-from common.options import Options, parse, pick
-from moco.config.options import RECIPES, TrainingOptions
-
-Settings = dict[str, Any]
+from common import dist, hardware
+from common.errors import RunError
+from common.launch_options import LaunchOptions
+from common.options import Given, pick
 
 
-def run_command(
-    work: Callable[[Settings], object], cls: type[Options], argv: Sequence[str] | None, prog: str | None, about: str
-) -> int:
-    try:
-        given = parse(
-            cls, argv, prog=prog, description=about, recipes=RECIPES if issubclass(cls, TrainingOptions) else None
-        )
-        return dist.launch(partial(_work, work, given), LaunchOptions(**pick(LaunchOptions, given)))
-    except CommandError as error:
-        console.error(str(error))
-        return error.status
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
+def launch(name: str, given: Given) -> int:
+    run = import_module(f"{__package__}.{name}").run
+    return dist.launch(partial(_on_each_rank, run, given), LaunchOptions(**pick(LaunchOptions, given.settings)))
 
 
-def _work(work: Callable[[Settings], object], given: Settings) -> None:
+def _on_each_rank(run: Callable[[Given], None], given: Given) -> None:
+    if dist.device().type == "cpu":
+        hardware.keep_freed_memory()
     with explained():
-        work(given)
+        run(given)
 
 
 @contextmanager

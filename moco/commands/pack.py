@@ -4,46 +4,29 @@ import io
 import os
 import shutil
 import tarfile
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from common import dist
 from common.errors import UsageError
-from common.files import PARTIAL
-from common.options import option
+from common.files import PARTIAL, check_output
+from common.options import Given
 from moco.commands.each_image import for_each_image
-from moco.commands.frame import run_command
-from moco.config.options import InputOptions
+from moco.commands.table import PackOptions
+from moco.config.resolve import resolve
+from moco.data.account import describe_data, open_data
 from moco.data.dataset import NO_LABEL, Dataset, Part
 from moco.data.decode import Decoder, UnreadableImage
 from moco.data.layouts.archives import CLASS_NAMES
-from moco.data.opening import check_output, decoder_for, describe_data, open_data
 
 _LOSSLESS_SIDE = 128  # JPEG's blocks would be a large part of so small an image
 
 
-@dataclass(frozen=True)
-class PackOptions(InputOptions):
-    """the shards"""
-
-    data: str | None = option(None, "the images, in any layout", positional="DATA")
-    out: str | None = option(None, "a new folder for the shards", positional="OUT")
-    shorter_side: int = option(512, "shrink images until their shorter side has this many pixels", low=1)
-    quality: int = option(92, "of the JPEGs, from 1 to 100; small images are kept as PNG", low=1, high=100)
-    shard_images: int = option(5000, "images in a shard", low=1)
-
-
-def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
-    return run_command(pack, PackOptions, argv, prog, "Write a data set as tar shards of resized, upright RGB images.")
-
-
-def pack(given: Mapping[str, Any]) -> None:
-    options = PackOptions(**given)
+def run(given: Given) -> None:
+    options = resolve(PackOptions, given).options
     if options.out is None or options.data is None:
         raise UsageError("name the data and a new folder: moco pack DATA OUT")
     out = Path(os.path.abspath(options.out))
@@ -70,7 +53,7 @@ def pack(given: Mapping[str, Any]) -> None:
 
 
 def _write_shards(folder: Path, dataset: Dataset, options: PackOptions) -> int:
-    decoder, written = replace(decoder_for(options), least_side=options.shorter_side), 0
+    decoder, written = replace(Decoder.of(options), least_side=options.shorter_side), 0
     for part in (Part.TRAIN, Part.VAL, Part.TEST):
         indices = np.flatnonzero(dataset.parts == part).tolist()
         for number, start in enumerate(range(0, len(indices), options.shard_images)):

@@ -16,13 +16,13 @@ class LinclsOptions(TrainingOptions):
     )
     evaluate: bool = option(False, "only score a trained probe on the validation images", "-e", scope=LAUNCH)
     epochs: int = option(100, "passes over the training images", low=1)
-    lr: float | None = option(None, "the rate (default: try 14 at once, and choose)", "--learning-rate", low=0)
+    lr: float | None = option(None, "the learning rate (default: try 14 at once, and choose)", "--learning-rate", low=0)
     standardise: bool = option(False, "with --lr: scale each feature to mean 0 and variance 1 first")
-    schedule: tuple[int, ...] = option((60, 80), "epochs at which the rate falls tenfold", low=0)
+    schedule: tuple[int, ...] = option((60, 80), "epochs at which the learning rate falls tenfold", low=0)
     weight_decay: float = option(0.0, "on every trained parameter", "--wd", low=0)
     crop_min: float = option(0.08, "least share of an image's area in a training crop", above=0, high=1)
     cache_features: bool = option(False, "run the backbone once, without augmentation, and train on its features")
-    finetune: bool = option(False, "train the backbone too (default rate: 0.01)")
+    finetune: bool = option(False, "train the backbone too (default --lr: 0.01)")
     knn_images: int = option(50_000, "training images that kNN looks among, at most; 0 turns it off", scope=RUN, low=0)
     baselines: tuple[str, ...] = option(
         (), "probe these too, and compare: random, or anything --pretrained takes", scope=LAUNCH

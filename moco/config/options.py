@@ -1,39 +1,47 @@
-"""The settings that more than one command has."""
+"""The settings that more than one command has. Each class is one group of --help, under its docstring's first line."""
 
 import math
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, ClassVar
 
-from torch import nn
-
-from common.dist import LaunchOptions
 from common.errors import UsageError
+from common.launch_options import LaunchOptions
 from common.options import Scope, option
-from moco.models.backbones import NAMES, Architecture
 
 _PACKAGE = Path(__file__).parent.parent
-RECIPES = (
-    _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-)  # a wheel, a checkout
+RECIPES = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"  # wheel, checkout
 
 RUN, LAUNCH = Scope.RUN, Scope.LAUNCH
+VIT_WIDTHS = {"vit_small": 384, "vit_base": 768}
+VIT_PATCHES = {"standard": 16, "small": 4}  # by stem
+CUSTOM = "custom"  # the arch of a backbone that was passed from Python
 # What a trained backbone brings along: how it is built, and how images must be prepared for it.
-ENCODER_SETTINGS = (
-    "arch",
-    "stem",
-    "vit_heads",
-    "image_size",
-    "centre_crop",
-    "mean",
-    "std",
-    "value_range",
-    "bands",
-)
+ENCODER_SETTINGS = ("arch", "stem", "vit_heads", "image_size", "centre_crop", "mean", "std", "value_range", "bands")
 
 
 @dataclass(frozen=True)
-class InputOptions(LaunchOptions):
+class SpeedOptions(LaunchOptions):
+    """speed and memory"""
+
+    workers: int | None = option(None, "decoding threads on a node (default: one a core)", "-j", scope=RUN, low=0)
+    precision: str = option(
+        "auto",
+        "auto is bf16 where the hardware has it, and fp16 on older GPUs",
+        scope=RUN,
+        choices=("auto", "fp32", "bf16", "fp16"),
+    )
+    fast_path: bool = option(True, "fused kernels and CUDA graphs, where they work (default: on)", scope=RUN)
+    decode: str = option("auto", "where JPEGs are decoded", scope=RUN, choices=("auto", "cpu", "gpu"))
+    keep_decoded: int = option(512, "MiB; a data set that fits is decoded once and kept", scope=RUN, low=0)
+
+
+@dataclass(frozen=True)
+class InputOptions(SpeedOptions):
     """data and backbone"""
+
+    weights_flag: ClassVar[str] = "--pretrained"  # names the weights that a new run starts from
 
     data: str | None = option(None, "a folder, archive, array file or list of images", scope=RUN, positional="DIR")
     arch: str = option("resnet50", "a torchvision ResNet, RegNet or ShuffleNet, vit_small, vit_base, convnet", "-a")
@@ -50,16 +58,6 @@ class InputOptions(LaunchOptions):
     max_pixels: int = option(150_000_000, "skip larger images without decoding them", scope=RUN, low=1)
     max_skipped: float = option(0.1, "stop once this share of the images is unreadable", scope=RUN, low=0, high=1)
     batch_size: int = option(256, "images in a step, over all devices of all nodes", "-b", low=1)
-    workers: int | None = option(None, "decoding threads on a node (default: one a core)", "-j", scope=RUN, low=0)
-    precision: str = option(
-        "auto",
-        "auto is bf16 where the hardware has it, and fp16 on older GPUs",
-        scope=RUN,
-        choices=("auto", "fp32", "bf16", "fp16"),
-    )
-    fast_path: bool = option(True, "fused kernels and CUDA graphs, where they work (default: on)", scope=RUN)
-    decode: str = option("auto", "where JPEGs are decoded", scope=RUN, choices=("auto", "cpu", "gpu"))
-    keep_decoded: int = option(512, "MiB; a data set that fits is decoded once and kept", scope=RUN, low=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -72,12 +70,10 @@ class InputOptions(LaunchOptions):
         """A large image may be shrunk until its shorter side has this much, so that no crop is enlarged."""
         return math.ceil(self.image_size * max(2.0, getattr(self, "crop_min", 0.08) ** -0.5))
 
-    def why_no_graph(self) -> str:
-        """Empty if the options allow one. Another's backbone may draw random numbers, or wait for the device."""
-        return "--no-fast-path" if not self.fast_path else "" if self.arch in NAMES else "the backbone is not ours"
-
-    def architecture(self, custom: nn.Module | None = None) -> Architecture:
-        return Architecture(self.arch, self.stem, self.image_size, self.vit_heads, custom)
+    @classmethod
+    def inherited(cls, given: Mapping[str, Any]) -> Collection[str]:
+        """The settings that come along with the weights, unless they are given."""
+        return (*ENCODER_SETTINGS, "data")
 
 
 @dataclass(frozen=True)
@@ -87,7 +83,7 @@ class TrainingOptions(InputOptions):
     seed: int = option(0, "decides the initial weights, the order of images and every view", low=0)
     start_epoch: int = option(0, "begin at this epoch of the schedule; a checkpoint overrides it", low=0)
     momentum: float = option(0.9, "of SGD, LARS and Muon", low=0, high=1)
-    cos: bool = option(False, "let the rate fall on a half cosine, instead of at --schedule")
+    cos: bool = option(False, "let the learning rate fall on a half cosine, instead of at --schedule")
     knn_k: int = option(200, "neighbours that vote in kNN; at most a tenth of the images", scope=RUN, low=1)
     knn_t: float = option(0.1, "a neighbour's vote weighs exp(similarity / this)", scope=RUN, above=0)
     print_freq: int = option(10, "steps between lines in the log", "-p", scope=RUN, low=1)

@@ -9,7 +9,7 @@ def half_cosine(share_done: float) -> float:
     return 0.5 * (1 + math.cos(math.pi * share_done))
 
 
-def rate_factor(epoch: float, epochs: int, *, cos: bool, milestones: Sequence[int], warmup: float = 0) -> float:
+def lr_factor(epoch: float, epochs: int, *, cos: bool, milestones: Sequence[int], warmup: float = 0) -> float:
     if epoch < warmup:
         return epoch / warmup
     if cos:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, TiffImagePlugin
 
 from common.errors import CommandError
+from moco.config.options import InputOptions
 from moco.data.dataset import Content, Source
 
 try:
@@ -31,10 +32,13 @@ _FORMATS: list[str] = [
     if name in Image.OPEN
 ]
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-# Pillow warns of what is handled here: damaged EXIF, and very large images.
-warnings.filterwarnings("ignore", module=r"PIL\.")
 
 Pixels = NDArray[np.uint8]  # [height, width, 3]
+
+
+def hide_pillow_warnings() -> None:
+    """They are about what is handled here: damaged EXIF, and very large images. Call it within `catch_warnings`."""
+    warnings.filterwarnings("ignore", module=r"PIL\.")
 
 
 class UnreadableImage(Exception):
@@ -65,6 +69,10 @@ class Decoder:
     max_pixels: int = 150_000_000
     value_range: tuple[float, ...] | None = None  # black and white, for images deeper than 8 bits
     bands: tuple[int, ...] | None = None  # from 1
+
+    @classmethod
+    def of(cls, options: InputOptions) -> "Decoder":
+        return cls(options.least_side(), options.max_pixels, options.value_range, options.bands)
 
     def load(self, source: Source, index: int) -> Pixels:
         return self.to_rgb(self.load_raw(source, index))

@@ -16,7 +16,7 @@ from common import dist, hardware
 from common.errors import RunError
 from moco.data.order import PADDING, Order, padded
 from moco.data.pixels import Loaded, PixelStore
-from moco.data.views import Augmentation, centre_crops
+from moco.data.views import ViewPlan, centre_crops
 from moco.kernels.choose import Render
 from moco.kernels.views import Canvas, Images, Views
 
@@ -31,23 +31,18 @@ class Batch:
     views: list[Tensor]
     indices: NDArray[np.int64]  # into the source; PADDING where a row holds no image
     unreadable: dict[int, str]
-    shuffle: NDArray[np.int64] | None = None  # if set, the second view is a share of the global batch in this order
-
-
-@dataclass(frozen=True)
-class ViewPlan:
-    augmentation: Augmentation
-    size: int
+    shuffle: NDArray[np.int64] | None = None  # a view whose plan is `shuffled` is a share of the batch in this order
 
 
 class TrainingFeed(Protocol):
-    def training(self, order: Order, steps: range, plans: Sequence[ViewPlan], shuffled: bool) -> Iterator[Batch]: ...
+    def training(self, order: Order, steps: range, plans: Sequence[ViewPlan]) -> Iterator[Batch]: ...
 
 
 class Feed:
     def __init__(self, store: PixelStore, render: Render, canvas: Canvas, centre_share: float, parts: int = 1) -> None:
         """With several `parts`, memory is short: only one part's pixels are held at a time, and one batch ahead."""
         self.store, self.canvas, self.centre_share, self.parts = store, canvas, centre_share, parts
+        self.precision = next(name for name, dtype in hardware.DTYPES.items() if dtype == canvas.dtype)
         self._kernel = render
         # MPS can't be driven from two threads, so its views are made on the host.
         self._workbench = replace(canvas, device=torch.device("cpu")) if canvas.device.type == "mps" else canvas
@@ -56,22 +51,21 @@ class Feed:
         # On a CPU, decoding ahead would only take cores from the step, whose threads wait for their slowest.
         self._pool = None if canvas.device.type == "cpu" else ThreadPoolExecutor(_AHEAD, "feed")
 
-    def training(self, order: Order, steps: range, plans: Sequence[ViewPlan], shuffled: bool) -> Iterator[Batch]:
-        """`shuffled` asks for the second view in the key shuffle's order."""
+    def training(self, order: Order, steps: range, plans: Sequence[ViewPlan]) -> Iterator[Batch]:
         mine, alone = dist.share(order.batch_size), dist.world_size() == 1
 
         def make_part(step: int, positions: slice, key_order: NDArray[np.int64] | None = None) -> Batch:
             indices, loaded = self._load_with_stand_ins(order, step, positions)
             views = []
             for number, plan in enumerate(plans):
-                rows = key_order if key_order is not None and number == 1 else np.arange(len(indices))
+                rows = key_order if key_order is not None and plan.shuffled else np.arange(len(indices))
                 images, key = loaded.images[rows], (order.seed, step // order.steps_per_epoch, number)
                 drawn = plan.augmentation.draw(key, indices[rows], images.sizes, plan.size)
                 views.append(self._render(images, drawn, plan.size))
             return Batch(views, indices, loaded.unreadable)
 
         def make(step: int) -> Batch:
-            shuffle = order.key_shuffle(step) if shuffled else None
+            shuffle = order.key_shuffle(step) if any(plan.shuffled for plan in plans) else None
             # On one device the shuffle costs nothing: the keys are simply rendered in its order.
             key_order = shuffle if alone else None
             if self.parts == 1:
@@ -81,10 +75,15 @@ class Feed:
             return replace(self._assemble(parts, plans, size * self.parts, key_order), shuffle=shuffle)
 
         for batch in self._ahead(make, steps, _AHEAD if self.parts == 1 else 1):
-            if batch.shuffle is not None and not alone:
-                keys = dist.permute(batch.views[1], torch.from_numpy(batch.shuffle))
-                batch.views[1] = keys.contiguous(memory_format=self.canvas.memory_format)
-            yield batch
+            yield batch if alone else self.exchange(batch, plans)
+
+    def exchange(self, batch: Batch, plans: Sequence[ViewPlan]) -> Batch:
+        """Put the views that are planned so into shuffled order, over all ranks."""
+        for number, plan in enumerate(plans):
+            if plan.shuffled:
+                moved = dist.permute(batch.views[number], torch.from_numpy(batch.shuffle))
+                batch.views[number] = moved.contiguous(memory_format=self.canvas.memory_format)
+        return batch
 
     def in_order(self, indices: NDArray[np.int64], batch_size: int) -> Iterator[Batch]:
         """Centre crops of these images, each on exactly one rank. All ranks get equally many batches."""
@@ -112,9 +111,9 @@ class Feed:
         indices, unreadable = np.empty(0, np.int64), dict[int, str]()
         for part in parts:
             rows = len(indices) + np.arange(len(part.indices))
-            for number, view in enumerate(views):
-                places = key_order.argsort()[rows] if key_order is not None and number == 1 else rows
-                view[hardware.to_device(torch.from_numpy(places), view.device)] = part.views[number]
+            for plan, view, rendered in zip(plans, views, part.views, strict=True):
+                places = key_order.argsort()[rows] if key_order is not None and plan.shuffled else rows
+                view[hardware.to_device(torch.from_numpy(places), view.device)] = rendered
             indices, unreadable = np.append(indices, part.indices), unreadable | part.unreadable
         return Batch(views, indices, unreadable)
 

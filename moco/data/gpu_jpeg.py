@@ -17,13 +17,12 @@ from moco.data.decode import Decoder, UnreadableImage, orientation
 
 _TOLERANCE = 2.0  # mean grey levels; nvJPEG rounds and upsamples colour a little differently from libjpeg
 
-warnings.filterwarnings("ignore", module=r"torchvision\.io|moco\.data\.gpu_jpeg")  # 0.29 deprecates its decoders
-
 
 class GpuJpeg:
     def __init__(self, decoder: Decoder, device: torch.device) -> None:
         self.decoder, self.device = decoder, device
         self._lock = threading.Lock()  # torchvision has one decoder for the process
+        warnings.filterwarnings("ignore", module=r"torchvision\.io|moco\.data\.gpu_jpeg")  # 0.29 deprecates it
 
     def why_not(self) -> str | None:
         """None if it gives the CPU's picture on this device."""

@@ -72,6 +72,13 @@ class Augmentation:
         return np.column_stack([np.floor(corner), extent])
 
 
+@dataclass(frozen=True)
+class ViewPlan:
+    augmentation: Augmentation
+    size: int
+    shuffled: bool = False  # it comes in the step's shuffled order of the global batch, as a key does in MoCo v1
+
+
 def centre_crops(sizes: Sizes, size: int, share: float) -> Views:
     """Resize the shorter side to `size / share`, and keep the central square."""
     full = sizes[:, ::-1]

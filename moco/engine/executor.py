@@ -8,19 +8,22 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from common import dist, hardware
+from common import dist
+from moco.config.options import InputOptions
 from moco.engine.graph import GraphedStep
 from moco.engine.step import EagerStep
+from moco.models.backbones import NAMES
 
 _STEPS_AHEAD = 2  # of the GPU. Enough to keep it busy; any more only holds on to batches
 
 
-def place(model: nn.Module, precision: str) -> None:
-    device = dist.device()
-    model.to(device=device, memory_format=hardware.memory_format(device, precision))  # type: ignore[call-overload]
-    torch.backends.cudnn.benchmark = True
-    if device.type == "cpu":
-        hardware.keep_freed_memory()
+def why_no_graph(options: InputOptions, micro_batches: int = 1) -> str:
+    """Empty if the options allow one."""
+    if not options.fast_path:
+        return "--no-fast-path"
+    if options.arch not in NAMES:  # it may draw random numbers, or wait for the device
+        return "the backbone is not ours"
+    return "--micro-batches" if micro_batches > 1 else ""
 
 
 class Executor:
@@ -52,14 +55,22 @@ class Executor:
             return "it serves one device only"
         return "fp16's loss scaling can't be captured" if self.scaler.is_enabled() else ""
 
+    @property
+    def metric_names(self) -> list[str]:
+        return self._eager.metric_names
+
     def step(self, inputs: Sequence[Any], lrs: Sequence[float]) -> Tensor:
-        """Returns the metrics on the device, without waiting for them."""
+        """Minimises `model.loss(*inputs)`. Returns its metrics as one vector on the device, without waiting for it."""
         metrics = (self._graph or self._eager)(inputs, lrs)
         if self.device.type == "cuda":
             self._in_flight.append(torch.cuda.current_stream().record_event())
             if len(self._in_flight) > _STEPS_AHEAD:
                 self._in_flight.popleft().synchronize()
         return metrics
+
+    def load_scaler(self, saved: dict[str, Any] | None) -> None:
+        if saved and self.scaler.is_enabled():
+            self.scaler.load_state_dict(saved)
 
     def make_room(self) -> None:
         """Before an evaluation, which can't use the graph's memory. It needs less than a step does."""

@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 from torchvision.models.resnet import ResNet
 
 from common import dist, hardware
-from moco.data.opening import say
+from common.log import log_row
 from moco.engine.optim.muon import Muon
 from moco.kernels import choose
 from moco.kernels.choose import Choice
@@ -32,7 +32,7 @@ def use_fast_kernels(model: nn.Module, optimizer: Optimizer, precision: str, *, 
         return choice.is_fast
 
     norm_kernel = choose.choose_norm(device, dtype, fast)
-    say("BatchNorm", f"{groups}; {norm_kernel.description}")
+    log_row("BatchNorm", f"{groups}; {norm_kernel.description}")
     may_fuse = norm_kernel.is_fast and has_resnet
     fork = may_fuse and allows(choose.choose_norm(device, dtype, fast, choose.RESIDUAL_GRADIENT))
     for layer in norm.grouped_layers(model):
@@ -51,4 +51,4 @@ def use_fast_kernels(model: nn.Module, optimizer: Optimizer, precision: str, *, 
         optimizer.orthogonalise = considered[-1].function
 
     if fast and considered:
-        say("speed-ups", ", ".join(c.name if c.is_fast else f"no {c.name} ({c.why_off})" for c in considered))
+        log_row("speed-ups", ", ".join(c.name if c.is_fast else f"no {c.name} ({c.why_off})" for c in considered))

@@ -2,13 +2,13 @@
 
 import gc
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from common import dist
+from common import dist, torch_private
+from common.torch_private import tree_leaves, tree_map_only
 from moco.engine.step import EagerStep
 
 _TOLERANCE = 0.1  # of the step's change to the state. cuDNN's atomic sums differ a little between two runs
@@ -32,7 +32,7 @@ def capture(step: Replay) -> Replay:
     except RuntimeError:
         if torch.cuda.current_stream() != current:  # the capture could not even be ended
             torch.cuda.set_stream(current)
-            _release_abandoned_pool(current.device_index, pool)
+            torch_private.release_abandoned_pool(current.device_index, pool)
         raise
 
     def replay() -> Tensor:
@@ -42,20 +42,12 @@ def capture(step: Replay) -> Replay:
     return replay
 
 
-def _release_abandoned_pool(device: int, pool: tuple[int, int]) -> None:
-    """From torch 2.14 on, the graph does this itself when it is freed. Before, its memory would be lost for good."""
-    if torch.__version__ < "2.14":
-        with suppress(RuntimeError):  # some releases have done this much
-            torch._C._cuda_endAllocateToPool(device, pool)
-        torch._C._cuda_releasePool(device, pool)
-
-
 class GraphedStep:
     """Takes the step through a graph, if one can be captured and does what the step does."""
 
     def __init__(self, step: EagerStep) -> None:
         self._step = step
-        self._inputs: list[Any] = []
+        self._inputs: Sequence[Any] = []
         self._replay: Replay | None = None
         self._given_up = False
 
@@ -80,7 +72,7 @@ class GraphedStep:
 
     def _load(self, inputs: Sequence[Any], lrs: Sequence[float]) -> None:
         self._step.set_lrs(lrs)
-        for fixed, value in zip(self._inputs, inputs, strict=True):
+        for fixed, value in zip(tree_leaves(self._inputs), tree_leaves(inputs), strict=True):
             if isinstance(fixed, Tensor):
                 fixed.copy_(value)
 
@@ -88,18 +80,18 @@ class GraphedStep:
         """Captured on zeros and tried on other values, so that any value which the graph has frozen shows."""
         state, groups = self._step.state(), len(self._step.optimizer.param_groups)
         saved = {kind: [tensor.clone() for tensor in tensors] for kind, tensors in state.items()}
-        trial_inputs = [torch.full_like(value, _TRIAL_SCALAR) if _is_scalar(value) else value for value in inputs]
-        self._inputs = [torch.zeros_like(value) if isinstance(value, Tensor) else value for value in inputs]
+        trial_inputs = tree_map_only(Tensor, _for_the_trial, inputs)
+        self._inputs = tree_map_only(Tensor, torch.zeros_like, inputs)
 
         def restore() -> None:
             for kind, tensors in state.items():
-                torch._foreach_copy_(tensors, saved[kind])
+                torch_private.foreach_copy_(tensors, saved[kind])
 
         def trial(step: Replay) -> dict[str, Tensor]:
             """The loss, and what one step does to each kind of state. A small change must not hide in a large one."""
             restore()
             if "frozen weights" in state:
-                torch._foreach_mul_(state["frozen weights"], _TRIAL_LAG)
+                torch_private.foreach_mul_(state["frozen weights"], _TRIAL_LAG)
             before = {kind: _flat(tensors) for kind, tensors in state.items()}
             self._load(trial_inputs, [_TRIAL_LR] * groups)
             loss = step()[0].cpu()
@@ -110,7 +102,7 @@ class GraphedStep:
 
         try:
             expected = trial(step)
-            self._load([0 * value if isinstance(value, Tensor) else value for value in inputs], [0.0] * groups)
+            self._load(tree_map_only(Tensor, torch.zeros_like, inputs), [0.0] * groups)
             replay = capture(step)
             for kind, got in trial(replay).items():
                 if not (got - expected[kind]).norm() <= _TOLERANCE * expected[kind].norm():
@@ -124,9 +116,9 @@ def _flat(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat([tensor.flatten().float() for tensor in tensors])
 
 
-def _is_scalar(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.ndim == 0 and value.is_floating_point()
+def _for_the_trial(value: Tensor) -> Tensor:
+    return torch.full_like(value, _TRIAL_SCALAR) if value.ndim == 0 and value.is_floating_point() else value
 
 
 def _signature(inputs: Sequence[Any]) -> list[Any]:
-    return [value.shape if isinstance(value, Tensor) else value for value in inputs]
+    return [value.shape if isinstance(value, Tensor) else value for value in tree_leaves(inputs)]

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from typing import Any, Protocol
 
@@ -12,10 +12,10 @@ from torch import Tensor
 
 from common import console, dist, hardware, run_folder, stop
 from common.errors import RunError, Stopped
+from common.log import log_row
+from moco.checkpoints.format import Trained
 from moco.data.feed import Batch
-from moco.data.opening import say
 from moco.data.order import PADDING
-from moco.data.skipped import Skipped
 from moco.engine.executor import Executor
 from moco.engine.meter import Meter
 from moco.engine.profiling import profiled
@@ -26,14 +26,13 @@ class Task(Protocol):
     """What is being trained."""
 
     section: str  # of TensorBoard
-    figure_names: tuple[str, str]  # of what `step` returns: the loss, and an accuracy
     executor: Executor
 
     def batches(self, steps: range) -> Iterator[Batch]: ...
 
     def step(self, batch: Batch, step: int) -> Tensor: ...
 
-    def rate(self, step: int) -> float: ...
+    def lr(self, step: int) -> float: ...
 
     def evaluation_is_heavy(self, *, final: bool) -> bool:
         """Whether `evaluate` would now run the network, and so could fail for lack of memory."""
@@ -41,8 +40,7 @@ class Task(Protocol):
     def evaluate(self, *, final: bool) -> list[str]:
         """Called at the start, after each epoch, and when --max-steps stops the run. Returns names to save under."""
 
-    def checkpoint_entries(self) -> Mapping[str, Any]:
-        """`model`, `optimizer` and anything else of the task's own."""
+    def trained(self) -> Trained: ...
 
     def names_to_keep(self) -> tuple[list[str], list[str]]:
         """At the end of an epoch: names to save under, and older names to delete."""
@@ -51,19 +49,12 @@ class Task(Protocol):
         """The task's part of the summary."""
 
 
-def check_for_stop() -> None:
-    """All ranks raise Stopped here if any got a signal."""
-    (signal_number,) = dist.start_host_max(stop.requested(), purpose="to reach the next batch")()
-    if signal_number:
-        raise Stopped(signal_number)
-
-
 class Loop:
-    def __init__(self, task: Task, run: Run, skipped: Skipped) -> None:
-        self.task, self.run, self.state, self.options, self.skipped = task, run, run.state, run.options, skipped
+    def __init__(self, task: Task, run: Run) -> None:
+        self.task, self.run, self.state, self.options, self.skipped = task, run, run.state, run.options, run.skipped
         self.total = self.options.epochs * run.steps_per_epoch
         self.last = self.total if self.options.max_steps is None else min(self.total, self.options.max_steps)
-        self._on_device: list[Tensor] = []  # figures of the steps that the host has not looked at yet
+        self._on_device: list[Tensor] = []  # metrics of the steps that the host has not looked at yet
         self._meter = Meter()
         self._saved_at = time.monotonic()
         self._vote: Callable[[], list[int]] | None = None
@@ -71,10 +62,10 @@ class Loop:
     def train(self) -> dict[str, Any]:
         """Train to the end, or to --max-steps, and return the summary."""
         state, run = self.state, self.run
-        say("schedule", f"{self.options.epochs} epochs of {run.steps_per_epoch:,} steps, {self.total:,} in total")
+        log_row("schedule", f"{self.options.epochs} epochs of {run.steps_per_epoch:,} steps, {self.total:,} in total")
         if run.start.checkpoint is not None:
-            say("resuming", f"{run.start.checkpoint.path}, at step {state.step:,} (restart {state.restarts})")
-        say("run folder", str(run.folder))
+            log_row("resuming", f"{run.start.checkpoint.path}, at step {state.step:,} (restart {state.restarts})")
+        log_row("run folder", str(run.folder))
         if self.options.dry_run:
             dist.rank_zero_info("dry run: nothing was trained or written")
             return {}
@@ -154,32 +145,33 @@ class Loop:
 
     def _close_epoch(self, save: bool) -> None:
         with self._meter.paused():
-            self._fetch_figures()
+            self._fetch_metrics()
             names = self._evaluate(final=self.state.step >= self.total)
             self.state.closed_step = self.state.step
             if save or names:
                 kept, outdated = self.task.names_to_keep() if save and self.state.step else ([], [])
                 self._save(names + kept, outdated)
 
-    def _fetch_figures(self) -> None:
+    def _fetch_metrics(self) -> None:
         """The one place where the host waits for the device's results."""
         self.skipped.announce()
         if not self._on_device:
             return
         rows = (dist.all_sum(torch.stack(self._on_device)) / dist.world_size()).tolist()
-        self._on_device = []
+        self._on_device, self.state.metric_names = [], self.task.executor.metric_names
         for step, (loss, *_) in enumerate(rows, self.state.step - len(rows) + 1):
             if not math.isfinite(loss):
                 raise self._diverged(f"the loss is {loss} at step {step:,}")
         self.state.unlogged += rows
 
     def _log(self) -> str:
-        self._fetch_figures()
+        self._fetch_metrics()
         means = np.mean(self.state.unlogged, axis=0).tolist()
-        figures = dict(zip(self.task.figure_names, means, strict=True))
-        self.state.unlogged, self.state.results["loss"] = [], figures["loss"]
-        figures["lr"] = self.task.rate(self.state.step - 1)
-        line = f"loss {means[0]:.4f}  acc {means[1]:.1f}  lr {figures['lr']:.3g}"
+        metrics = dict(zip(self.state.metric_names, means, strict=True))
+        shown = [f"acc {value:.1f}" if "top1" in name else f"{name} {value:.4f}" for name, value in metrics.items()]
+        self.state.unlogged, self.state.results["loss"] = [], metrics["loss"]
+        metrics["lr"] = self.task.lr(self.state.step - 1)
+        line = "  ".join([*shown, f"lr {metrics['lr']:.3g}"])
         warm, (images, seconds, waited) = self._meter.warm, self._meter.take()
         if images:
             if warm:
@@ -187,9 +179,9 @@ class Loop:
                 self.state.timed_seconds += seconds
             speed = self.state.timed_images / self.state.timed_seconds if self.state.timed_images else images / seconds
             self.state.results["images_per_second"] = speed
-            figures |= {"images_per_second": images / seconds, "data_wait_share": waited / seconds}
+            metrics |= {"images_per_second": images / seconds, "data_wait_share": waited / seconds}
             line += f"  {images / seconds:,.0f} images/s  data {waited / seconds:.0%}"
-        self.run.log_figures(self.task.section, figures)
+        self.run.log_metrics(self.task.section, metrics)
         try:
             self.skipped.check()
         except RunError:
@@ -199,25 +191,22 @@ class Loop:
 
     def _save(self, also_as: Sequence[str] = (), delete: Sequence[str] = ()) -> None:
         with self._meter.paused():
-            self._fetch_figures()
-            entries = self.task.checkpoint_entries()
+            self._fetch_metrics()
+            trained = self.task.trained()
 
             def write() -> None:
-                if not all(torch.stack([tensor.isfinite().all() for tensor in entries["model"].values()]).tolist()):
+                if not all(torch.stack([tensor.isfinite().all() for tensor in trained.model.values()]).tolist()):
                     raise self._diverged(f"the weights are not finite after step {self.state.step:,}")
-                self.run.save(entries, also_as, delete)
+                self.run.save(trained, also_as, delete)
 
             dist.from_rank_zero(write, "to save")
         self._saved_at = time.monotonic()
 
     def _diverged(self, what: str) -> RunError:
-        cause = (
-            "fp16 overflowed: try --precision bf16 or fp32, or"
-            if hardware.choose_precision(self.options.precision, dist.device()) == "fp16"
-            else "the rate is too high: try"
-        )
-        rate = self.task.rate(max(0, self.state.step - 1))
-        return RunError(f"{what}. Most likely {cause} a lower --lr (now {rate:g}). No checkpoint was overwritten")
+        is_fp16 = hardware.choose_precision(self.options.precision, dist.device()) == "fp16"
+        cause = "fp16 overflowed: try --precision bf16 or fp32, or" if is_fp16 else "the learning rate is too high: try"
+        lr = self.task.lr(max(0, self.state.step - 1))
+        return RunError(f"{what}. Most likely {cause} a lower --lr (now {lr:g}). No checkpoint was overwritten")
 
     def _summarise(self) -> dict[str, Any]:
         state = self.state

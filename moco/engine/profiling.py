@@ -30,7 +30,8 @@ def profiled(batches: Iterable[T], trace: Path) -> Iterator[T]:
     device, source = dist.device(), iter(batches)
     yield from (batch for _, batch in zip(range(_WARM_UP), source, strict=False))
     steps = 0
-    with profile(activities=[ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * (device.type == "cuda")) as profiler:
+    activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if device.type == "cuda" else [ProfilerActivity.CPU]
+    with profile(activities=activities) as profiler:
         while steps < _TRACED:
             with record_function(_FEED):
                 batch = next(source, None)

@@ -1,18 +1,20 @@
 """Which folder a command writes to, and which checkpoint it goes on from. Anything doubtful is refused here."""
 
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from common import dist, run_folder
 from common.errors import UsageError
-from common.options import Scope, flag, pick
-from moco.checkpoints import checkpoint
-from moco.checkpoints.checkpoint import Checkpoint
+from common.log import log_row
+from common.options import Given, flag
+from moco.checkpoints import files
+from moco.checkpoints.format import KINDS, PRETRAIN, Checkpoint, DataRecord, Lineage
 from moco.config.options import TrainingOptions
+from moco.config.resolve import Derive, Facts, Resolved, derive_nothing, resolve
 from moco.data.dataset import Dataset
 
 O = TypeVar("O", bound=TrainingOptions)  # noqa: E741
@@ -20,12 +22,52 @@ _OUR_FILES = ("*.pth.tar", run_folder.CONFIG, run_folder.SUMMARY, "metrics.jsonl
 
 
 @dataclass(frozen=True)
+class Request(Generic[O]):
+    """What a command asks to train, with the checkpoints that it names."""
+
+    kind: str
+    cls: type[O]
+    given: Given
+    weights: Checkpoint | None  # that a new run takes its backbone from
+    resumed: Checkpoint | None
+    derive: Derive = derive_nothing
+
+    def resolve(self, facts: Facts | None = None, earlier: Checkpoint | None = None) -> Resolved[O]:
+        return resolve(
+            self.cls,
+            self.given,
+            weights=self.weights.stored if self.weights else None,
+            resumed=self.resumed.stored if self.resumed else None,
+            earlier=earlier.stored if earlier else None,
+            may_extend=self.names_the_run_of(earlier),
+            facts=facts,
+            derive=self.derive,
+        )
+
+    def names_the_run_of(self, checkpoint: Checkpoint | None) -> bool:
+        return bool(checkpoint and self.resumed and _same(self.resumed.path.parent, checkpoint.path.parent))
+
+    def folder(self, dataset: Dataset) -> Path:
+        asked, weights, resumed = self.resolve(), self.weights, self.resumed
+
+        def choose() -> Path:
+            if asked.options.output_dir is not None:
+                return Path(asked.options.output_dir).expanduser()
+            if resumed is not None and resumed.is_ours and run_folder.is_ours(resumed.path.parent):
+                return resumed.path.parent
+            identity = [asked.naming(), weights and weights.digest, resumed and resumed.digest]
+            return run_folder.default_folder(self.kind, dataset.name, identity)
+
+        return dist.from_rank_zero(choose, "to name the run")
+
+
+@dataclass(frozen=True)
 class Start(Generic[O]):
     kind: str
-    options: O
+    resolved: Resolved[O]
     folder: Path
     checkpoint: Checkpoint | None  # to go on from
-    identity: dict[str, Any]  # what the run was made from besides its settings; goes into its checkpoints
+    lineage: Lineage
 
     @property
     def in_place(self) -> bool:
@@ -35,173 +77,113 @@ class Start(Generic[O]):
         )
 
 
-def load_resumed(location: str, kind: str) -> Checkpoint:
+def load_resumed(location: str | None, kind: str) -> Checkpoint | None:
     """Only rank 0 reads it, so the nodes need no shared file system."""
-    resumed = dist.from_rank_zero(lambda: checkpoint.load(location), "to read the checkpoint")
+    if not location:
+        return None
+    resumed = dist.from_rank_zero(lambda: files.load(location), "to read the checkpoint")
     if resumed.kind != kind:
-        other = "--init-from" if kind == checkpoint.PRETRAIN else "--pretrained"
+        other = "--init-from" if kind == PRETRAIN else "--pretrained"
         raise UsageError(
-            f"--resume needs {checkpoint.KINDS[kind]}, but {resumed.path} is {checkpoint.KINDS[resumed.kind]}; "
-            f"{other} takes its backbone"
+            f"--resume needs {KINDS[kind]}, but {resumed.path} is {KINDS[resumed.kind]}; {other} takes its backbone"
         )
     return resumed
 
 
-def settings_of(cls: type[O], resumed: Checkpoint | None, given: Mapping[str, Any]) -> dict[str, Any]:
-    """What the user gave, over what a resumed checkpoint says. Only its length may change."""
-    if resumed is None:
-        return dict(given)
-    stored = pick(cls, resumed.settings)
-    recipe = _recipe(cls, stored) if resumed.is_ours else stored
-    wanted = {
-        name: value for name, value in cls(**stored | dict(given)).settings(Scope.RECIPE).items() if name in given
-    }
-    if wanted.get("epochs", 0) > recipe.get("epochs", 0):
-        del wanted["epochs"]
-    if differences := run_folder.describe_differences(recipe, {k: v for k, v in wanted.items() if v is not None}):
-        raise UsageError(
-            f"{resumed.path} was trained with other settings: {differences}. A resume can only add --epochs; "
-            f"to start a new run from its weights, use {_restart_flag(resumed.kind)}"
-        )
-    return stored | {name: value for name, value in given.items() if value is not None}
-
-
 @contextmanager
-def start_run(
-    kind: str,
-    folder: Path,
-    asked: O,
-    dataset: Dataset,
-    resumed: Checkpoint | None,
-    weights: Checkpoint | None,
-    derive: Callable[[O], O],
-    open_names: Collection[str],
-) -> Iterator[Start[O]]:
-    """Hold the run's folder. `weights` is the checkpoint that a new run takes its backbone from.
-
-    `open_names` are the settings that a new run derives from its data and devices, with `derive`, and that an
-    existing run has already fixed.
-    """
-    identity: dict[str, Any] = {
-        "data": {"fingerprint": dataset.fingerprint, "images": len(dataset.source), "classes": list(dataset.classes)},
-        "weights": weights.digest if weights else resumed.content.get("weights") if resumed else None,
-        "resumed_from": resumed.digest if resumed else None,
-    }
+def start_run(request: Request[O], dataset: Dataset, facts: Facts) -> Iterator[Start[O]]:
+    """Hold the run's folder. If a run is there already, it must be this one, and goes on."""
+    folder, dry_run, resumed = request.folder(dataset), request.resolve().options.dry_run, request.resumed
     with ExitStack() as stack:
 
         def claim() -> Checkpoint | None:
-            if not asked.dry_run:
+            if not dry_run:
                 stack.enter_context(run_folder.locked(folder))
-            return _own_checkpoint(folder, kind, asked.dry_run)
+            return _newest_in(folder, request.kind, dry_run)
 
-        own = dist.from_rank_zero(claim, "to open the run folder")
-        extended = own is not None and resumed is not None and _same(resumed.path.parent, folder)
-        if own is not None:
-            options = replace(asked, **{name: own.settings[name] for name in open_names if name in own.settings})
-            _check_same_run(own, options, identity, extended)
-            identity |= {"resumed_from": own.content["resumed_from"]}
-            if resumed is not None and resumed.content.get("step", 0) < own.content["step"]:
+        earlier = dist.from_rank_zero(claim, "to open the run folder")
+        resolved = request.resolve(facts, earlier)
+        log_derived(resolved)
+        lineage = _lineage(request, resolved, dataset)
+        if earlier is not None:
+            _check_same_beginning(request, earlier, lineage)
+            lineage = earlier.lineage._replace(data=lineage.data)
+            if resumed is not None and resumed.step < earlier.step:
                 dist.rank_zero_info(
                     f"{folder} is further on than {resumed.path}, so it goes on from its own newest checkpoint; "
                     "to branch off instead, give a new --output-dir"
                 )
+        checkpoint = earlier or resumed
+        if checkpoint is not None and checkpoint.is_ours:
+            _check_same_data(checkpoint, lineage.data, resolved.options)
+        yield Start(request.kind, resolved, folder, checkpoint, lineage)
+
+
+def log_derived(resolved: Resolved[Any]) -> None:
+    for name, (value, reason) in resolved.derived.items():
+        if isinstance(value, bool):
+            setting = flag(name if value else f"no_{name}")
         else:
-            options = derive(asked)
-        start = own or resumed
-        if start is not None and start.is_ours:
-            _check_same_data(start, identity["data"], asked)
-        yield Start(kind, options, folder, start, identity)
+            setting = " ".join(map(str, [flag(name), *(value if isinstance(value, tuple) else [value])]))
+        if reason:
+            log_row("auto", f"{setting:<26} {reason}")
 
 
-def beyond_defaults(options: TrainingOptions) -> dict[str, Any]:
-    """What names a run. Defaults are left out, so that a release which adds a setting still finds older runs."""
-    defaults = _recipe(type(options), {})
-    return {name: value for name, value in options.settings(Scope.RECIPE).items() if value != defaults[name]}
-
-
-def choose_folder(
-    kind: str,
-    asked: TrainingOptions,
-    dataset: Dataset,
-    resumed: Checkpoint | None,
-    weights: Checkpoint | None,
-    naming: Mapping[str, Any],
-) -> Path:
-    def choose() -> Path:
-        if asked.output_dir is not None:
-            return Path(asked.output_dir).expanduser()
-        if resumed is not None and resumed.is_ours and run_folder.is_ours(resumed.path.parent):
-            return resumed.path.parent
-        return run_folder.default_folder(
-            kind, dataset.name, [naming, weights and weights.digest, resumed and resumed.digest]
-        )
-
-    return dist.from_rank_zero(choose, "to name the run")
-
-
-def _own_checkpoint(folder: Path, kind: str, dry_run: bool) -> Checkpoint | None:
-    if not (checkpoint.is_run_folder(folder) or run_folder.is_ours(folder)):
-        if foreign := [path for pattern in _OUR_FILES for path in folder.glob(pattern)]:
-            raise UsageError(f"{folder} holds {foreign[0].name} but no run of ours: give another --output-dir")
-        return None
-    own = checkpoint.load_newest(folder)
-    if own is None:
-        return None
-    if not own.is_ours or own.kind != kind:
-        raise UsageError(f"{folder} holds {checkpoint.KINDS[own.kind]} from another run: give another --output-dir")
-    last = folder / checkpoint.LAST
-    if own.path != last and last.exists() and not dry_run:  # or the next save would rotate it over the good one
-        last.replace(folder / f"{checkpoint.LAST}.damaged")
-    return own
-
-
-def _check_same_run(own: Checkpoint, options: TrainingOptions, identity: Mapping[str, Any], extended: bool) -> None:
-    folder, stored, wanted = own.path.parent, _recipe(type(options), own.settings), options.settings(Scope.RECIPE)
-    if extended and wanted["epochs"] > stored["epochs"]:
-        del wanted["epochs"]
-    if differences := run_folder.describe_differences(stored, wanted):
-        raise UsageError(
-            f"{folder} holds a run with other settings: {differences}. Give another --output-dir, "
-            f"or continue that run with --resume {folder}, which may add --epochs"
-        )
-    if identity["weights"] != own.content["weights"]:
-        raise UsageError(
-            f"{folder} holds a run that began from other {_restart_flag(own.kind)} weights: give another --output-dir"
-        )
-    if not extended and identity["resumed_from"] not in (None, own.content["resumed_from"]):
-        raise UsageError(f"{folder} holds a run that did not begin from {options.resume}: give another --output-dir")
-
-
-def _check_same_data(start: Checkpoint, now: Mapping[str, Any], options: TrainingOptions) -> None:
-    then = start.content["data"]
-    if then["fingerprint"] == now["fingerprint"]:
-        return
-    same_names = then["fingerprint"].partition("/")[0] == now["fingerprint"].partition("/")[0]
-    if same_names and start.content["progress"]["skipped"]:
-        dist.rank_zero_warn("files have changed in size since the last save; they are taken to be the bad ones, mended")
-        return
-    if then["images"] != now["images"]:
-        change = f"{then['images']:,} images then, {now['images']:,} now"
-    elif then["classes"] != now["classes"]:
-        change = f"classes differ: {', '.join(sorted(set(then['classes']) ^ set(now['classes']))[:5])}"
-    else:
-        change = "as many images, but with other names, sizes or labels"
-    fresh = f"--init-from {start.path} and " if start.kind == checkpoint.PRETRAIN else ""
-    raise UsageError(
-        f"{options.data or 'the data'} is not the data that {start.path} was trained on ({change}). If that "
-        "data has moved, "
-        f"name its new place; to train on this data, give {fresh}a new --output-dir"
+def _lineage(request: Request[O], resolved: Resolved[O], dataset: Dataset) -> Lineage:
+    weights, resumed = request.weights, request.resumed
+    inherited = resumed.lineage.weights if resumed and resumed.is_ours else None
+    return Lineage(
+        data=DataRecord(dataset.fingerprint, len(dataset.source), list(dataset.classes)),
+        weights=weights.digest if weights else inherited,
+        resumed_from=resumed.digest if resumed else None,
+        origins=resolved.origins,
     )
 
 
-def _recipe(cls: type[TrainingOptions], settings: Mapping[str, Any]) -> dict[str, Any]:
-    """A setting that is newer than the stored ones had its default then."""
-    values = {f.name: settings.get(f.name, f.default) for f in fields(cls) if f.metadata["scope"] == Scope.RECIPE}
-    return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+def _newest_in(folder: Path, kind: str, dry_run: bool) -> Checkpoint | None:
+    if not (files.is_run_folder(folder) or run_folder.is_ours(folder)):
+        if foreign := [path for pattern in _OUR_FILES for path in folder.glob(pattern)]:
+            raise UsageError(f"{folder} holds {foreign[0].name} but no run of ours: give another --output-dir")
+        return None
+    newest = files.load_newest(folder)
+    if newest is None:
+        return None
+    if not newest.is_ours or newest.kind != kind:
+        raise UsageError(f"{folder} holds {KINDS[newest.kind]} from another run: give another --output-dir")
+    last = folder / files.LAST
+    if newest.path != last and last.exists() and not dry_run:  # or the next save would rotate it over the good one
+        last.replace(folder / f"{files.LAST}.damaged")
+    return newest
 
 
-def _restart_flag(kind: str) -> str:
-    return flag("init_from" if kind == checkpoint.PRETRAIN else "pretrained")
+def _check_same_beginning(request: Request[O], earlier: Checkpoint, now: Lineage) -> None:
+    if now.weights != earlier.lineage.weights:
+        how = f"began from other {request.cls.weights_flag} weights"
+    elif now.resumed_from not in (None, earlier.lineage.resumed_from) and not request.names_the_run_of(earlier):
+        how = f"did not begin from {request.given.settings['resume']}"
+    else:
+        return
+    raise UsageError(f"{earlier.path.parent} holds a run that {how}: give another --output-dir")
+
+
+def _check_same_data(start: Checkpoint, now: DataRecord, options: TrainingOptions) -> None:
+    then = start.lineage.data
+    if then.fingerprint == now.fingerprint:
+        return
+    if then.fingerprint.partition("/")[0] == now.fingerprint.partition("/")[0] and start.state(0)["skipped"]:
+        dist.rank_zero_warn("files have changed in size since the last save; they are taken to be the bad ones, mended")
+        return
+    if then.images != now.images:
+        change = f"{then.images:,} images then, {now.images:,} now"
+    elif then.classes != now.classes:
+        change = f"classes differ: {', '.join(sorted(set(then.classes) ^ set(now.classes))[:5])}"
+    else:
+        change = "as many images, but with other names, sizes or labels"
+    fresh = f"--init-from {start.path} and " if start.kind == PRETRAIN else ""
+    raise UsageError(
+        f"{options.data or 'the data'} is not the data that {start.path} was trained on ({change}). If that data has "
+        f"moved, name its new place; to train on this data, give {fresh}a new --output-dir"
+    )
 
 
 def _same(first: Path, second: Path) -> bool:

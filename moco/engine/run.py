@@ -12,7 +12,10 @@ from common import dist, run_folder
 from common.files import write_atomically, writing
 from common.metrics import MetricsLog
 from common.options import Scope
-from moco.checkpoints import checkpoint
+from moco.checkpoints import files
+from moco.checkpoints.format import Trained, serialise
+from moco.data.dataset import Source
+from moco.data.skipped import Skipped
 from moco.engine.resume import Start
 
 
@@ -23,7 +26,8 @@ class State:
     step: int = 0
     restarts: int = 0
     closed_step: int = -1  # the last epoch boundary whose evaluation is done
-    unlogged: list[list[float]] = field(default_factory=list)  # each step's figures since the last line of the log
+    unlogged: list[list[float]] = field(default_factory=list)  # each step's metrics since the last line of the log
+    metric_names: list[str] = field(default_factory=list)  # of their columns
     timed_images: int = 0
     timed_seconds: float = 0.0
     results: dict[str, Any] = field(default_factory=dict)  # for the summary
@@ -33,23 +37,20 @@ class State:
 
 
 class Run:
-    def __init__(self, start: Start[Any], steps_per_epoch: int) -> None:
+    def __init__(self, start: Start[Any], source: Source, steps_per_epoch: int) -> None:
         self.start, self.folder, self.steps_per_epoch = start, start.folder, steps_per_epoch
-        self.options = start.options
+        self.options = start.resolved.options
         if self.options.data is not None:  # absolute, so that the probe finds the data from anywhere
             self.options = replace(self.options, data=os.path.abspath(os.path.expanduser(self.options.data)))
         self.state = State(step=self.options.start_epoch * steps_per_epoch)
-        if (resumed := start.checkpoint) is not None:
-            content = resumed.content
-            if resumed.is_ours:
-                self.state = State(step=content["step"], restarts=content["restarts"], **content["progress"])
-            else:
-                self.state = State(step=int(content.get("epoch", 0)) * steps_per_epoch)
+        if start.checkpoint is not None:
+            self.state = State(**start.checkpoint.state(steps_per_epoch))
             self.state.restarts += 1
             if not start.in_place:
                 self.state.recent_files, self.state.log_lengths = [], {}
             named = os.path.basename(self.options.resume)  # must last, for the same command to work again
             self.state.recent_files = ["" if name == named else name for name in self.state.recent_files]
+        self.skipped = Skipped(source, self.options.max_skipped, self.state.skipped)
         self._log: MetricsLog | None = None
 
     @property
@@ -67,34 +68,25 @@ class Run:
         if self._log is not None:
             self._log.close()
 
-    def log_figures(self, section: str, figures: Mapping[str, float]) -> None:
+    def log_metrics(self, section: str, metrics: Mapping[str, float]) -> None:
         """Under the number, from 1, of the epoch that the last step belonged to."""
         if self._log is not None:
-            self._log.add_figures(section, self.state.step, -(-self.state.step // self.steps_per_epoch), figures)
+            self._log.add_metrics(section, self.state.step, -(-self.state.step // self.steps_per_epoch), metrics)
 
     def log_picture(self, tag: str, pixels: NDArray[np.uint8]) -> None:
         if self._log is not None:
             self._log.add_picture(tag, self.state.step, pixels)
 
-    def save(self, entries: Mapping[str, Any], also_as: Sequence[str], delete: Sequence[str]) -> None:
+    def save(self, trained: Trained, also_as: Sequence[str], delete: Sequence[str]) -> None:
         """The last checkpoint is written after its copies: a run that dies in between writes them again."""
         if self._log is None:
             return
-        progress = asdict(self.state) | {"log_lengths": self._log.mark()}
-        content = checkpoint.serialise(
-            kind=self.start.kind,
-            arch=self.options.arch,
-            epoch=self.epoch,
-            step=progress.pop("step"),
-            restarts=progress.pop("restarts"),
-            progress=progress,
-            settings=self.options.settings(Scope.RECIPE) | self.options.settings(Scope.RUN),
-            **self.start.identity,
-            **entries,
-        )
+        state = asdict(self.state) | {"log_lengths": self._log.mark()}
+        settings = self.options.settings(Scope.RECIPE, Scope.RUN)
+        content = serialise(self.start.kind, settings, self.start.lineage, trained, epoch=self.epoch, state=state)
         for name in also_as:
             write_atomically(self.folder / name, content)
-        write_atomically(self.folder / checkpoint.LAST, content, keep_old_as=self.folder / checkpoint.PREVIOUS)
+        write_atomically(self.folder / files.LAST, content, keep_old_as=self.folder / files.PREVIOUS)
         for name in delete:
             with writing(self.folder / name):
                 (self.folder / name).unlink(missing_ok=True)

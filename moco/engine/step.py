@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from common import dist, hardware
-from moco.engine.optim.optimizers import set_rates
+from moco.engine.optim.optimizers import set_lrs
 
 
 class _LossOf(nn.Module):
@@ -19,16 +19,17 @@ class _LossOf(nn.Module):
         super().__init__()
         self.model: Any = model
 
-    def forward(self, *inputs: Any) -> Tensor:
+    def forward(self, *inputs: Any) -> dict[str, Tensor]:
         return self.model.loss(*inputs)
 
 
 class EagerStep:
-    """`model.loss(*inputs)` returns a vector: the loss to minimise, and then any other metrics."""
+    """`model.loss(*inputs)` returns scalars by name, the loss among them."""
 
     def __init__(self, model: nn.Module, optimizer: Optimizer, precision: str, *, scale_loss: bool) -> None:
         self.model, self.optimizer, self.precision, self.device = model, optimizer, precision, dist.device()
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=scale_loss)
+        self.metric_names: list[str] = []
         self._loss: nn.Module = _LossOf(model)
         if dist.world_size() > 1:
             with dist.waiting("to share the model"):
@@ -40,17 +41,18 @@ class EagerStep:
         return self.run(inputs)
 
     def set_lrs(self, lrs: Sequence[float]) -> None:
-        set_rates(self.optimizer, lrs)
+        set_lrs(self.optimizer, lrs)
 
     def run(self, inputs: Sequence[Any]) -> Tensor:
         self.optimizer.zero_grad()
         with dist.waiting("to start a step"), hardware.autocast(self.device, self.precision):
-            metrics: Tensor = self._loss(*inputs)
+            metrics: dict[str, Tensor] = self._loss(*inputs)
         with dist.waiting("to share gradients"):  # DDP reduces each bucket while the backward pass goes on
-            self.scaler.scale(metrics[0]).backward()
+            self.scaler.scale(metrics["loss"]).backward()
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        return metrics.detach()
+        self.metric_names = ["loss", *(name for name in metrics if name != "loss")]
+        return torch.stack([metrics[name].detach() for name in self.metric_names])
 
     def state(self) -> dict[str, list[Tensor]]:
         """Everything that a step changes, by kind."""

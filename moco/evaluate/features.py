@@ -15,7 +15,6 @@ from moco.data.dataset import Dataset
 from moco.data.feed import Feed
 from moco.data.order import PADDING
 from moco.data.skipped import Skipped
-from moco.engine.loop import check_for_stop
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,6 @@ class Extractor:
     feed: Feed
     skipped: Skipped
     batch_size: int
-    precision: str
 
     def stream(self, network: nn.Module, indices: NDArray[np.int64], label: str) -> Iterator[Features]:
         """Batch by batch, in order. Every rank gets all of each batch, with each readable image exactly once.
@@ -62,9 +60,9 @@ class Extractor:
             console.Progress(label, len(indices), unit="image", visible=dist.rank() == 0) as progress,
         ):
             for batch in self.feed.in_order(indices, self.batch_size):
-                check_for_stop()
+                dist.check_for_stop()
                 self.skipped.note(batch.unreadable)
-                with torch.no_grad(), hardware.autocast(device, self.precision):
+                with torch.no_grad(), hardware.autocast(device, self.feed.precision):
                     values = dist.all_gather(network(batch.views[0]))
                 present = np.concatenate(dist.all_gather_objects(batch.indices))
                 rows = np.flatnonzero(present != PADDING)

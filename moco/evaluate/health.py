@@ -8,12 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common import console, dist, hardware
-from moco.builder import MoCo
 from moco.data.feed import Batch
-from moco.engine.loop import check_for_stop
 from moco.evaluate.features import evaluating
-from moco.methods.v3 import MoCoV3
-from moco.models.backbones import encode, head_name, statistics_kept, without_head
+from moco.methods.method import Method
+from moco.models.backbones import statistics_kept
+from moco.models.heads import get_head, without_head
 
 MIN_STEPS = 100  # before this, running statistics and the key encoder have not settled, and nothing is judged
 COLLAPSED_RANK_SHARE = 0.25  # of the effective rank at the start
@@ -30,15 +29,13 @@ def effective_rank(features: Tensor) -> float:
     return float(torch.special.entr(values / values.sum().clamp(min=1e-30)).sum().exp())
 
 
-def measure(model: MoCo | MoCoV3, batches: Sequence[Batch], precision: str) -> dict[str, float]:
-    """From two views of a few batches, through the query encoder. The model is left as it was."""
-    encoder = model.encoder_q if isinstance(model, MoCo) else model.base_encoder
-    if isinstance(model, MoCo):
-        model.prepare_groups(len(batches[0].views[0]))
+def measure(method: Method, batches: Sequence[Batch], precision: str) -> dict[str, float]:
+    """From two views of a few batches, through the trained encoder. The method is left as it was."""
+    encoder = method.encoder
     with evaluating(encoder):
-        features = _encode_pairs(without_head(encoder), batches, precision, model.micro_batches)
+        features = _encode_pairs(method, without_head(encoder), batches, precision)
         with torch.no_grad():
-            first, second = (F.normalize(getattr(encoder, head_name(encoder))(view), dim=1) for view in features)
+            first, second = (F.normalize(get_head(encoder)(view), dim=1) for view in features)
     if not (features[0].isfinite().all() and first.isfinite().all()):
         return {}
     images = torch.from_numpy(np.concatenate([np.concatenate(dist.all_gather_objects(b.indices)) for b in batches]))
@@ -47,7 +44,7 @@ def measure(model: MoCo | MoCoV3, batches: Sequence[Batch], precision: str) -> d
     # Like the queue's, rivals come from other batches. A network that reads batch statistics rules them out at once.
     rivals = different & (batch_of[:, None] != batch_of)
     positive = (first * second).sum(1).mean()
-    figures = {
+    metrics = {
         "effective_rank": effective_rank(features[0]),
         "spread": float(first.var(0, correction=0).sum().sqrt()),
         "alignment": float(2 - 2 * positive),
@@ -57,22 +54,23 @@ def measure(model: MoCo | MoCoV3, batches: Sequence[Batch], precision: str) -> d
         "matching_top1": _matching_top1(first, second, rivals),
     }
     with statistics_kept(encoder):
-        outputs = _encode_pairs(encoder, batches, precision, model.micro_batches)
+        outputs = _encode_pairs(method, encoder, batches, precision)
     with_batch_statistics = _matching_top1(F.normalize(outputs[0], dim=1), F.normalize(outputs[1], dim=1), rivals)
-    return figures | {"batch_norm_gap": with_batch_statistics - figures["matching_top1"]}
+    return metrics | {"batch_norm_gap": with_batch_statistics - metrics["matching_top1"]}
 
 
 @torch.no_grad()
-def _encode_pairs(network: nn.Module, batches: Sequence[Batch], precision: str, micro_batches: int) -> list[Tensor]:
+def _encode_pairs(method: Method, network: nn.Module, batches: Sequence[Batch], precision: str) -> list[Tensor]:
     """The outputs for all first views and for all second views, in one order."""
+    plans = method.paired_plans(method.options)
     outputs: list[list[Tensor]] = [[], []]
     with console.Progress("health", len(batches), unit="batch", visible=dist.rank() == 0) as progress:
         for batch in batches:
             for number, view in enumerate(batch.views):
-                check_for_stop()
+                dist.check_for_stop()
                 with hardware.autocast(view.device, precision):
-                    output = dist.all_gather(encode(network, view, micro_batches).float())
-                if number == 1 and batch.shuffle is not None:
+                    output = dist.all_gather(method.encode(network, view).float())
+                if plans[number].shuffled and batch.shuffle is not None:
                     output = output[batch.shuffle.argsort()]
                 outputs[number].append(output)
             progress.advance()
@@ -84,23 +82,23 @@ def _matching_top1(first: Tensor, second: Tensor, rivals: Tensor) -> float:
     return 100 * float((similarities.diagonal() > similarities.masked_fill(~rivals, -2).amax(1)).float().mean())
 
 
-def describe(figures: Mapping[str, float]) -> str:
-    if "spread" not in figures:
+def describe(metrics: Mapping[str, float]) -> str:
+    if "spread" not in metrics:
         return "the features are not finite"
     return "views matched {matching_top1:.1f}%  effective rank {effective_rank:.0f}  spread {spread:.2f}".format(
-        **figures
+        **metrics
     )
 
 
 def diagnose(
-    start: Mapping[str, float], now: Mapping[str, float], step: int, share_done: float, *, images: int, has_queue: bool
+    start: Mapping[str, float], now: Mapping[str, float], step: int, share_done: float, *, images: int, shuffles: bool
 ) -> dict[str, str]:
     """What is wrong now, by name, each in plain words with what to try."""
     if step < MIN_STEPS or "spread" not in now or "spread" not in start:
         return {}
     found = {}
     # With batch statistics, since the running ones settle, and seem to learn, even where no weight moves.
-    before, after = (figures["matching_top1"] + figures["batch_norm_gap"] for figures in (start, now))
+    before, after = (metrics["matching_top1"] + metrics["batch_norm_gap"] for metrics in (start, now))
     narrow = now["effective_rank"] < COLLAPSED_RANK_SHARE * start["effective_rank"]
     if narrow or now["spread"] < min(COLLAPSED_SPREAD, start["spread"] / 2):
         found["collapse"] = (
@@ -109,7 +107,7 @@ def diagnose(
             f"at the start), with a spread of {now['spread']:.2f}. Try a lower --lr or --weight-decay, or a "
             "higher --moco-m"
         )
-    if has_queue and now["batch_norm_gap"] > max(CHEATING_GAP, 110 / images**0.5):  # more, where few images are noisy
+    if shuffles and now["batch_norm_gap"] > max(CHEATING_GAP, 110 / images**0.5):  # more, where few images are noisy
         found["cheating"] = (
             f"the network is cheating through BatchNorm: it matches views {now['batch_norm_gap']:.0f} points better "
             "with batch statistics than without. Use more --bn-groups, or a larger --batch-size"

@@ -1,18 +1,21 @@
 """Contact sheets."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 from torchvision.utils import make_grid
 
-from common import dist
+from moco.config.options import InputOptions
 from moco.data.dataset import NO_LABEL, Dataset, sample
-from moco.data.feed import Batch
+from moco.data.feed import TrainingFeed
+from moco.data.order import Order
 from moco.data.pixels import PixelStore, table_of
-from moco.data.views import centre_crops
+from moco.data.views import ViewPlan, centre_crops
 from moco.evaluate.features import Features
 from moco.evaluate.knn import nearest
 from moco.kernels.views import Canvas, Images, render
@@ -32,12 +35,11 @@ def sheet(pictures: Tensor, columns: int, padding: int = 2) -> NDArray[np.uint8]
     return make_grid(pictures, columns, padding, pad_value=255).permute(1, 2, 0).contiguous().numpy()
 
 
-def pair_sheet(batch: Batch, mean: Sequence[float], std: Sequence[float]) -> NDArray[np.uint8]:
-    """The two views of an image side by side. All ranks must call this together."""
-    first, second = batch.views
-    if batch.shuffle is not None:
-        second = dist.permute(second, torch.from_numpy(batch.shuffle.argsort()))
-    return sheet(to_bytes(torch.stack([first[:_PAIRS], second[:_PAIRS]], 1).flatten(0, 1), mean, std), _COLUMNS)
+def pair_sheet(feed: TrainingFeed, order: Order, plans: Sequence[ViewPlan], options: InputOptions) -> NDArray[np.uint8]:
+    """The two views of each image of the first batch, side by side and at one size."""
+    (batch,) = feed.training(order, range(1), [replace(plan, shuffled=False) for plan in plans])
+    views = [F.interpolate(view[:_PAIRS].float(), batch.views[0].shape[2:]) for view in batch.views]
+    return sheet(to_bytes(torch.stack(views, 1).flatten(0, 1), options.mean, options.std), _COLUMNS)
 
 
 def thumbnails(store: PixelStore, indices: NDArray[np.int64], size: int) -> Tensor:

@@ -5,15 +5,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from common import dist
+from common.torch_private import BatchNorm
 
 GLOBAL = 0  # as a number of groups: one group that spans the batches of all ranks
 
 
 def grouped_norm(
-    x: Tensor, layer: _BatchNorm, groups: int, skip: Tensor | None, relu: bool, pool: bool = False, fork: bool = False
+    x: Tensor, layer: BatchNorm, groups: int, skip: Tensor | None, relu: bool, pool: bool = False, fork: bool = False
 ) -> Tensor:
     """relu(norm(x) + skip), each group with its own statistics. The layer's running statistics follow group 0.
 
@@ -22,9 +22,9 @@ def grouped_norm(
     if groups == GLOBAL:
         return finish(_GlobalNorm.apply(x, layer.weight, layer.bias, layer), skip, relu, pool)
     if groups == 1:
-        return finish(_BatchNorm.forward(layer, x), skip, relu, pool)
+        return finish(BatchNorm.forward(layer, x), skip, relu, pool)
     first, *rest = x.chunk(groups)
-    parts = [_BatchNorm.forward(layer, first)]
+    parts = [BatchNorm.forward(layer, first)]
     parts += [F.batch_norm(part, None, None, layer.weight, layer.bias, True, 0.0, layer.eps) for part in rest]
     return finish(torch.cat(parts), skip, relu, pool)
 
@@ -43,7 +43,7 @@ def forked(y: Tensor) -> Tensor:
     return getattr(y, "fork", y)
 
 
-def is_ordinary(x: Tensor, layer: _BatchNorm) -> bool:
+def is_ordinary(x: Tensor, layer: BatchNorm) -> bool:
     """Whether this is the case that the fused twins are written for."""
     stock_layer = layer.affine and layer.track_running_stats and layer.momentum is not None
     return stock_layer and x.ndim == 4 and layer.weight.dtype == torch.float32
@@ -56,7 +56,7 @@ class _GlobalNorm(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, layer: _BatchNorm) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, layer: BatchNorm) -> Tensor:
         count = x.numel() // x.shape[1]
         variance, mean = torch.var_mean(_widened(x), _other_axes(x), correction=0)
         mine = torch.stack([mean, variance, torch.full_like(mean, count), (variance + layer.eps).rsqrt()])

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from common import dist
+from common.torch_private import BatchNorm
 from moco.kernels import norm
 from moco.kernels import norm_triton_programs as programs
 from moco.kernels.norm_triton_programs import CHANNELS, MOMENTS, ROWS
@@ -16,7 +16,7 @@ _PROGRAMS = 1056  # to fill an H100: 8 for each of its 132 multiprocessors
 
 
 def grouped_norm(
-    x: Tensor, layer: _BatchNorm, groups: int, skip: Tensor | None, relu: bool, pool: bool = False, fork: bool = False
+    x: Tensor, layer: BatchNorm, groups: int, skip: Tensor | None, relu: bool, pool: bool = False, fork: bool = False
 ) -> Tensor:
     if not norm.is_ordinary(x, layer) or (pool and (skip is not None or not relu)):
         return norm.grouped_norm(x, layer, groups, skip, relu, pool)
@@ -64,7 +64,7 @@ class _GroupedNorm(torch.autograd.Function):
         skip: Tensor | None,
         weight: Tensor,
         bias: Tensor,
-        layer: _BatchNorm,
+        layer: BatchNorm,
         groups: int,
         relu: bool,
         pool: bool,
@@ -118,7 +118,7 @@ class _GroupedNorm(torch.autograd.Function):
         return grad_x, gated if ctx.has_skip else None, grad_weight, grad_bias, None, None, None, None
 
 
-def _moments(x: Tensor, layer: _BatchNorm, groups: int) -> Tensor:
+def _moments(x: Tensor, layer: BatchNorm, groups: int) -> Tensor:
     """[groups, MOMENTS, channels]. Updates the layer's running statistics."""
     tiling = _Tiling.of(x, groups)
 

@@ -9,6 +9,7 @@ from common import dist, run_folder
 from common.options import Scope
 from moco.checkpoints.weights import RANDOM
 from moco.config.lincls import LinclsOptions
+from moco.evaluate.verdict import against_baselines
 
 _OF_THE_WEIGHTS = ("arch", "stem", "vit_heads", "image_size", "centre_crop", "mean", "std")
 _COMPARED = ("top1", "top1_interval", "balanced_top1", "knn_top1", "lr")
@@ -36,20 +37,8 @@ def compare(
             f"{name:<{width}}  {row['top1']:5.1f}  {'{:.1f} to {:.1f}'.format(*row['top1_interval']):>12}  {knn:>5}"
         )
     summary = {**ours, "baselines": rows}
-    dist.rank_zero_info(verdict(summary))
+    dist.rank_zero_info(against_baselines(summary))
     if dist.rank() == 0:
         with run_folder.locked(folder):
             run_folder.write_summary(folder, {key: value for key, value in summary.items() if key != "folder"})
     return summary
-
-
-def verdict(summary: Mapping[str, Any]) -> str:
-    name, best = max(summary["baselines"].items(), key=lambda item: item[1]["top1"])
-    gain, (low, high) = summary["top1"] - best["top1"], summary["top1_interval"]
-    if low <= best["top1"] <= high:
-        return f"No clear difference from {name}: {gain:+.1f} points is within the 95% interval."
-    return (
-        f"Pretraining was worth it: {gain:.1f} points above {name}."
-        if gain > 0
-        else f"{name} is better, by {-gain:.1f} points."
-    )

@@ -1,4 +1,4 @@
-"""Many linear classifiers on one pass of the backbone: one for each rate and each subset of the labels."""
+"""Many linear classifiers on one pass of the backbone: one for each learning rate and each subset of the labels."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,19 +13,19 @@ from torch import Tensor, nn
 from moco.data.dataset import HELD_OUT_MOST, hold_out, stratified
 
 
-class Rate(NamedTuple):
+class LearningRate(NamedTuple):
     value: float
     standardised: bool = False  # whether its heads see features scaled to mean 0 and variance 1
 
     def __str__(self) -> str:
-        return f"{self.value:g}{' with --standardise' * self.standardised}"
+        return f"{self.value:g} with --standardise" if self.standardised else f"{self.value:g}"
 
 
-# No rate mends features whose scales differ widely, as a random or briefly trained backbone's do; standardising does.
+# Only standardising mends features whose scales differ widely, as a random or briefly trained backbone's do.
 _LADDER = 7
-RATES = (
-    *(Rate(value) for value in (0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)),
-    *(Rate(value, standardised=True) for value in (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)),
+SWEEP = (
+    *(LearningRate(value) for value in (0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)),
+    *(LearningRate(value, standardised=True) for value in (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)),
 )
 FEW_LABELS = (0.01, 0.1)
 ALL_ROWS = 2 + len(FEW_LABELS)
@@ -44,7 +44,7 @@ def calibrated_error(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def better_side(errors: Sequence[float], best: int) -> str | None:
-    """'lower' or 'higher', if the best rate is at that end of its ladder and the error still falls towards it."""
+    """'lower' or 'higher', if the best one is at that end of its ladder and the error still falls towards it."""
     side, inwards = {0: ("lower", 1), _LADDER - 1: ("higher", -1)}.get(best % _LADDER, (None, 0))
     return side if errors[best] < errors[best + inwards] - 0.001 else None
 
@@ -54,7 +54,7 @@ class Subsets:
     """The training images that each row of heads learns from.
 
     Row 0 has them all. In a sweep, row 1 lacks the held-out images, on which its heads are compared to choose the
-    rate; so the choice never sees validation images, and costs the reported head none of its training images.
+    learning rate; so the choice never sees validation images, and costs the reported head none of its training images.
     Rows 2 and 3 have few labels. A sweep of one row does without the held-out images, and chooses by that row.
     """
 
@@ -81,28 +81,28 @@ class Subsets:
 
 def rows_that_fit(head: nn.Linear, images: int) -> int:
     """Of a sweep. The heads with few labels go first; then the twins, if the held-out images will not be missed."""
-    rows = _MOST_WEIGHTS // (len(RATES) * head.weight.numel())
+    rows = _MOST_WEIGHTS // (len(SWEEP) * head.weight.numel())
     if rows >= ALL_ROWS:
         return ALL_ROWS
     return 1 if rows < 2 and max(HELD_OUT_MOST, head.out_features) <= 0.01 * images else 2
 
 
 class Probe(nn.Module):
-    """For each rate, one layer whose outputs are the heads of all rows. All heads start from the same weights."""
+    """For each learning rate, one layer whose outputs are the heads of all rows. All heads start alike."""
 
-    shown: Tensor  # the rate that the log follows
+    shown: Tensor  # the learning rate that the log follows
     standard: Tensor  # [2, width]: the features' mean, and the factor that gives them a variance of 1
 
     def __init__(
-        self, backbone: nn.Module, head: nn.Linear, rates: Sequence[Rate], rows: int, *, finetune: bool
+        self, backbone: nn.Module, head: nn.Linear, lrs: Sequence[LearningRate], rows: int, *, finetune: bool
     ) -> None:
         super().__init__()
         self.backbone = backbone if finetune else backbone.requires_grad_(False).eval()
-        self.rates, self.rows, self.outputs = rates, rows, head.out_features
+        self.lrs, self.rows, self.outputs = lrs, rows, head.out_features
         self.skips_backbone = False  # its inputs are features already
         first = 0.01 * torch.randn(head.weight.shape)
-        self.weights = nn.ParameterList(first.repeat(rows, 1) for _ in rates)
-        self.biases = nn.ParameterList(torch.zeros(rows * self.outputs) for _ in rates)
+        self.weights = nn.ParameterList(first.repeat(rows, 1) for _ in lrs)
+        self.biases = nn.ParameterList(torch.zeros(rows * self.outputs) for _ in lrs)
         self.register_buffer("shown", torch.zeros(1, dtype=torch.long))
         self.register_buffer("standard", torch.zeros(2, head.in_features))
 
@@ -112,31 +112,31 @@ class Probe(nn.Module):
         self.standard.copy_(torch.stack([mean, (variance + floor).rsqrt()]))
 
     @torch.no_grad()
-    def head(self, rate: int, row: int = 0) -> tuple[Tensor, Tensor]:
+    def head(self, lr: int, row: int = 0) -> tuple[Tensor, Tensor]:
         """Weight and bias for the backbone's own features: any standardising is folded in."""
         mine = slice(row * self.outputs, (row + 1) * self.outputs)
-        weight, bias = self.weights[rate][mine].clone(), self.biases[rate][mine].clone()
-        if self.rates[rate].standardised:
+        weight, bias = self.weights[lr][mine].clone(), self.biases[lr][mine].clone()
+        if self.lrs[lr].standardised:
             weight *= self.standard[1]
             bias -= weight @ self.standard[0]
         return weight, bias
 
-    def loss(self, inputs: Tensor, labels: Tensor, shares: Tensor) -> Tensor:
+    def loss(self, inputs: Tensor, labels: Tensor, shares: Tensor) -> dict[str, Tensor]:
         """The shown head's loss and accuracy, with the gradient of every head's loss.
 
         `shares` is [N, rows]: how much each image counts in each row's mean.
         """
         features = (inputs if self.skips_backbone else self.backbone(inputs)).float()
-        with torch.autocast(features.device.type, enabled=False):  # high rates make logits too large for bf16
+        with torch.autocast(features.device.type, enabled=False):  # high learning rates make logits too large for bf16
             scaled = (features - self.standard[0]) * self.standard[1]
-            layers = zip(self.rates, self.weights, self.biases, strict=True)
+            layers = zip(self.lrs, self.weights, self.biases, strict=True)
             logits = torch.stack(
-                [F.linear(scaled if rate.standardised else features, *layer) for rate, *layer in layers], 1
+                [F.linear(scaled if lr.standardised else features, *layer) for lr, *layer in layers], 1
             )
-            logits = logits.unflatten(2, (self.rows, self.outputs))  # [N, rates, rows, outputs]
+            logits = logits.unflatten(2, (self.rows, self.outputs))  # [N, lrs, rows, outputs]
             targets = labels.view(-1, 1, 1, 1).expand(*logits.shape[:3], 1)
-            losses = (-logits.log_softmax(3).gather(3, targets)[..., 0] * shares[:, None]).sum(0)  # [rates, rows]
+            losses = (-logits.log_softmax(3).gather(3, targets)[..., 0] * shares[:, None]).sum(0)  # [lrs, rows]
         hits = logits[:, :, 0].index_select(1, self.shown)[:, 0].argmax(1) == labels
         total = losses.sum()
         loss = losses[:, 0].index_select(0, self.shown)[0].detach() + (total - total.detach()).nan_to_num()
-        return torch.stack([loss, 100 * (hits * shares[:, 0]).sum()])
+        return {"loss": loss, "train_top1": 100 * (hits * shares[:, 0]).sum()}

@@ -1,7 +1,6 @@
-"""`main_lincls.py`: put the probe together, and run it."""
+"""Put the probe together, and run it."""
 
 import os
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,73 +11,60 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import nn
 
-from common import dist, hardware, run_folder
+from common import dist, run_folder
 from common.errors import UsageError
-from moco.checkpoints import checkpoint
-from moco.checkpoints.checkpoint import LINCLS, Checkpoint
-from moco.checkpoints.weights import encoder_settings, load_weights
-from moco.commands.frame import run_command
+from common.log import log_row
+from common.options import Given
+from moco.checkpoints import files
+from moco.checkpoints.format import LINCLS, Checkpoint
+from moco.checkpoints.weights import load_weights
 from moco.config.lincls import LinclsOptions
-from moco.config.options import ENCODER_SETTINGS
+from moco.config.options import CUSTOM
+from moco.data.account import describe_data, labelled_images, open_data
 from moco.data.dataset import Dataset, sample
-from moco.data.opening import Data, describe_data, labelled_images, open_data, open_feed, say
 from moco.data.order import Order
+from moco.data.routing import open_feed
 from moco.data.skipped import Skipped
-from moco.engine import resume
-from moco.engine.executor import place
 from moco.engine.loop import Loop
+from moco.engine.resume import Request, load_resumed, start_run
 from moco.engine.run import Run
 from moco.evaluate import scores
 from moco.evaluate.features import Extractor
 from moco.evaluate.knn import knn_top1
 from moco.lincls import baselines
-from moco.lincls.task import REFERENCE_RATE, Probing, describe, describe_in_full
-from moco.models.backbones import CUSTOM, HEAD_NAMES, head_name, without_head
+from moco.lincls.task import REFERENCE_LR, Probing, describe, describe_in_full
+from moco.models.backbones import Architecture, place
+from moco.models.heads import get_head, without_head
 
 
-def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
-    about = "Evaluate a pretrained backbone with a linear classifier."
-    return run_command(lincls, LinclsOptions, argv, prog, about)
-
-
-def lincls(
-    given: Mapping[str, Any], dataset: Dataset | None = None, backbone: nn.Module | None = None
-) -> dict[str, Any]:
+def lincls(given: Given, dataset: Dataset | None = None, backbone: nn.Module | None = None) -> dict[str, Any]:
     summary, options = _probe(given, dataset, backbone)
     if options.baselines and summary.get("finished"):
-        summary = baselines.compare(summary, options, lambda settings: _probe(settings, dataset, backbone)[0])
+        summary = baselines.compare(summary, options, lambda settings: _probe(Given(settings), dataset, backbone)[0])
     return summary
 
 
-def _probe(
-    given: Mapping[str, Any], dataset: Dataset | None, backbone: nn.Module | None
-) -> tuple[dict[str, Any], LinclsOptions]:
-    options, weights, resumed = _resolve(given, backbone)
-    data = open_data(options, dataset)
-    labelled = labelled_images(data, options)
-    if options.evaluate:
-        return _evaluate(options, data, weights, resumed, backbone), options
-    if options.batch_size % dist.world_size():
-        raise UsageError(f"--batch-size {options.batch_size} can't be shared equally by {dist.world_size()} devices")
+def _probe(given: Given, dataset: Dataset | None, backbone: nn.Module | None) -> tuple[dict[str, Any], LinclsOptions]:
+    request = _request_for(given if backbone is None else given.with_typed(arch=CUSTOM))
+    if given.settings.get("evaluate"):
+        return _evaluate(request, dataset, backbone)
+    asked = request.resolve().options
+    data = open_data(asked, dataset)
+    labelled = labelled_images(data, asked)
+    if asked.batch_size % dist.world_size():
+        raise UsageError(f"--batch-size {asked.batch_size} can't be shared equally by {dist.world_size()} devices")
 
-    def derive(asked: LinclsOptions) -> LinclsOptions:
-        return replace(asked, value_range=data.survey.value_range)
-
-    open_names = ["value_range"] * (options.value_range is None)
-    folder = resume.choose_folder(LINCLS, options, data.dataset, resumed, weights, resume.beyond_defaults(options))
-    with resume.start_run(LINCLS, folder, options, data.dataset, resumed, weights, derive, open_names) as start:
-        options, source = start.options, start.checkpoint or weights
+    with start_run(request, data.dataset, data.facts) as start:
+        options, source = start.resolved.options, start.checkpoint or request.weights
         network = _network(options, source, data.dataset, backbone, with_head=start.checkpoint is not None)
         describe_data(data, options)
-        say("weights", str(weights.path) if weights else options.pretrained or options.resume)
+        log_row("weights", str(request.weights.path) if request.weights else options.pretrained or options.resume)
         order = _order(labelled.train, options)
-        run = Run(start, order.steps_per_epoch)
-        skipped = Skipped(data.dataset.source, options.max_skipped, run.state.skipped)
+        run = Run(start, data.dataset.source, order.steps_per_epoch)
         with open_feed(data, options, reused=not options.cache_features) as feed:
-            extractor = Extractor(
-                feed, skipped, options.batch_size, hardware.choose_precision(options.precision, dist.device())
-            )
-            return Loop(Probing(run, network, data.dataset, order, extractor), run, skipped).train(), options
+            extractor = Extractor(feed, run.skipped, options.batch_size)
+            task = Probing(run, network, dataset=data.dataset, order=order, extractor=extractor)
+            return Loop(task, run).train(), options
 
 
 def _order(train: NDArray[np.int64], options: LinclsOptions) -> Order:
@@ -90,33 +76,26 @@ def _order(train: NDArray[np.int64], options: LinclsOptions) -> Order:
     return Order(train, min(options.batch_size, each * devices), options.seed, drop_last=options.finetune)
 
 
-def _resolve(
-    given: Mapping[str, Any], backbone: nn.Module | None
-) -> tuple[LinclsOptions, Checkpoint | None, Checkpoint | None]:
-    """The options, the pretrained weights, and the probe to resume."""
-    if not given.get("pretrained") and not given.get("resume"):
+def _request_for(given: Given) -> Request[LinclsOptions]:
+    settings = given.settings
+    if not settings.get("pretrained") and not settings.get("resume"):
         raise UsageError("no backbone given: name a checkpoint or a run folder with --pretrained")
-    weights = load_weights(given["pretrained"]) if given.get("pretrained") else None
-    resumed = resume.load_resumed(given["resume"], LINCLS) if given.get("resume") else None
-    settings = {name: value for name, value in given.items() if value is not None}
-    if weights is not None:
-        inherited = encoder_settings(weights) | {"data": weights.settings.get("data")}
-        if weights.is_ours and any(
-            settings.get(name, inherited.get(name)) != inherited.get(name) for name in ("stem", "vit_heads")
-        ):
-            raise UsageError(f"{weights.path} has its own --stem and --vit-heads: leave those flags out")
-        settings = inherited | settings if resumed is None or not resumed.is_ours else settings
-        settings["pretrained"] = os.path.abspath(weights.path) if weights.path.exists() else given["pretrained"]
-    if backbone is not None:
-        settings["arch"] = CUSTOM
-    if given.get("evaluate"):  # nothing is trained, so no setting can be at odds with the checkpoint's
-        stored = resumed.settings if resumed else {}
-        settings = {name: stored[name] for name in (*ENCODER_SETTINGS, "data") if name in stored} | settings
-    else:
-        settings = resume.settings_of(LinclsOptions, resumed, settings)
-    if resumed is not None and not resumed.is_ours and settings.get("lr") is None:
-        settings["lr"] = REFERENCE_RATE  # its one head was trained by the reference, whose default this is
-    return LinclsOptions(**settings), weights, resumed
+    weights = load_weights(settings["pretrained"]) if settings.get("pretrained") else None
+    resumed = load_resumed(settings.get("resume"), LINCLS)
+    built_in = settings.keys() & {"stem", "vit_heads"}
+    if weights and weights.is_ours and any(settings[name] != weights.settings[name] for name in built_in):
+        raise UsageError(f"{weights.path} has its own --stem and --vit-heads: leave those flags out")
+    if weights and weights.path.exists():
+        given = given.with_typed(pretrained=os.path.abspath(weights.path))
+    if resumed and not resumed.is_ours and "lr" not in settings:
+        given = given.with_typed(lr=REFERENCE_LR)  # its one head was trained by the reference, whose default this is
+    return Request(LINCLS, LinclsOptions, given, weights, resumed)
+
+
+def _only_to_score(request: Request[LinclsOptions]) -> Request[LinclsOptions]:
+    """Nothing is trained, so no setting can be at odds with a resumed probe's: it counts as mere weights."""
+    use_resumed = request.resumed and (request.resumed.is_ours or not request.weights)
+    return replace(request, weights=request.resumed if use_resumed else request.weights, resumed=None)
 
 
 def _network(
@@ -124,11 +103,11 @@ def _network(
 ) -> nn.Module:
     outputs = len(dataset.classes)
     if source is not None and with_head:  # the reference's head has 1000 outputs, whatever the data
-        outputs = next(len(source.weights[f"{name}.bias"]) for name in HEAD_NAMES if f"{name}.bias" in source.weights)
+        outputs = len(source.head[0])
         if outputs < len(dataset.classes) and not source.is_ours:
             raise UsageError(f"{source.path} tells {outputs} classes apart, but the data has {len(dataset.classes)}")
     torch.manual_seed(options.seed)
-    network = options.architecture(custom).build(outputs)
+    network = Architecture.of(options, custom).build(outputs)
     if source is not None and with_head:
         source.load_model(network)
     elif source is not None:
@@ -138,40 +117,44 @@ def _network(
 
 
 def _evaluate(
-    options: LinclsOptions, data: Data, weights: Checkpoint | None, resumed: Checkpoint | None, custom: nn.Module | None
-) -> dict[str, Any]:
+    request: Request[LinclsOptions], dataset: Dataset | None, custom: nn.Module | None
+) -> tuple[dict[str, Any], LinclsOptions]:
     """-e: score the probe that --resume or --pretrained names, or the one that the same command trained."""
+    options, weights = _only_to_score(request).resolve().options, request.weights
+    data = open_data(options, dataset)
     dataset, labelled = data.dataset, labelled_images(data, options)
-    trained = resumed or (weights if weights and weights.kind == LINCLS else None)
+    trained = request.resumed or (weights if weights and weights.kind == LINCLS else None)
     if trained is None:
-        folder = resume.choose_folder(LINCLS, options, dataset, None, weights, resume.beyond_defaults(options))
-        if not dist.from_rank_zero(lambda: checkpoint.is_run_folder(folder), "to find the probe"):
+        folder = request.folder(dataset)
+        if not dist.from_rank_zero(lambda: files.is_run_folder(folder), "to find the probe"):
             raise UsageError(
                 f"-e needs a trained probe, and {options.pretrained} is only a backbone: train one first, or "
                 "give --resume"
             )
-        trained = resume.load_resumed(str(folder), LINCLS)
+        trained = load_resumed(str(folder), LINCLS)
+        assert trained is not None
     options = replace(
         options, value_range=options.value_range or trained.settings.get("value_range") or data.survey.value_range
     )
     network = _network(options, trained, dataset, custom, with_head=True)
-    known = trained.content["data"]["classes"] if trained.is_ours else list(dataset.classes)
+    known = trained.lineage.data.classes if trained.is_ours else list(dataset.classes)
     if unknown := [name for name in dataset.classes if name not in known]:
         raise UsageError(f"{trained.path} was not trained on the class {unknown[0]!r}")
 
     # Data without splits that the probe has never seen is all for scoring.
-    is_new = not trained.is_ours or trained.content["data"]["fingerprint"] != dataset.fingerprint
+    is_new = not trained.is_ours or trained.lineage.data.fingerprint != dataset.fingerprint
     whole = is_new and labelled.val_name == "held out"
     scored = np.union1d(labelled.train, labelled.val) if whole else labelled.val
-    say("data", f"{options.data or dataset.name}: {len(scored):,} images to score, in {len(dataset.classes):,} classes")
-    say("probe", str(trained.path))
+    log_row(
+        "data", f"{options.data or dataset.name}: {len(scored):,} images to score, in {len(dataset.classes):,} classes"
+    )
+    log_row("probe", str(trained.path))
     if options.dry_run:
-        return {}
-    precision = hardware.choose_precision(options.precision, dist.device())
-    place(network, precision)
+        return {}, options
     with open_feed(data, options, reused=False) as feed:
-        extractor = Extractor(feed, Skipped(dataset.source, options.max_skipped), options.batch_size, precision)
-        backbone, head = without_head(network), getattr(network, head_name(network))
+        place(network, feed.precision)
+        extractor = Extractor(feed, Skipped(dataset.source, options.max_skipped), options.batch_size)
+        backbone, head = without_head(network), get_head(network)
         val = extractor.extract(backbone, scored, "validation")
         extractor.skipped.check()
         # The data's classes are matched to the head's outputs by name.
@@ -189,7 +172,7 @@ def _evaluate(
             bank = extractor.extract(backbone, sample(labelled.train, options.knn_images, "kNN"), "training images")
             summary["knn_top1"] = knn_top1(bank, val, dataset, options.knn_k, options.knn_t)
     dist.rank_zero_info(f"{describe(summary)}\n{describe_in_full(summary)}")
-    if options.output_dir is not None and dist.rank() == 0 and not checkpoint.is_run_folder(Path(options.output_dir)):
+    if options.output_dir is not None and dist.rank() == 0 and not files.is_run_folder(Path(options.output_dir)):
         with run_folder.locked(Path(options.output_dir)):
             run_folder.write_summary(Path(options.output_dir), summary)
-    return summary
+    return summary, options

@@ -12,80 +12,81 @@ from torch import Tensor, nn
 
 from common import dist, hardware, seeded
 from common.errors import RunError
-from moco.checkpoints import checkpoint
-from moco.checkpoints.checkpoint import Checkpoint
+from common.log import log_row
+from moco.checkpoints import files
+from moco.checkpoints.format import Checkpoint, Sweep, Trained
 from moco.config.lincls import LinclsOptions
-from moco.config.schedules import rate_factor
+from moco.config.schedules import lr_factor
 from moco.data.dataset import Dataset, Labelled, sample
-from moco.data.feed import Batch, ViewPlan
-from moco.data.opening import say
+from moco.data.feed import Batch
 from moco.data.order import PADDING, Order
-from moco.data.views import Augmentation
-from moco.engine.executor import Executor, place
+from moco.data.views import Augmentation, ViewPlan
+from moco.engine.executor import Executor, why_no_graph
 from moco.engine.fast_path import use_fast_kernels
 from moco.engine.optim import optimizers
 from moco.engine.run import Run
 from moco.evaluate import scores
 from moco.evaluate.features import Extractor, Features
 from moco.evaluate.knn import knn_top1
-from moco.lincls.heads import RATES, Probe, Rate, Subsets, better_side, calibrated_error, rows_that_fit
+from moco.lincls.heads import SWEEP, LearningRate, Probe, Subsets, better_side, calibrated_error, rows_that_fit
 from moco.models import norm
-from moco.models.backbones import head_name, without_head
+from moco.models.backbones import place
+from moco.models.heads import get_head, head_name, without_head
 
-_FINETUNE_RATE, REFERENCE_RATE = 0.01, 30.0
+_FINETUNE_LR, REFERENCE_LR = 0.01, 30.0
 _SCALE_IMAGES = 1024
 
 
 class Probing:
     section = "probe"
-    figure_names = ("loss", "train_top1")
 
-    def __init__(self, run: Run, network: nn.Module, dataset: Dataset, order: Order, extractor: Extractor) -> None:
+    def __init__(self, run: Run, network: nn.Module, *, dataset: Dataset, order: Order, extractor: Extractor) -> None:
         assert dataset.labelled is not None
         self.run, self.dataset, self.order, self.extractor = run, dataset, order, extractor
         self.labelled: Labelled = dataset.labelled
         self.options: LinclsOptions = run.options
         options, resumed = self.options, run.start.checkpoint
         wants_sweep = options.lr is None and not options.finetune
-        self.head_name, head = head_name(network), getattr(network, head_name(network))
-        if resumed is not None and "sweep" in resumed.content:  # it keeps the rows that it began with
-            most_rows = len(resumed.content["sweep"]["heads"][0]) // head.out_features
+        self.head_name, head = head_name(network), get_head(network)
+        if resumed is not None:  # it keeps the rows that it began with
+            most_rows = len(resumed.sweep.heads[0]) // head.out_features
         else:
             most_rows = rows_that_fit(head, len(self.labelled.train))
         self.subsets = Subsets.of(self.labelled.train, dataset.labels, wants_sweep, most_rows)
         self.sweeps = len(self.subsets.held_out) > 0
-        lone = options.lr if options.lr is not None else _FINETUNE_RATE if options.finetune else REFERENCE_RATE
-        self.rates = RATES if self.sweeps else (Rate(lone, options.standardise),)
+        lone = options.lr if options.lr is not None else _FINETUNE_LR if options.finetune else REFERENCE_LR
+        self.lrs = SWEEP if self.sweeps else (LearningRate(lone, options.standardise),)
 
         backbone, rows = without_head(network), self.subsets.membership.shape[1]
-        if options.finetune:
-            norm.synchronise_batch_norms(backbone)
-        self.probe = Probe(backbone, head, self.rates, rows, finetune=options.finetune)
+        norm_groups = norm.synchronise_batch_norms(backbone) if options.finetune else ""
+        self.probe = Probe(backbone, head, self.lrs, rows, finetune=options.finetune)
         self.probe.skips_backbone = options.cache_features
-        place(self.probe, extractor.precision)
+        place(self.probe, extractor.feed.precision)
         groups = [{"params": [*head]} for head in zip(self.probe.weights, self.probe.biases, strict=True)]
         groups[0]["params"][:0] = [parameter for parameter in backbone.parameters() if parameter.requires_grad]
         self.optimizer = optimizers.make_optimizer("sgd", groups, options.momentum, options.weight_decay)
         if options.finetune:
-            use_fast_kernels(backbone, self.optimizer, extractor.precision, fast=options.fast_path, groups="one group")
+            use_fast_kernels(
+                backbone, self.optimizer, extractor.feed.precision, fast=options.fast_path, groups=norm_groups
+            )
         self.executor = Executor(
             self.probe,
             self.optimizer,
-            extractor.precision,
-            no_graph_because=options.why_no_graph(),
+            extractor.feed.precision,
+            no_graph_because=why_no_graph(options),
             full_gradients=not options.finetune,
         )
         self._frozen = {} if options.finetune else copy.deepcopy(backbone.state_dict())
         self._features: dict[str, Features] = {}
-        choice = f"{len(RATES)} rates, compared on {len(self.subsets.held_out):,} held-out training images"
+        choice = f"{len(SWEEP)} learning rates, compared on {len(self.subsets.held_out):,} held-out training images"
         kind = f"{options.arch}, {'fine-tuned' if options.finetune else 'frozen'}; {head.in_features} features"
-        say("probe", f"{kind}; {choice if self.sweeps else f'rate {self.rates[0]}'}")
+        log_row("probe", f"{kind}; {choice if self.sweeps else f'learning rate {self.lrs[0]}'}")
         if self.sweeps and not self.subsets.few_labels:
             also = ", and the classifier leaves out the held-out images" if rows == 1 else ""
-            say("", f"to save memory, there are no figures for 1% and 10% of the labels{also}")
+            log_row("", f"to save memory, there are no figures for 1% and 10% of the labels{also}")
         if resumed is not None:
             self._restore(resumed)
-        elif self.rates[-1].standardised and not options.dry_run:
+        elif self.lrs[-1].standardised and not options.dry_run:
             if options.cache_features:
                 self._stored_features("training images", self.labelled.train)
             scale_images = sample(self.labelled.train, _SCALE_IMAGES, "scales")
@@ -94,12 +95,12 @@ class Probing:
 
     @property
     def chosen(self) -> int:
-        return int(self.run.state.results.get("chosen", len(self.rates) * 3 // 4))
+        return int(self.run.state.results.get("chosen", len(self.lrs) * 3 // 4))
 
     def batches(self, steps: range) -> Iterator[Batch]:
         if not self.options.cache_features:
             plans = [ViewPlan(Augmentation(crop_min=self.options.crop_min), self.options.image_size)]
-            yield from self.extractor.feed.training(self.order, steps, plans, shuffled=False)
+            yield from self.extractor.feed.training(self.order, steps, plans)
             return
         cached = self._stored_features("training images", self.labelled.train)
         for step in steps:
@@ -117,16 +118,14 @@ class Probing:
         labels = self.dataset.labels[batch.indices].clip(min=0)
         inputs = (torch.from_numpy(labels).long(), torch.from_numpy(shares).float())
         on_device = [hardware.to_device(tensor, dist.device()) for tensor in inputs]
-        return self.executor.step(
-            [batch.views[0], *on_device], [rate.value * self._factor(step) for rate in self.rates]
-        )
+        return self.executor.step([batch.views[0], *on_device], [lr.value * self._factor(step) for lr in self.lrs])
 
-    def rate(self, step: int) -> float:
-        return self.rates[self.chosen].value * self._factor(step)
+    def lr(self, step: int) -> float:
+        return self.lrs[self.chosen].value * self._factor(step)
 
     def _factor(self, step: int) -> float:
         epoch = step // self.order.steps_per_epoch
-        return rate_factor(epoch, self.options.epochs, cos=self.options.cos, milestones=self.options.schedule)
+        return lr_factor(epoch, self.options.epochs, cos=self.options.cos, milestones=self.options.schedule)
 
     def evaluation_is_heavy(self, *, final: bool) -> bool:
         return final or self.options.finetune or "validation" not in self._features
@@ -139,25 +138,25 @@ class Probing:
             self._features.clear()
             dist.broadcast(norm.running_statistics(self.probe))
         val = self._features_of("validation", self.labelled.val)
-        chosen, details = self._best_rate(self.subsets.choosing_row), {}
+        chosen, details = self._best_lr(self.subsets.choosing_row), {}
         logits, labels = F.linear(val.values, *self.probe.head(chosen)), val.labels(self.dataset)
-        figures = scores.accuracies(logits, labels, len(self.dataset.classes))
+        metrics = scores.accuracies(logits, labels, len(self.dataset.classes))
         if final:
             details = scores.by_class(logits, labels, self.dataset.classes) | self._sweep_details(val)
             if options.knn_images:
                 bank = self._features_of("training images", sample(self.labelled.train, options.knn_images, "kNN"))
-                figures["knn_top1"] = knn_top1(bank, val, self.dataset, options.knn_k, options.knn_t)
+                metrics["knn_top1"] = knn_top1(bank, val, self.dataset, options.knn_k, options.knn_t)
 
-        is_best = figures["top1"] > state.results.get("best_top1", -1) and state.step % self.run.steps_per_epoch == 0
-        state.results |= figures | details | {"chosen": chosen, "val_images": len(labels)}
-        state.results |= {"best_top1": figures["top1"]} if is_best else {}
+        is_best = metrics["top1"] > state.results.get("best_top1", -1) and state.step % self.run.steps_per_epoch == 0
+        state.results |= metrics | details | {"chosen": chosen, "val_images": len(labels)}
+        state.results |= {"best_top1": metrics["top1"]} if is_best else {}
         self.probe.shown.fill_(chosen)
-        self.run.log_figures("validation", figures)
+        self.run.log_metrics("validation", metrics)
         if final or not options.cache_features:
             dist.rank_zero_info(
-                f"epoch {self.run.epoch}/{options.epochs}  {describe(figures)}  at rate {self.rates[chosen]}"
+                f"epoch {self.run.epoch}/{options.epochs}  {describe(metrics)}  at learning rate {self.lrs[chosen]}"
             )
-        return [checkpoint.BEST] * is_best
+        return [files.BEST] if is_best else []
 
     def _features_of(self, name: str, indices: NDArray[np.int64]) -> Features:
         return self._stored_features(name, indices).float()
@@ -173,10 +172,10 @@ class Probing:
 
     def _held_out_errors(self, row: int) -> list[float]:
         held_out = self._features_of("held-out images", self.subsets.held_out)
-        labels, heads = held_out.labels(self.dataset), (self.probe.head(rate, row) for rate in range(len(self.rates)))
+        labels, heads = held_out.labels(self.dataset), (self.probe.head(lr, row) for lr in range(len(self.lrs)))
         return torch.stack([calibrated_error(F.linear(held_out.values, *head), labels) for head in heads]).tolist()
 
-    def _best_rate(self, row: int) -> int:
+    def _best_lr(self, row: int) -> int:
         return int(np.argmin(self._held_out_errors(row))) if self.sweeps else 0
 
     def _sweep_details(self, val: Features) -> dict[str, Any]:
@@ -184,73 +183,64 @@ class Probing:
             return {}
         few = {}
         for share, row in self.subsets.few_labels.items():
-            logits = F.linear(val.values, *self.probe.head(self._best_rate(row), row))
+            logits = F.linear(val.values, *self.probe.head(self._best_lr(row), row))
             few[f"{share:.0%}"] = scores.accuracies(logits, val.labels(self.dataset), 0)["top1"]
-        by_rate = dict(zip(map(str, self.rates), self._held_out_errors(self.subsets.choosing_row), strict=True))
-        return {"held_out_error_by_rate": by_rate, "few_label_top1": few}
+        by_lr = dict(zip(map(str, self.lrs), self._held_out_errors(self.subsets.choosing_row), strict=True))
+        return {"held_out_error_by_rate": by_lr, "few_label_top1": few}
 
-    def checkpoint_entries(self) -> Mapping[str, Any]:
-        """The reference's keys hold the chosen head alone. `sweep` holds all, before standardising is folded in."""
+    def trained(self) -> Trained:
+        """The model and its optimizer hold the chosen head alone, as the reference's do."""
         weight, bias = self.probe.head(self.chosen)
         model = self.probe.backbone.state_dict() | {f"{self.head_name}.weight": weight, f"{self.head_name}.bias": bias}
-        entries = {"optimizer": optimizers.portable_state(self.optimizer), "scaler": self.executor.scaler.state_dict()}
-        if self.rates[-1].standardised:
-            everything = entries["optimizer"]
-            slots = [everything["state"].get(2 * self.chosen + number, {}) for number in range(2)]
-            entries["sweep"] = {"optimizer": everything, "heads": self._trained_tensors()}
-            entries["optimizer"] = {
-                "state": {
-                    n: {key: value[: len(bias)].clone() for key, value in slot.items()} for n, slot in enumerate(slots)
-                },
-                "param_groups": [everything["param_groups"][self.chosen] | {"params": [0, 1]}],
-            }
-        return {"model": model, "best_acc1": torch.tensor(self.run.state.results.get("best_top1", 0.0)), **entries}
+        optimizer, sweep = optimizers.portable_state(self.optimizer), None
+        if self.lrs[-1].standardised:
+            sweep = Sweep(optimizer, self._trained_tensors())
+            optimizer = optimizers.one_group(optimizer, self.chosen, rows=len(bias))
+        best_top1 = self.run.state.results.get("best_top1", 0.0)
+        return Trained(model, optimizer, self.executor.scaler.state_dict(), best_top1=best_top1, sweep=sweep)
 
     def _trained_tensors(self) -> list[Tensor]:
-        return [*self.probe.weights, *self.probe.biases, *[self.probe.standard] * self.rates[-1].standardised]
+        heads = [*self.probe.weights, *self.probe.biases]
+        return [*heads, self.probe.standard] if self.lrs[-1].standardised else heads
 
     @torch.no_grad()
     def _restore(self, resumed: Checkpoint) -> None:
-        heads = [resumed.weights[f"{self.head_name}.{name}"] for name in ("weight", "bias")]
-        saved = resumed.content.get("sweep", {"heads": heads, "optimizer": resumed.content.get("optimizer")})
-        for ours, theirs in zip(self._trained_tensors(), saved["heads"], strict=True):
+        for ours, theirs in zip(self._trained_tensors(), resumed.sweep.heads, strict=True):
             ours.copy_(theirs)
-        if saved["optimizer"] is not None:
-            optimizers.load_state(self.optimizer, saved["optimizer"], resumed.path)
-        if resumed.content.get("scaler") and self.executor.scaler.is_enabled():
-            self.executor.scaler.load_state_dict(resumed.content["scaler"])
-        if not resumed.is_ours:
-            self.run.state.results["best_top1"] = float(resumed.content["best_acc1"])
+        optimizers.load_state(self.optimizer, resumed.sweep.optimizer, resumed.path)
+        self.executor.load_scaler(resumed.scaler)
 
     def names_to_keep(self) -> tuple[list[str], list[str]]:
-        return [checkpoint.PROBE_EPOCH], []
+        return [files.PROBE_EPOCH], []
 
     def finish(self) -> dict[str, Any]:
         now = self.probe.backbone.state_dict()
         if changed := [name for name, value in self._frozen.items() if not torch.equal(value, now[name])]:
             raise RunError(f"the frozen backbone changed during training, in {changed[0]}; its scores mean nothing")
-        results, rate = dict(self.run.state.results), self.rates[self.chosen]
+        results, lr = dict(self.run.state.results), self.lrs[self.chosen]
         results.pop("chosen", None)
         held_out = list(results.get("held_out_error_by_rate", {}).values())
         if held_out and (side := better_side(held_out, self.chosen)):
-            dist.rank_zero_warn(f"the best rate, {rate}, is at the edge of those tried: a {side} --lr may do better")
+            dist.rank_zero_warn(
+                f"the best learning rate, {lr}, is at the edge of those tried: a {side} --lr may do better"
+            )
         if "top1_interval" in results:
-            checked = "; the backbone is unchanged" * bool(self._frozen)
+            checked = "; the backbone is unchanged" if self._frozen else ""
             dist.rank_zero_info(describe_in_full(results) + checked)
         return {
             "top5": None,
             "knn_top1": None,
             **results,
-            "lr": rate.value,
-            "standardised": rate.standardised,
+            "lr": lr.value,
+            "standardised": lr.standardised,
             "classes": len(self.dataset.classes),
             "class_names": list(self.dataset.classes),
         }
 
 
-def describe(figures: Mapping[str, Any]) -> str:
+def describe(metrics: Mapping[str, Any]) -> str:
     names = {"top1": "top-1", "top5": "top-5", "knn_top1": "kNN"}
-    return "  ".join(f"{label} {figures[name]:.2f}" for name, label in names.items() if figures.get(name) is not None)
+    return "  ".join(f"{label} {metrics[name]:.2f}" for name, label in names.items() if metrics.get(name) is not None)
 
 
 def describe_in_full(results: Mapping[str, Any]) -> str:

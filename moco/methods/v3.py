@@ -1,55 +1,72 @@
 """MoCo v3 (arXiv 2104.02057): no queue; each query is told from the keys of the whole global batch."""
 
 import copy
-from collections.abc import Callable
-from itertools import pairwise
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common import dist
-from moco.builder import follow
-from moco.models.backbones import encode, head_name
+from common.errors import UsageError
+from moco.methods.method import Choose, Inputs, Method, Metrics, NewEncoder, Situation, momentum_update
+from moco.methods.table import PretrainOptions
+from moco.models.heads import get_head, mlp, set_head
 from moco.models.vit import VisionTransformer
 
 
-class MoCoV3(nn.Module):
+class MoCoV3(Method):
     """The attribute names are those of facebookresearch/moco-v3's checkpoints."""
 
-    def __init__(
-        self, base_encoder: Callable[..., nn.Module], dim: int, mlp_dim: int, T: float, *, predictor: bool = True
-    ) -> None:
-        super().__init__()
-        self.T = T
-        self.micro_batches = 1
-        self.base_encoder: Any = base_encoder(num_classes=dim)
-        name, is_vit = head_name(self.base_encoder), isinstance(self.base_encoder, VisionTransformer)
-        width = getattr(self.base_encoder, name).in_features
-        setattr(self.base_encoder, name, _mlp(width, *[mlp_dim] * (1 + is_vit), dim, last_norm=True))  # the projector
-        self.momentum_encoder: Any = copy.deepcopy(self.base_encoder).requires_grad_(False)
-        self.predictor = _mlp(dim, mlp_dim, dim, last_norm=is_vit) if predictor else nn.Identity()
+    encoder_name = "base_encoder"
 
-    def loss(self, first: Tensor, second: Tensor, momentum: float | Tensor) -> Tensor:
-        """The loss summed over both directions, and the percentage of queries whose own key is the nearest."""
-        follow(self.momentum_encoder, self.base_encoder, momentum)
-        return self._contrast(first, second) + self._contrast(second, first)
+    def __init__(self, options: PretrainOptions, new_encoder: NewEncoder) -> None:
+        super().__init__(options, new_encoder)
+        dim, hidden, self.T = options.moco_dim, options.moco_mlp_dim, options.moco_t
+        self.base_encoder = new_encoder(num_classes=dim)
+        width, is_vit = get_head(self.base_encoder).in_features, isinstance(self.base_encoder, VisionTransformer)
+        projector = (width, hidden, hidden, dim) if is_vit else (width, hidden, dim)
+        set_head(self.base_encoder, mlp(*projector, last_norm=True))
+        self.momentum_encoder = copy.deepcopy(self.base_encoder).requires_grad_(False)
+        self.predictor = mlp(dim, hidden, dim, last_norm=is_vit) if options.predictor else nn.Identity()
 
-    def _contrast(self, query_view: Tensor, key_view: Tensor) -> Tensor:
-        full = next(self.base_encoder.parameters()).dtype
+    def loss(self, inputs: Inputs) -> Metrics:
+        x1, x2 = inputs.views
+        momentum_update(self.momentum_encoder, self.base_encoder, inputs.momentum)
+        (loss1, top1), (loss2, top2) = self._contrast(x1, x2), self._contrast(x2, x1)
+        return {"loss": loss1 + loss2, "contrastive_top1": (top1 + top2) / 2}
+
+    def _contrast(self, query_view: Tensor, key_view: Tensor) -> tuple[Tensor, Tensor]:
+        """One direction's loss, and the percentage of queries whose own key is the nearest."""
+        full = next(self.parameters()).dtype
         with torch.no_grad():
-            keys = dist.all_gather(encode(self.momentum_encoder, key_view, self.micro_batches).to(full))
-        q = self.predictor(encode(self.base_encoder, query_view, self.micro_batches)).to(full)
+            k = dist.all_gather(self.encode(self.momentum_encoder, key_view).to(full))  # [global N, dim]
+        q = self.predictor(self.encode(self.base_encoder, query_view)).to(full)  # [N, dim]
         with torch.autocast(q.device.type, enabled=False):
-            logits = F.normalize(q, dim=1) @ F.normalize(keys, dim=1).T / self.T  # [N, global N]
-        labels = torch.arange(len(keys), device=q.device)[dist.share(len(keys))]
-        loss = 2 * self.T * F.cross_entropy(logits, labels)
-        return torch.stack([loss, 50 * (logits.argmax(1) == labels).to(full).mean()])
+            logits = F.normalize(q, dim=1) @ F.normalize(k, dim=1).T / self.T  # [N, global N]
+        labels = torch.arange(len(k), device=q.device)[dist.share(len(k))]
+        return 2 * self.T * F.cross_entropy(logits, labels), 100 * (logits.argmax(1) == labels).float().mean()
 
+    def describe(self) -> list[str]:
+        return ["MoCo v3" if self.options.predictor else "MoCo v3 without its predictor"]
 
-def _mlp(*widths: int, last_norm: bool) -> nn.Sequential:
-    layers: list[nn.Module] = []
-    for inputs, outputs in pairwise(widths):
-        layers += [nn.Linear(inputs, outputs, bias=False), nn.BatchNorm1d(outputs), nn.ReLU(inplace=True)]
-    return nn.Sequential(*layers[:-2], *[nn.BatchNorm1d(widths[-1], affine=False)] * last_norm)
+    @classmethod
+    def auto(cls, choose: Choose, situation: Situation) -> float:
+        if situation.is_short:
+            settings, reason = {"predictor": False, "moco_mlp_dim": 512, "moco_m": 0.9}, "as in cifar10-fast"
+        else:
+            settings, reason = {"predictor": True, "moco_mlp_dim": 4096, "moco_m": 0.99}, "as in mocov3-vit-small"
+        for name, value in (settings | {"moco_dim": 256, "moco_m_cos": True, "moco_t": 0.2}).items():
+            choose(name, value, reason)
+        if not situation.is_short or situation.is_vit or situation.pretrained:
+            return super().auto(choose, situation)
+        choose("optimizer", "muon", reason)
+        return 0.3
+
+    @classmethod
+    def check(cls, options: PretrainOptions, images: int, devices: int) -> Iterator[str]:
+        if options.bn_groups or options.mask_own_keys:
+            raise UsageError(
+                "v3 has no queue and normalises over the whole batch: leave out --bn-groups and --mask-own-keys"
+            )
+        return super().check(options, images, devices)

@@ -11,22 +11,23 @@ import torchvision
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from common import dist, hardware, torch_private
 from common.errors import UsageError
 from common.extras import require
 from common.options import did_you_mean
+from moco.config.options import CUSTOM, VIT_PATCHES, VIT_WIDTHS, InputOptions
+from moco.models.heads import get_head, without_head
 from moco.models.norm import running_statistics
 from moco.models.vit import VisionTransformer
 
 _FAMILIES = ("resnet", "resnext", "wide_resnet", "regnet", "shufflenet")
-VIT_WIDTHS = {"vit_small": 384, "vit_base": 768}
 VIT_HEADS = 12  # also in ViT-S, where timm has 6
 NAMES = (
     *(name for name in torchvision.models.list_models(torchvision.models) if name.startswith(_FAMILIES)),
     *VIT_WIDTHS,
     "convnet",
 )
-TIMM, CUSTOM = "timm/", "custom"
-HEAD_NAMES = ("fc", "head")
+TIMM = "timm/"
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,13 @@ class Architecture:
         if self.arch in VIT_WIDTHS and VIT_WIDTHS[self.arch] % self.heads:
             raise UsageError(f"--vit-heads {self.heads} does not divide {self.arch}'s width of {VIT_WIDTHS[self.arch]}")
 
+    @classmethod
+    def of(cls, options: InputOptions, custom: nn.Module | None = None) -> "Architecture":
+        return cls(options.arch, options.stem, options.image_size, options.vit_heads, custom)
+
     @property
     def patch(self) -> int:
-        return 4 if self.stem == "small" else 16
+        return VIT_PATCHES[self.stem]
 
     @property
     def heads(self) -> int:
@@ -117,15 +122,10 @@ class Headed(nn.Module):
         return self.fc(self.body(images).flatten(1))
 
 
-def head_name(network: nn.Module) -> str:
-    return "head" if isinstance(network, VisionTransformer) else "fc"
-
-
-def without_head(network: nn.Module) -> nn.Module:
-    """The backbone alone. It shares the network's layers."""
-    backbone = copy.copy(network)
-    backbone._modules = {**network._modules, head_name(network): nn.Identity()}
-    return backbone
+def place(model: nn.Module, precision: str) -> None:
+    """Move it to this rank's device, in the memory order that is fastest there."""
+    device = dist.device()
+    model.to(device=device, memory_format=hardware.memory_format(device, precision))  # type: ignore[call-overload]
 
 
 def encode(network: nn.Module, images: Tensor, micro_batches: int) -> Tensor:
@@ -148,7 +148,7 @@ def encode(network: nn.Module, images: Tensor, micro_batches: int) -> Tensor:
     parts = [features(first)]
     with statistics_kept(backbone):
         parts += map(features, rest)
-    return getattr(network, head_name(network))(torch.cat(parts))
+    return get_head(network)(torch.cat(parts))
 
 
 @contextmanager
@@ -160,4 +160,4 @@ def statistics_kept(network: nn.Module) -> Iterator[None]:
         yield
     finally:
         if buffers:
-            torch._foreach_copy_(buffers, before)
+            torch_private.foreach_copy_(buffers, before)

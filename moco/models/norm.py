@@ -7,43 +7,14 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet
 
 from common import dist
-from common.errors import UsageError
+from common.torch_private import BatchNorm
 from moco.kernels.norm import GLOBAL, finish, forked, grouped_norm
 
-_IMAGES_A_GROUP = 32  # the published runs: 256 images on 8 GPUs
 
-
-def default_groups(batch_size: int, devices: int = 1) -> int:
-    """The count that gives nearest 32 images each, or the one nearest to that which the devices can share."""
-    counts = [count for count in range(2, batch_size // 2 + 1) if batch_size % count == 0]
-    shared = [count for count in counts if count % devices == 0]
-    if not shared:
-        nearest = max(4, 2 * devices, batch_size - batch_size % (2 * devices))
-        raise UsageError(
-            f"a batch of {batch_size} can't be split into 2 or more equal BatchNorm groups of 2 or more images"
-            f"{f' on {devices} devices' * (devices > 1)}: try --batch-size {nearest}"
-        )
-    ideal = min(counts, key=lambda count: abs(batch_size / count - _IMAGES_A_GROUP))
-    return min(shared, key=lambda count: abs(count - ideal))
-
-
-def check_groups(batch_size: int, groups: int, devices: int) -> None:
-    if batch_size % groups or batch_size < 2 * groups:
-        raise UsageError(
-            f"--batch-size {batch_size} can't fill --bn-groups {groups} equally, with 2 or more images each"
-        )
-    if groups % devices:
-        fitting = ", ".join(str(count) for count in range(1, groups + 1) if groups % count == 0)
-        raise UsageError(
-            f"{devices} devices can't hold --bn-groups {groups} equally: that many groups fit on {fitting}"
-        )
-
-
-class GroupedBatchNorm(_BatchNorm):
+class GroupedBatchNorm(BatchNorm):
     """BatchNorm with the same state-dict keys, which also takes over the residual sum and ReLU that follow it."""
 
     groups = 1  # on this device
@@ -51,7 +22,7 @@ class GroupedBatchNorm(_BatchNorm):
     pool = False
     fork = False
 
-    def __init__(self, layer: _BatchNorm) -> None:
+    def __init__(self, layer: BatchNorm) -> None:
         super().__init__(layer.num_features, layer.eps, layer.momentum, layer.affine, layer.track_running_stats)
         for name, tensor in (*layer.named_parameters(), *layer.named_buffers()):
             setattr(self, name, tensor)
@@ -108,10 +79,11 @@ def _fuse_activations(module: nn.Module) -> None:
                 before.relu, module[index] = True, nn.Identity()
 
 
-def synchronise_batch_norms(model: nn.Module) -> None:
-    """Normalise over the global batch, as MoCo v3 does."""
+def synchronise_batch_norms(model: nn.Module) -> str:
+    """Normalise over the global batch, as MoCo v3 does. Returns words for the log."""
     group_batch_norms(model)
     set_groups(model, GLOBAL if dist.world_size() > 1 else 1)
+    return "synchronised over the devices" if dist.world_size() > 1 else "one group"
 
 
 def grouped_layers(model: nn.Module) -> list[GroupedBatchNorm]:
@@ -133,4 +105,4 @@ def fuse_stem_pools(model: nn.Module) -> None:
 
 
 def running_statistics(model: nn.Module) -> list[Tensor]:
-    return [buffer for layer in model.modules() if isinstance(layer, _BatchNorm) for buffer in layer.buffers()]
+    return [buffer for layer in model.modules() if isinstance(layer, BatchNorm) for buffer in layer.buffers()]

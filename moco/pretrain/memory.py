@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from common import dist, hardware
-from moco.config.pretrain import PretrainOptions
+from moco.methods.table import METHODS, PretrainOptions
 from moco.models.backbones import Architecture
 
 _BACKWARD_SHARE = 1.1  # the backward pass holds a few gradients beside the saved activations
@@ -42,11 +42,13 @@ def footprint(architecture: Architecture) -> Footprint:
 def needed_bytes(options: PretrainOptions, network: Footprint, precision: str, devices: int) -> float:
     """On each device."""
     images, number = options.batch_size // devices, hardware.DTYPES[precision].itemsize
-    directions = 2 if options.symmetric or options.method == "v3" else 1
+    method = METHODS[options.method].load()
+    queries, negatives = method.queries_and_negatives(options)
+    pixels = sum(plan.size**2 for plan in method.view_plans(options))
     whole = options.micro_batches == 1
-    held_images = images * directions if whole else images // options.micro_batches
-    views = (5 if whole else 3) * 2 * images * 3 * options.image_size**2  # the feed works ahead
-    logits = directions * images * (options.batch_size if options.method == "v3" else options.moco_k)
+    held_images = images * queries if whole else images // options.micro_batches
+    views = (5 if whole else 3) * images * 3 * pixels  # the feed works ahead
+    logits = queries * images * negatives
     in_fp32 = _WEIGHT_COPIES * network.weights + _LOGIT_COPIES * logits
     return number * (_BACKWARD_SHARE * held_images * network.activations + views) + 4 * in_fp32 + _RESERVE
 
@@ -63,7 +65,9 @@ class DeviceMemory:
 
     def needed(self, options: PretrainOptions) -> float:
         precision = hardware.choose_precision(options.precision, self.device)
-        return needed_bytes(options, self._footprint(options.architecture(self.custom)), precision, dist.world_size())
+        return needed_bytes(
+            options, self._footprint(Architecture.of(options, self.custom)), precision, dist.world_size()
+        )
 
     def fits(self, options: PretrainOptions) -> bool:
         return self.device.type != "cuda" or self.needed(options) <= self.free

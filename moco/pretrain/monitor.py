@@ -6,9 +6,7 @@ import torch
 
 from common import dist
 from common.metrics import TENSORBOARD
-from moco.builder import MoCo
-from moco.checkpoints import checkpoint
-from moco.config.pretrain import PretrainOptions
+from moco.checkpoints import files
 from moco.data.dataset import Dataset, sample
 from moco.data.feed import Batch, TrainingFeed
 from moco.data.order import Order
@@ -18,9 +16,9 @@ from moco.evaluate.features import Extractor
 from moco.evaluate.knn import knn_top1
 from moco.evaluate.pictures import neighbour_sheet, pair_sheet, thumbnails
 from moco.evaluate.projector import write_projector
-from moco.methods.v3 import MoCoV3
+from moco.methods.method import Method
 from moco.models import norm
-from moco.models.backbones import without_head
+from moco.models.heads import without_head
 
 _KNN_QUERIES, _SHOWN = 10_000, 1024
 _HEALTH_SHARE = 0.01  # of the images trained on between checks; each costs about as much as training on it
@@ -28,12 +26,10 @@ _HEALTH_LEAST, _HEALTH_MOST = 256, 2048
 
 
 class Monitor:
-    def __init__(
-        self, run: Run, model: MoCo | MoCoV3, dataset: Dataset, extractor: Extractor, feed: TrainingFeed
-    ) -> None:
-        self.run, self.model, self.dataset, self.extractor, self.feed = run, model, dataset, extractor, feed
-        self.options: PretrainOptions = run.options
-        self.encoder = model.encoder_q if isinstance(model, MoCo) else model.base_encoder
+    def __init__(self, run: Run, method: Method, *, dataset: Dataset, extractor: Extractor, feed: TrainingFeed) -> None:
+        self.run, self.method, self.dataset, self.extractor, self.feed = run, method, dataset, extractor, feed
+        self.options, self.encoder, self.plans = method.options, method.encoder, method.paired_plans(method.options)
+        self.order = Order(dataset.train, self.options.batch_size, seed=-1, drop_last=True)  # the same at every check
 
     def is_due(self, *, final: bool) -> bool:
         """Before the first step, after the first epoch, every --knn-freq epochs, and at the end."""
@@ -44,48 +40,45 @@ class Monitor:
         options, state = self.options, self.run.state
         first, due = "checked_step" not in state.results, self.is_due(final=final)
         if due:
-            dist.broadcast(norm.running_statistics(self.model))  # rank 0's follow group 0
+            dist.broadcast(norm.running_statistics(self.method))  # rank 0's follow group 0
         if final and options.knn_freq:
             self._show_features()
         if not due or state.results.get("checked_step") == state.step:
             return []
-        figures, batches = {}, self._sample_batches(None if options.knn_freq else 1)
-        if options.knn_freq:
+        self.run.log_picture("views/pairs", pair_sheet(self.feed, self.order, self.plans, options))
+        metrics, batches = {}, self._sample_batches() if options.knn_freq else []
+        if batches:
             torch.manual_seed(0)  # for a backbone with dropout
-            figures = self._knn() | health.measure(self.model, batches, self.extractor.precision)
-        self.run.log_picture("views/pairs", pair_sheet(batches[0], options.mean, options.std))
+            metrics = self._knn() | health.measure(self.method, batches, self.extractor.feed.precision)
         state.results["checked_step"] = state.step
-        if not figures:
+        if not metrics:
             return []
 
-        self.run.log_figures("monitor", figures)
-        start = state.results.setdefault("at_start", figures)
-        is_best = not first and figures.get("knn_top1", -1) > state.results.get("best_knn_top1", -1)
+        self.run.log_metrics("monitor", metrics)
+        start = state.results.setdefault("at_start", metrics)
+        is_best = not first and metrics.get("knn_top1", -1) > state.results.get("best_knn_top1", -1)
         is_best &= state.step % self.run.steps_per_epoch == 0
-        state.results |= {"latest": figures} | ({"best_knn_top1": figures["knn_top1"]} if is_best else {})
-        knn = f"kNN {figures['knn_top1']:.2f}  " if "knn_top1" in figures else ""
+        state.results |= {"latest": metrics} | ({"best_knn_top1": metrics["knn_top1"]} if is_best else {})
+        knn = f"kNN {metrics['knn_top1']:.2f}  " if "knn_top1" in metrics else ""
         when = "before training" if state.step == 0 else f"after step {state.step:,}"
-        dist.rank_zero_info(f"{when}: {knn}{health.describe(figures)}")
-        self._warn(start, figures, min(len(self.dataset.train), len(batches) * options.batch_size))
-        return [checkpoint.BEST] * is_best
+        dist.rank_zero_info(f"{when}: {knn}{health.describe(metrics)}")
+        self._warn(start, metrics, min(len(self.dataset.train), len(batches) * options.batch_size))
+        return [files.BEST] if is_best else []
 
-    def _warn(self, start: dict[str, float], figures: dict[str, float], images: int) -> None:
+    def _warn(self, start: dict[str, float], metrics: dict[str, float], images: int) -> None:
         state, options = self.run.state, self.options
         share_done = state.step / (options.epochs * self.run.steps_per_epoch)
-        found = health.diagnose(
-            start, figures, state.step, share_done, images=images, has_queue=isinstance(self.model, MoCo)
-        )
+        shuffles = any(plan.shuffled for plan in self.plans)
+        found = health.diagnose(start, metrics, state.step, share_done, images=images, shuffles=shuffles)
         for name in found.keys() - state.results.get("warnings", {}).keys():
             dist.rank_zero_warn(found[name])
         state.results["warnings"] = found
 
-    def _sample_batches(self, count: int | None) -> list[Batch]:
-        """Views of the same images at every check, so that the figures can be compared."""
-        options, train = self.options, self.dataset.train
-        wanted = min(_HEALTH_MOST, _HEALTH_SHARE * len(train) * min(options.knn_freq, options.epochs / 2))
-        order = Order(train, options.batch_size, seed=-1, drop_last=True)
-        steps = range(count or max(2, int(max(wanted, min(_HEALTH_LEAST, len(train)))) // options.batch_size))
-        return list(self.feed.training(order, steps, options.view_plans(), shuffled=options.method == "queue"))
+    def _sample_batches(self) -> list[Batch]:
+        options, images = self.options, len(self.dataset.train)
+        wanted = min(_HEALTH_MOST, _HEALTH_SHARE * images * min(options.knn_freq, options.epochs / 2))
+        count = max(2, int(max(wanted, min(_HEALTH_LEAST, images))) // options.batch_size)
+        return list(self.feed.training(self.order, range(count), self.plans))
 
     def _knn(self) -> dict[str, float]:
         options, labelled = self.options, self.dataset.labelled

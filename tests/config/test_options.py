@@ -3,14 +3,15 @@
 import pytest
 from helpers import TINY, refusal
 
-from common.options import parse, read_config
+from common.command_line import Command
+from common.options import read_config
 from moco.config.lincls import LinclsOptions
 from moco.config.options import RECIPES
-from moco.config.pretrain import PretrainOptions
+from moco.methods.table import PretrainOptions
 
 
 def options(cls, line):
-    return cls(**parse(cls, line.split(), prog="x", description="", recipes=RECIPES))
+    return cls(**Command("", cls, common="", recipes=RECIPES).parse(line.split()).settings)
 
 
 def test_the_references_defaults():
@@ -69,12 +70,27 @@ def test_every_recipe_is_valid(path):
     assert vars(cls(**settings)).items() >= settings.items()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
 def test_a_recipe_reads_however_it_was_typed_and_saved(tmp_path, encoding):
     text = "# café\r\n--WD: 1e-4\r\nmoco-k:\t010\r\nmlp: Yes\r\nschedule: 1, 2\r\ndata: 2024\r\nepochs: 1e2\r\n"
     (tmp_path / "r.yaml").write_bytes(text.encode(encoding))
     expected = {"weight_decay": 1e-4, "moco_k": 10, "mlp": True, "schedule": (1, 2), "data": "2024", "epochs": 100}
     assert read_config(PretrainOptions, tmp_path / "r.yaml") == expected
+
+
+@pytest.mark.parametrize(
+    ("encoding", "name"),
+    [
+        ("cp1252", name)
+        for name in ("é", "Größe", "año 2020", "l\u2019été à Noël", "blåbær", "São João", "Äpfel", "€", "ação")
+    ]
+    + [("cp932", name) for name in ("写真", "不良品・良品", "データ表示", "学習用")]
+    + [(encoding, "Ünï 写真") for encoding in ("utf-8", "utf-16-le", "utf-16-be")]
+    + [("utf-8", name) for name in ("é", "ação", "猫")],
+)
+def test_names_keep_their_letters(tmp_path, encoding, name):
+    (tmp_path / "r.yaml").write_bytes(f"epochs: 3\ndata: photos/{name}\n".encode(encoding))
+    assert read_config(PretrainOptions, tmp_path / "r.yaml")["data"] == f"photos/{name}"
 
 
 @pytest.mark.parametrize(

@@ -165,6 +165,7 @@ def test_a_huge_image_is_refused_from_its_header():
         decoded(header, max_pixels=1_000_000)
 
 
+@pytest.mark.slow
 def test_broken_files_are_named_once_and_skipped_alike_everywhere(tmp_path, capfd):
     root = write_folder(tmp_path / "data", fashion(2, 96, 4))
     (root / "train/trouser/005.png").write_bytes((root / "train/trouser/005.png").read_bytes()[:90])

@@ -27,10 +27,11 @@ def test_effective_rank_counts_equally_used_directions(rank):
     ],
 )
 def test_what_the_figures_mean(change, images, found):
-    assert list(diagnose(START, HEALTHY | change, 500, 0.5, images=images, has_queue=True)) == found
-    assert not diagnose(START, HEALTHY | change, 10, 0.5, images=images, has_queue=True)
+    assert list(diagnose(START, HEALTHY | change, 500, 0.5, images=images, shuffles=True)) == found
+    assert not diagnose(START, HEALTHY | change, 10, 0.5, images=images, shuffles=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("flags", "warning"), [("", None), ("--wd 0.5", "collapse"), ("--lr 1e-6", "no learning")])
 def test_real_runs_draw_their_warning_and_a_healthy_one_learns(tmp_path, capsys, flags, warning):
     succeed("pretrain", DATA, "--config", "demo", "--epochs", 4, *flags.split(), "--output-dir", "run")

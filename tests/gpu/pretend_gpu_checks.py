@@ -35,14 +35,15 @@ from torch import nn
 from common import dist, hardware
 from common.ranks import Placement
 from moco import demo
-from moco.config.pretrain import PretrainOptions
-from moco.data import opening as inputs
+from moco.data import account, routing
 from moco.data.order import Order
 from moco.engine import graph
 from moco.engine.executor import Executor
 from moco.engine.optim import optimizers
 from moco.evaluate.features import Extractor
 from moco.kernels import choose, norm_triton, views, views_triton
+from moco.methods.queue import MoCoQueue
+from moco.methods.table import PretrainOptions
 from moco.pretrain import memory
 from moco.pretrain.monitor import Monitor
 
@@ -123,7 +124,7 @@ class Follower(nn.Module):
             float(x.sum())
         self.copy.weight.lerp_(self.layer.weight.detach(), 1 - momentum)
         self.queue += 1000
-        return self.layer(x).square().mean()[None]
+        return {"loss": self.layer(x).square().mean()}
 
 
 def trained(fault, *, with_graph):
@@ -284,16 +285,16 @@ def test_the_feed_holds_less_with_micro_batches_and_makes_the_same_views(tmp_pat
         plain = replace(canvas, device=torch.device("cpu"))
         return views.render(replace(images, pixels=images.pixels.cpu().float()), rows, plain).to(canvas.device)
 
-    monkeypatch.setattr(inputs, "choose_render", lambda *args: choose.Choice(on_the_host, "Triton"))
+    monkeypatch.setattr(routing, "choose_render", lambda *args: choose.Choice(on_the_host, "Triton"))
     peaks, seen = {}, {}
     for parts in (1, 4):
         options = PretrainOptions(data="large.npz", image_size=32, keep_decoded=0, precision="fp32")
-        data = inputs.open_data(options)
+        data = account.open_data(options)
         gc.collect()
         gpu.peak, gpu.peak_pinned, before = gpu.allocated, 0, gpu.allocated
-        with inputs.open_feed(data, options, parts=parts) as feed:
+        with routing.open_feed(data, options, parts=parts) as feed:
             seen[parts] = []
-            for batch in feed.training(Order(data.dataset.train, 16, 0, True), range(5), options.view_plans(), True):
+            for batch in feed.training(Order(data.dataset.train, 16, 0, True), range(5), MoCoQueue.view_plans(options)):
                 seen[parts].append([*(view.cpu() for view in batch.views), batch.indices, batch.shuffle])
                 time.sleep(0.3)  # lets the feed get as far ahead as it will
         del batch

@@ -8,7 +8,7 @@ import coverage
 import pytest
 from helpers import ROOT, finish, start
 
-pytestmark = pytest.mark.skipif(find_spec("triton") is None, reason="Triton is not installed")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(find_spec("triton") is None, reason="Triton is not installed")]
 
 CUDA_ONLY_FILES = re.compile(r"triton|graph\.py|gpu_jpeg\.py|memory\.py|fast_path\.py")
 NAMES_CUDA = re.compile(r"cuda|nccl|on_gpu|gpu_jpeg|_graph\b|_pool\b")

@@ -20,6 +20,7 @@ from moco.kernels import checks, choose, conv, norm, orthogonal
 needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="Triton is not installed")
 
 
+@pytest.mark.slow
 @needs_triton
 def test_kernels_match_their_twins():
     """In a process of its own, since Triton decides on import whether it interprets."""
@@ -29,6 +30,7 @@ def test_kernels_match_their_twins():
     )
 
 
+@pytest.mark.slow
 @needs_triton
 @pytest.mark.parametrize(("capability", "dtype"), [(90, torch.bfloat16), (75, torch.float16)], ids=["H100", "T4"])
 def test_every_kernel_compiles(monkeypatch, capability, dtype):
@@ -98,6 +100,7 @@ def test_other_convolutions_stay_as_they_are(kernel, odd):
         torch.testing.assert_close(kernel(x, layer), layer(x), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_resnet_trains_on_the_cpus_fast_path_as_on_the_plain_one(images, tmp_path, capsys):
     flags = "-a resnet18 --image-size 64 -b 32 --lr 0.003 --max-steps 2 --knn-freq 0".split()
     succeed("pretrain", images, *TINY, *flags, "--output-dir", "fast")

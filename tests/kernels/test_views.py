@@ -9,10 +9,10 @@ from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as T
 
 from common import seeded
-from moco.config.pretrain import PretrainOptions
 from moco.data.pixels import table_of
 from moco.data.views import Augmentation, centre_crops
 from moco.kernels.views import Canvas, Colour, Images, render
+from moco.methods.table import METHODS, PretrainOptions
 
 CANVAS = Canvas(24, (0.5, 0.4, 0.3), (0.2, 0.25, 0.3), torch.device("cpu"))
 OPERATIONS = {
@@ -22,10 +22,17 @@ OPERATIONS = {
     Colour.SATURATION: T.adjust_saturation,
     Colour.HUE: T.adjust_hue,
 }
+
+
+def augmentation(view, **settings):
+    options = PretrainOptions(**settings)
+    return METHODS[options.method].load().view_plans(options)[view].augmentation
+
+
 RECIPES = {
-    "v1": PretrainOptions().augmentations()[0],
-    "v2": PretrainOptions(aug_plus=True).augmentations()[0],
-    "v3": PretrainOptions(method="v3", vertical_flip=True, quarter_turns=True).augmentations()[1],
+    "v1": augmentation(0),
+    "v2": augmentation(0, aug_plus=True),
+    "v3": augmentation(1, method="v3", vertical_flip=True, quarter_turns=True),
 }
 
 

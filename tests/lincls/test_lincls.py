@@ -83,6 +83,7 @@ def test_the_data_comes_from_the_checkpoint_and_few_classes_get_no_top5(pretrain
     assert f"top-1 {summary(folder)['top1']:.2f}" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_two_ranks_count_each_image_once_and_agree_with_one(probed, pretrained, seven, tmp_path):
     succeed("lincls", seven, "--pretrained", pretrained, *PROBE, "--nprocs", 2, "--output-dir", "two")
     assert losses(tmp_path / "two") == pytest.approx(losses(probed), rel=1e-3)
@@ -165,7 +166,7 @@ def test_a_sweep_with_fewer_rows_chooses_alike_says_so_and_keeps_them(
 def test_a_best_rate_at_the_edge_draws_a_warning(pretrained, monkeypatch, capsys):
     monkeypatch.setattr(Probing, "_held_out_errors", lambda self, row: list(range(14, 0, -1)))
     succeed("lincls", "--pretrained", pretrained, *PROBE)
-    assert "the best rate, 1 with --standardise, is at the edge" in capsys.readouterr().err
+    assert "the best learning rate, 1 with --standardise, is at the edge" in capsys.readouterr().err
 
 
 def test_a_backbone_that_changed_fails_the_run(pretrained, monkeypatch, capsys):

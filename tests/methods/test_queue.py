@@ -15,10 +15,15 @@ from torch import nn
 from common import dist
 from moco import loader
 from moco.builder import MoCo
-from moco.engine.executor import Executor, place
+from moco.config.groups import default_groups
+from moco.engine.executor import Executor
 from moco.engine.optim.optimizers import make_optimizer
+from moco.methods.method import Inputs
+from moco.methods.queue import MoCoQueue
+from moco.methods.table import PretrainOptions
 from moco.models import norm
-from moco.models.backbones import Architecture, ConvNet, without_head
+from moco.models.backbones import Architecture, ConvNet, place
+from moco.models.heads import without_head
 
 # Five steps of facebookresearch/moco on 2 ranks, in float64.
 FIVE_STEPS = json.loads((Path(__file__).parent / "five_steps.json").read_text())
@@ -94,7 +99,7 @@ def test_the_small_stem_keeps_resolution(arch, reduction):
     ("batch", "devices", "groups"), [(256, 1, 8), (512, 8, 16), (256, 16, 16), (16, 1, 2), (96, 2, 2), (100, 1, 4)]
 )
 def test_default_groups(batch, devices, groups):
-    assert norm.default_groups(batch, devices) == groups
+    assert default_groups(batch, devices) == groups
 
 
 @pytest.mark.parametrize("length", [3, 8, 13, 16])
@@ -123,7 +128,7 @@ def test_the_symmetric_loss_sums_both_directions_against_the_old_queue():
         -(torch.cat([(q * k).sum(1, keepdim=True), q @ queue], 1) / 0.2).log_softmax(1)[:, 0].mean()
         for q, k in ((za, zb.detach()), (zb, za.detach()))
     )
-    got = model.loss(a, b[shuffle], shuffle, 0.9)[0]
+    got = model.loss(a, b[shuffle], shuffle, 0.9)["loss"]
     torch.testing.assert_close(got, want)
     torch.testing.assert_close(
         *(torch.autograd.grad(y, n.parameters()) for y, n in ((got, model.encoder_q), (want, plain))),
@@ -134,9 +139,10 @@ def test_the_symmetric_loss_sums_both_directions_against_the_old_queue():
 
 
 def test_an_images_own_earlier_keys_are_masked():
-    model, views = MoCo(ConvNet, 4, 8, bn_groups=2), torch.randn(2, 4, 3, 8, 8)
-    model.contrast(*views, torch.tensor([2, 0, 3, 1]), 0.9, torch.tensor([10, 11, 12, 13]))
-    logits = model.contrast(*views, torch.arange(4), 0.9, torch.tensor([12, 99, 98, 10]))
+    model = MoCoQueue(PretrainOptions(moco_dim=4, moco_k=8, mask_own_keys=True), ConvNet)
+    views = list(torch.randn(2, 4, 3, 8, 8))
+    model.contrast(Inputs(views, 0.9, torch.tensor([2, 0, 3, 1]), torch.tensor([10, 11, 12, 13])))
+    logits = model.contrast(Inputs(views, 0.9, torch.arange(4), torch.tensor([12, 99, 98, 10])))
     assert logits.isinf().nonzero().tolist() == [[0, 1 + 2], [3, 1 + 0]]
 
 
@@ -146,7 +152,7 @@ def test_micro_batches_change_nothing_where_they_hold_whole_groups():
         torch.manual_seed(0)
         model = MoCo(ConvNet, 4, 16, mlp=True, bn_groups=4).double()
         model.micro_batches = parts
-        loss = model.loss(*torch.randn(2, 8, 3, 16, 16, dtype=torch.float64), torch.randperm(8), 0.9)[0]
+        loss = model.loss(*torch.randn(2, 8, 3, 16, 16, dtype=torch.float64), torch.randperm(8), 0.9)["loss"]
         results.append((loss, torch.autograd.grad(loss, model.encoder_q.parameters()), model.state_dict()))
     torch.testing.assert_close(*results)
 
@@ -165,7 +171,7 @@ def train_as_the_reference_does():
     assert not torch.equal(before, model.encoder_q.fc[2].weight)
 
 
-@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_code_written_against_the_reference_trains(processes):
     assert dist.launch(train_as_the_reference_does, dist.LaunchOptions(device="cpu", nprocs=processes)) == 0
 

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -13,11 +14,14 @@ from kills import kill_and_resume
 from torch import nn
 
 from common import dist
-from moco.checkpoints import checkpoint
+from moco.checkpoints import files
 from moco.engine.executor import Executor
-from moco.engine.optim.optimizers import make_optimizer, set_rates
+from moco.engine.optim.optimizers import make_optimizer, set_lrs
+from moco.methods.method import Inputs
+from moco.methods.table import PretrainOptions
 from moco.methods.v3 import MoCoV3
-from moco.models.backbones import Architecture, ConvNet, without_head
+from moco.models.backbones import Architecture, ConvNet
+from moco.models.heads import without_head
 from moco.models.norm import synchronise_batch_norms
 from moco.models.vit import VisionTransformer, sine_cosine_positions
 
@@ -25,13 +29,14 @@ V3 = (
     "--config mocov3 -a convnet --image-size 16 -b 8 --moco-mlp-dim 32 --epochs 3 --warmup-epochs 1 -p 1 "
     "--precision fp32 --device cpu"
 ).split()
+OPTIONS = PretrainOptions(method="v3", moco_dim=8, moco_mlp_dim=16, moco_t=0.2)
 SMALL_VIT = partial(VisionTransformer, 16, 2, 16, 4, depth=2)
 
 
 def compare_with_the_papers_pseudocode():
     for encoder, predictor in ((ConvNet, True), (SMALL_VIT, True), (ConvNet, False)):
         torch.manual_seed(0)
-        model = MoCoV3(encoder, 8, 16, 0.2, predictor=predictor).double()
+        model = MoCoV3(replace(OPTIONS, predictor=predictor), encoder).double()
         for parameter in model.momentum_encoder.parameters():
             parameter.add_(0.1 * torch.randn_like(parameter))
         plain, (x1, x2) = copy.deepcopy(model), torch.randn(2, 8, 3, 16, 16, dtype=torch.float64)
@@ -46,14 +51,16 @@ def compare_with_the_papers_pseudocode():
 
         synchronise_batch_norms(model)
         executor = Executor(model, make_optimizer("sgd", [{"params": list(model.parameters())}], 0, 0), "fp32")
-        figures = executor.step([x1[dist.share(8)], x2[dist.share(8)], torch.tensor(0.9, dtype=torch.float64)], [0.0])
+        figures = executor.step(
+            [Inputs([x1[dist.share(8)], x2[dist.share(8)]], torch.tensor(0.9, dtype=torch.float64))], [0.0]
+        )
         torch.testing.assert_close(dist.all_sum(figures)[0] / dist.world_size(), want, rtol=0, atol=1e-10)
         gradients = [{name: p.grad for name, p in m.named_parameters() if p.requires_grad} for m in (model, plain)]
         torch.testing.assert_close(*gradients, rtol=0, atol=1e-9)
         torch.testing.assert_close(model.base_encoder.state_dict(), plain.base_encoder.state_dict())
 
 
-@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_loss_and_gradients_match_an_oracle(processes):
     assert dist.launch(compare_with_the_papers_pseudocode, dist.LaunchOptions(device="cpu", nprocs=processes)) == 0
 
@@ -62,10 +69,10 @@ def test_micro_batches_keep_the_loss_over_the_whole_batch_and_hold_less():
     results, held = [], []
     for parts in (1, 4):
         torch.manual_seed(0)
-        model = MoCoV3(SMALL_VIT, 8, 16, 0.2).double()
+        model = MoCoV3(OPTIONS, SMALL_VIT).double()
         model.micro_batches, sizes = parts, []
         with torch.autograd.graph.saved_tensors_hooks(lambda t, sizes=sizes: sizes.append(t.numel()) or t, lambda t: t):
-            loss = model.loss(*torch.randn(2, 32, 3, 16, 16, dtype=torch.float64), 0.9)[0]
+            loss = model.loss(Inputs(list(torch.randn(2, 32, 3, 16, 16, dtype=torch.float64)), 0.9))["loss"]
         results.append((loss, torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad])))
         held.append(sum(sizes))
     torch.testing.assert_close(*results)
@@ -76,7 +83,7 @@ def test_lars_follows_its_formula():
     torch.manual_seed(0)
     layer = nn.Linear(4, 3).double()
     optimizer = make_optimizer("lars", [{"params": list(layer.parameters())}], 0.9, 0.1)
-    set_rates(optimizer, [0.5])
+    set_lrs(optimizer, [0.5])
     weight, bias, weight_speed, bias_speed = layer.weight.detach().clone(), layer.bias.detach().clone(), 0, 0
     for _ in range(3):
         layer.weight.grad, layer.bias.grad = torch.randn_like(weight), torch.randn_like(bias)
@@ -95,7 +102,7 @@ def test_muon_flattens_the_singular_values_and_leaves_vectors_to_adamw(layout, p
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Linear(4, 9)).double().to(memory_format=layout)
     plain = copy.deepcopy(model)
     optimizer = make_optimizer("muon", [{"params": list(model.parameters())}], 0.8, 0.1, precision)
-    set_rates(optimizer, [0.1])
+    set_lrs(optimizer, [0.1])
     adamw, speeds = torch.optim.AdamW([layer.bias for layer in plain], 0.1, weight_decay=0.1), [0, 0]
     for _ in range(3):
         for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
@@ -147,6 +154,7 @@ def test_a_run_follows_the_schedule_and_resumes_exactly(images, tmp_path, optimi
     assert [row["lr"] for row in rows(tmp_path / "whole") if "lr" in row] == pytest.approx(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("processes", "optimizer"), [(1, "lars"), (2, "adamw")])
 def test_a_killed_run_ends_as_an_unbroken_one(images, tmp_path, processes, optimizer):
     flags = f"--method v3 --moco-mlp-dim 32 --moco-m-cos --cos --warmup-epochs 1 --optimizer {optimizer}".split()
@@ -165,6 +173,7 @@ def test_the_fast_recipe_has_no_predictor_and_its_checkpoint_serves_like_any_oth
     assert summary(tmp_path / "probe")["top1"] > 50
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["lars", "muon"])
 def test_two_processes_agree_with_one(images, tmp_path, optimizer):
     command = ("pretrain", images, *V3, "--optimizer", optimizer, "--max-steps", 6)
@@ -173,6 +182,7 @@ def test_two_processes_agree_with_one(images, tmp_path, optimizer):
     assert losses(tmp_path / "2") == pytest.approx(losses(tmp_path / "1"), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_vit_keeps_its_patch_projection_and_its_checkpoint_serves_the_probe(images, tmp_path):
     command = (
         "pretrain",
@@ -206,7 +216,7 @@ def test_a_vit_keeps_its_patch_projection_and_its_checkpoint_serves_the_probe(im
         f"predictor.{n}.weight" for n in (0, 1, 3)
     }
     torch.save({"epoch": 1, "arch": "vit_small", "state_dict": states[1]}, "theirs.pth.tar")
-    assert checkpoint.load("theirs.pth.tar").settings["image_size"] == 32
+    assert files.load("theirs.pth.tar").settings["image_size"] == 32
     succeed(
         "lincls",
         images,

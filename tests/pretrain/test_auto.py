@@ -1,71 +1,68 @@
 """--config auto."""
 
+import itertools
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, load, succeed, summary
+from helpers import load, succeed, summary
 from PIL import Image
 
-from common.options import read_config
-from moco.config.pretrain import PretrainOptions
-from moco.data.survey import Survey
-from moco.models import norm
-from moco.pretrain import auto
+from common.options import Given
+from moco.config.resolve import Facts, resolve
+from moco.methods.table import METHODS, PretrainOptions
+from moco.models.backbones import Architecture
+from moco.pretrain.settings import derive, unused_flags
+from moco.pretrain.setup import check_recipe
+
+FACTS = Facts(images=50_000, side=32, mean=(0.5,) * 3, std=(0.2,) * 3)
 
 
-@pytest.mark.parametrize("images", [8, 50, 5000, 1_281_167])
-@pytest.mark.parametrize(("device", "devices"), [("cpu", 1), ("cuda", 1), ("cuda", 2)])
-def test_the_recipe_fits_the_data_and_the_devices(images, device, devices):
-    for side in (8, 28, 64, 3000):
-        survey = Survey(((side, side),), None, (0.5,) * 3, (0.2,) * 3)
-        derived = auto.derive(images, survey, torch.device(device), devices, {})
-        assert derived.keys() <= auto.NAMES
-        options = PretrainOptions(**{name: value for name, (value, _) in derived.items()})
-        assert options.batch_size <= images
-        with_queue = auto.derive(images, survey, torch.device(device), devices, {"method": "queue"})
-        assert options.batch_size <= with_queue["moco_k"][0] <= images
-        assert with_queue["mask_own_keys"][0] is True
-        assert options.image_size <= max(16, side)
-        assert norm.default_groups(options.batch_size, devices) % devices == 0
-
-
-def derive(side, device="cuda", **fixed):
-    survey = Survey(((side, side),), None, (0.5,) * 3, (0.2,) * 3)
-    return {name: value for name, (value, _) in auto.derive(50_000, survey, torch.device(device), 1, fixed).items()}
-
-
-def test_a_cpu_gets_the_fast_recipe_and_a_gpu_moco_v2():
-    small, large = derive(32, "cpu"), derive(500)
-    assert derive(32)["method"] == "queue"
-    assert small.keys() | large.keys() == auto.NAMES
-    fast = read_config(PretrainOptions, ROOT / "configs/cifar10-fast.yaml")
-    for name in small.keys() - {"arch", "stem", "batch_size", "mean", "std", "epochs", "warmup_epochs"}:
-        assert small[name] == fast[name], name
-    v2 = PretrainOptions(**read_config(PretrainOptions, ROOT / "configs/mocov2.yaml"))
-    for name in ("method", "optimizer", "lr", "batch_size", "moco_t", "mlp", "aug_plus", "symmetric"):
-        assert large[name] == getattr(v2, name), name
+def resolved(facts=FACTS, **typed):
+    return resolve(PretrainOptions, Given({"auto": True, **typed}), facts=facts, derive=derive)
 
 
 @pytest.mark.parametrize(
-    ("fixed", "expected"),
-    [
-        ({"moco_k": 512}, {"method": "queue", "optimizer": "sgd", "lr": 0.06}),
-        ({"bn_groups": 2}, {"method": "queue"}),
-        ({"init_from": "weights.pth"}, {"method": "queue", "lr": 0.006}),
-        ({"method": "queue", "optimizer": "adamw"}, {"lr": 0.002, "weight_decay": 0.05}),
-        ({"optimizer": "sgd"}, {"method": "v3", "lr": 0.3}),  # v3 scales it to the batch itself
-        ({"arch": "vit_small"}, {"method": "v3", "optimizer": "adamw", "lr": 1.5e-4}),
-        ({"optimizer": "adamw"}, {"method": "v3", "lr": 0.004}),
-        ({"method": "v3", "init_from": "weights.pth"}, {"optimizer": "adamw", "lr": 0.0004}),
-        ({"method": "v3", "image_size": 224}, {"predictor": True, "moco_m": 0.99, "optimizer": "adamw"}),
-    ],
+    "typed",
+    [{}, {"arch": "vit_small"}, {"arch": "vit_small", "stem": "small"}, {"init_from": "weights"}, {"moco_k": 8}]
+    + [{"method": name} for name in METHODS]
+    + [{"predictor": False}, {"optimizer": "lars"}],
+    ids=str,
 )
-def test_the_rest_of_the_recipe_follows_what_was_given(fixed, expected):
-    derived = derive(32, "cpu", **fixed)
-    assert {name: derived[name] for name in expected} == pytest.approx(expected)
-    PretrainOptions(**derived, **fixed)  # refuses settings that contradict each other
+def test_whatever_the_data_and_the_devices_the_recipe_can_run_and_draws_no_warning(typed):
+    places = (("cpu", 1), ("cuda", 1), ("cuda", 2))
+    for images, side, (device, devices) in itertools.product((8, 50, 5000, 1_281_167), (8, 28, 100, 3000), places):
+        facts = replace(FACTS, images=images, side=side, device=device, devices=devices)
+        result = resolved(facts, **typed)
+        Architecture.of(result.options)
+        assert [*check_recipe(result.options, facts), *unused_flags(result)] == []
+        assert vars(result.options).items() >= typed.items()
+        assert all(choice.reason for name, choice in result.derived.items() if name != "value_range")
 
 
+def test_the_step_size_follows_the_batch_and_is_gentler_on_pretrained_weights():
+    def peak(name, **typed):
+        options = resolved(method=name, optimizer="sgd", warmup_epochs=0, **typed).options
+        with torch.device("meta"):
+            return METHODS[name].load()(options, Architecture("convnet").build).lr(0)
+
+    for name in METHODS:
+        assert peak(name, batch_size=128) == pytest.approx(2 * peak(name, batch_size=64))
+        assert peak(name, init_from="weights") == pytest.approx(peak(name) / 10)
+
+
+def test_the_batch_is_the_largest_that_fits_unless_it_is_given():
+    facts = replace(FACTS, device="cuda", devices=2, fits=lambda options: options.batch_size <= 100)
+    assert resolved(facts).derived["batch_size"] == (
+        64,
+        "4 or more steps an epoch, and at most 64 to fit the GPU's memory",
+    )
+    assert resolved(facts, batch_size=512).options.batch_size == 512
+    assert resolved(replace(facts, fits=lambda options: False)).options.batch_size == 8
+
+
+@pytest.mark.slow
 def test_it_runs_on_fifty_photos_says_why_and_resumes(tmp_path, capsys):
     (tmp_path / "photos").mkdir()
     rng = np.random.default_rng(0)
@@ -84,3 +81,23 @@ def test_it_runs_on_fifty_photos_says_why_and_resumes(tmp_path, capsys):
     log = capsys.readouterr().out
     assert "--moco-m " not in log
     assert folder.name not in log
+
+
+@pytest.mark.slow
+def test_a_vit_trains_on_28_px_images(images, capsys):
+    succeed("pretrain", images, "--config", "auto", "-a", "vit_small", "--max-steps", 1, "--knn-freq", 0)
+    assert "--image-size 32 " in capsys.readouterr().out
+
+
+def test_check_shows_the_views_that_the_run_trains_on(images, tmp_path, capsys):
+    def choices():
+        return [line for line in capsys.readouterr().out.splitlines() if line.startswith("auto")]
+
+    flags = (images, "--config", "auto", "-a", "vit_small")
+    succeed("check", *flags, "--dry-run")
+    previewed = choices()
+    assert not any(tmp_path.iterdir())
+    succeed("pretrain", *flags, "--dry-run")
+    assert previewed == choices() != []
+    succeed("check", *flags)
+    assert Image.open("views.png").size == (8 * 34 + 2, 4 * 34 + 2)

@@ -15,7 +15,8 @@ from helpers import ROOT, SHARED, TINY, assert_same_run, load, losses, needs_sha
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
-from moco.config.pretrain import PretrainOptions
+from moco.methods.table import PretrainOptions
+from moco.models.backbones import Architecture
 from moco.pretrain import memory
 
 
@@ -102,6 +103,7 @@ def test_half_precision_stays_near_full(images, pretrained, tmp_path, precision)
     assert losses(tmp_path / "run")[0] != losses(pretrained)[0]
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_instead_of_lines(images):
     controller, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 120))
@@ -162,7 +164,7 @@ def test_the_references_checkpoint_resumes_and_ours_has_its_layout(images, tmp_p
 @pytest.mark.parametrize(("precision", "measured"), [("fp32", 23.5), ("bf16", 12.2)])
 def test_the_estimate_of_gpu_memory_lies_a_little_above_what_stock_layers_took_on_an_h100(precision, measured):
     options = PretrainOptions(mlp=True)
-    estimate = memory.needed_bytes(options, memory.footprint(options.architecture()), precision, devices=1) / 2**30
+    estimate = memory.needed_bytes(options, memory.footprint(Architecture.of(options)), precision, devices=1) / 2**30
     assert measured < estimate < 1.2 * measured
 
 

@@ -57,7 +57,7 @@ def _index_folder(path: Path, spill: Path) -> Index:
     # A preview picture or two beside the shards does not make it a folder of images.
     if (shards or tables) and len(found.names) <= folders.STRAY_IMAGES:
         packed = archives.index(path, shards, spill) if shards else parquet.index(path, tables, spill)
-        packed.witnesses += found.witnesses
+        packed.stamps += found.stamps
         return packed
     if not len(found.names):
         hint = f"; to use a file in it, name that file, such as {path / others[0]}" if others else ""

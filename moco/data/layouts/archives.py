@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 
 from common.errors import UsageError
+from common.text import encoding_of
 from moco.data.dataset import Part
 from moco.data.layouts import tree
 from moco.data.layouts.index import (
@@ -20,7 +21,7 @@ from moco.data.layouts.index import (
     is_image_head,
     is_image_name,
     sorted_classes,
-    witness,
+    stamp,
 )
 
 CLASS_NAMES = "classes.txt"  # beside the shards: line n names the class that a .cls member calls n
@@ -53,13 +54,14 @@ def index(root: Path, archives: Sequence[str], spill: Path) -> Index:
             name = "/".join((archive, *path) if len(archives) > 1 else path)
             builder.add(name, (part, path[:-1], labels.get(_sample_key(path))), size, place)
     if not len(builder):
-        raise UsageError(f"no images in {root / archives[0]}" + " or the archives beside it" * (len(archives) > 1))
+        others = " or the archives beside it" if len(archives) > 1 else ""
+        raise UsageError(f"no images in {root / archives[0]}{others}")
 
     groups: list[tuple[Part | None, tree.Folder, str | None]] = list(builder.groups)  # type: ignore[arg-type]
     by_folder, notes = tree.interpret([folder for _, folder, _ in groups])
     has_labels = any(label is not None for _, _, label in groups)
     listing = root / CLASS_NAMES
-    names = listing.read_text("utf-8-sig").splitlines() if has_labels and listing.is_file() else []
+    names = listing.read_text(encoding_of(listing)).splitlines() if has_labels and listing.is_file() else []
     named = {str(number): name for number, name in enumerate(names)}
     meanings = [
         (folder_part if part is None else part, named.get(label or "", label) if has_labels else folder_class)
@@ -68,7 +70,7 @@ def index(root: Path, archives: Sequence[str], spill: Path) -> Index:
     classes = sorted_classes(meanings, as_numbers=has_labels)
     found = builder.build(root, meanings, names if set(classes) <= set(names) else classes)
     found.containers, found.notes = [*archives, str(spill)], notes
-    found.witnesses = [witness(root / name) for name in (*archives, *[CLASS_NAMES] * bool(names))]
+    found.stamps = [stamp(root / name) for name in ([*archives, CLASS_NAMES] if names else archives)]
     return found
 
 

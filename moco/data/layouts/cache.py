@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 
 from moco.data.dataset import Names
-from moco.data.layouts.index import Index, witness
+from moco.data.layouts.index import Index, stamp
 
 SMALL = 20_000  # images; a smaller data set is listed anew each time, which sees every change
-_VERSION = 1
+_VERSION = 2
 _ARRAYS = ("parts", "labels", "sizes", "places")
-_FACTS = ("root", "classes", "containers", "notes", "witnesses")
+_FACTS = ("root", "classes", "containers", "notes", "stamps")
 _SPILL = "images"
 
 
@@ -68,7 +68,7 @@ def _load(folder: Path, check: bool = True) -> Index | None:
     """None if there is no index, or it is damaged or stale."""
     try:
         facts = json.loads((folder / "facts.json").read_text())
-        if check and any(witness(seen[0]) != tuple(seen) for seen in facts["witnesses"]):
+        if check and any(stamp(seen[0]) != tuple(seen) for seen in facts["stamps"]):
             return None
         arrays: dict[str, Any] = {
             name: np.asarray(np.load(folder / f"{name}.npy", "r")) for name in ("text", "ends", *_ARRAYS)

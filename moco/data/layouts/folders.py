@@ -10,13 +10,13 @@ from moco.data.layouts.index import (
     HEAD_BYTES,
     Index,
     IndexBuilder,
-    Witness,
+    Stamp,
     is_hidden,
     is_image_head,
     is_image_name,
     sorted_classes,
+    stamp,
     suffix_of,
-    witness,
 )
 
 STRAY_IMAGES = 3
@@ -26,7 +26,7 @@ _KEPT_OTHERS = 100_000
 
 def index(root: Path) -> tuple[Index, list[str]]:
     """The images below the root, in sorted order, and the paths of other files."""
-    builder, others, witnesses = IndexBuilder(), list[str](), list[Witness]()
+    builder, others, stamps = IndexBuilder(), list[str](), list[Stamp]()
     other_kinds = Counter[str]()
     # Each pending folder comes with its ancestors' identities: a link back to one of those is a loop.
     pending: list[tuple[tree.Folder, frozenset[tuple[int, int]]]] = [((), frozenset())]
@@ -37,7 +37,7 @@ def index(root: Path) -> tuple[Index, list[str]]:
         identity = (status.st_dev, status.st_ino)
         if identity in ancestors:
             continue
-        witnesses.append(witness(path))
+        stamps.append(stamp(path))
         prefix = "".join(f"{name}/" for name in folder)
         images, subfolders, other_files = _list(path)
         for image in images:
@@ -51,13 +51,13 @@ def index(root: Path) -> tuple[Index, list[str]]:
     found = builder.build(root, meanings, sorted_classes(meanings, as_numbers=False))
     for number in range(0, len(found), max(1, len(found) // _WITNESS_FILES)):
         with suppress(OSError):
-            witnesses.append(witness(root / found.name(number)))
+            stamps.append(stamp(root / found.name(number)))
     if other_kinds:
         kinds = ", ".join(
             f"{count:,} .{kind}" if kind else f"{count:,} others" for kind, count in other_kinds.most_common(4)
         )
         notes.append(f"files that are not images are ignored ({kinds})")
-    found.notes, found.witnesses = notes, witnesses
+    found.notes, found.stamps = notes, stamps
     return found, others
 
 

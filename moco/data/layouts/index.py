@@ -53,10 +53,10 @@ class Packing(IntEnum):
     ZIP_DEFLATED = 2
 
 
-Witness = tuple[str, int, int]  # a path with its time of change and size: while these hold, the index does
+Stamp = tuple[str, int, int]  # a path with its time of change and size: while these hold, the index does
 
 
-def witness(path: str | Path) -> Witness:
+def stamp(path: str | Path) -> Stamp:
     status = os.stat(path)
     return str(path), status.st_mtime_ns, status.st_size
 
@@ -72,7 +72,7 @@ class Index:
     classes: list[str]
     containers: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    witnesses: list[Witness] = field(default_factory=list)
+    stamps: list[Stamp] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.names)

@@ -1,8 +1,6 @@
 """A text or CSV list of paths, with optional labels and splits, as people and spreadsheets save it."""
 
-import codecs
 import csv
-import io
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -13,8 +11,9 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from common.errors import UsageError
+from common.text import encoding_of
 from moco.data.dataset import NO_LABEL, Part, part_named
-from moco.data.layouts.index import IMAGE_SUFFIXES, Index, IndexBuilder, sorted_classes, suffix_of, witness
+from moco.data.layouts.index import IMAGE_SUFFIXES, Index, IndexBuilder, sorted_classes, stamp, suffix_of
 
 _SAMPLE_LINES = 200
 _SPACES = " "  # as a separator: a path, then words after its extension
@@ -38,7 +37,7 @@ class _Columns:
 
 
 def index(file: Path) -> Index:
-    with file.open(encoding=_encoding(file), newline=None) as text:
+    with file.open(encoding=encoding_of(file), newline=None) as text:
         sample = list(islice(text, _SAMPLE_LINES))
         separator = _separator(file, sample)
         rows = list(_rows(file, sample, separator))
@@ -56,7 +55,7 @@ def index(file: Path) -> Index:
     found = builder.build(root, meanings, sorted_classes(meanings, as_numbers=True))
     if columns.label is None and columns.width > 1 + (columns.split is not None):
         found.notes.append(f"no column of {file.name} is read as labels; to use one, name it 'label'")
-    found.witnesses = [witness(file), witness(root)]
+    found.stamps = [stamp(file), stamp(root)]
     return found
 
 
@@ -84,25 +83,6 @@ def _path(cell: str) -> str:
     if cell.startswith("file://"):
         cell = unquote(cell.removeprefix("file://"))
     return os.path.expanduser(cell) if cell.startswith("~") else cell.replace("\\", "/").removeprefix("./")
-
-
-def _encoding(file: Path) -> str:
-    with file.open("rb") as raw:
-        head = raw.read(4)
-        if head.startswith((b"PK\x03\x04", b"\xd0\xcf")):
-            raise UsageError(f"{file} is a spreadsheet or an archive, not text: save it as CSV")
-        if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return "utf-16"
-        if b"\0" in head:
-            return "utf-16-be" if head[0] == 0 else "utf-16-le"
-        raw.seek(0)
-        decoder = codecs.getincrementaldecoder("utf-8")()
-        try:
-            while chunk := raw.read(io.DEFAULT_BUFFER_SIZE * 128):
-                decoder.decode(chunk)
-        except UnicodeDecodeError:
-            return "cp1252"
-    return "utf-8-sig"
 
 
 def _rows(file: Path, lines: Iterable[str], separator: str) -> Iterator[Row]:

@@ -9,7 +9,7 @@ from common.errors import UsageError
 from common.extras import require
 from moco.data.dataset import NO_LABEL, Part
 from moco.data.layouts import tree
-from moco.data.layouts.index import Index, IndexBuilder, Packing, sorted_classes, witness
+from moco.data.layouts.index import Index, IndexBuilder, Packing, sorted_classes, stamp
 
 _LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "category", "target")
 
@@ -38,7 +38,7 @@ def index(root: Path, files: Sequence[str], spill: Path) -> Index:
     meanings: list[tuple[Part, str | None]] = list(builder.groups)  # type: ignore[arg-type]
     classes = sorted_classes(meanings, as_numbers=True)
     found = builder.build(root, meanings, list(dict.fromkeys(names)) if set(classes) <= set(names) else classes)
-    found.containers, found.witnesses = [str(spill)], [witness(root / file) for file in files]
+    found.containers, found.stamps = [str(spill)], [stamp(root / file) for file in files]
     return found
 
 

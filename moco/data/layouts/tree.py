@@ -55,7 +55,7 @@ def interpret(folders: Sequence[Folder]) -> tuple[list[tuple[Part, str | None]],
             meanings.append((Part.UNUSED, None))
         else:
             meanings.append((Part.TRAIN, folder[0] if folder else None))
-    notes = [f"images outside the splits are not used: those in {', '.join(sorted(unused))}"] * bool(unused)
+    notes = [f"images outside the splits are not used: those in {', '.join(sorted(unused))}"] if unused else []
     return meanings, notes
 
 

@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.adamw import adamw
 
+from common import torch_private
 from moco.kernels import orthogonal
 
-_ADAMW_RMS = 0.2  # the size of a typical AdamW step, so that one rate serves both rules (arXiv 2502.16982)
+_ADAMW_RMS = 0.2  # the size of a typical AdamW step, so that one --lr serves both rules (arXiv 2502.16982)
 
 
 class Muon(Optimizer):
@@ -32,15 +33,15 @@ class Muon(Optimizer):
         if not weights:
             return
         gradients, velocities = [p.grad for p in weights], [self.state[p]["velocity"] for p in weights]
-        torch._foreach_lerp_(velocities, gradients, 1 - group["momentum"])
-        ahead = torch._foreach_lerp(gradients, velocities, group["momentum"])  # Nesterov's
+        torch_private.foreach_lerp_(velocities, gradients, 1 - group["momentum"])
+        ahead = torch_private.foreach_lerp(gradients, velocities, group["momentum"])  # Nesterov's
         # A row for each output. The order of the columns makes no difference, and this one is channels-last memory's.
         matrices = [_wide(tensor.movedim(1, -1).flatten(1)) for tensor in ahead]
         updates = self.orthogonalise(matrices, torch.bfloat16 if self.bf16 else weights[0].dtype)
-        torch._foreach_mul_(updates, [_ADAMW_RMS * update.shape[1] ** 0.5 for update in updates])
-        torch._foreach_mul_(updates, group["lr"])
-        torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
-        torch._foreach_sub_(weights, list(map(_shaped_like, weights, updates)))
+        torch_private.foreach_mul_(updates, [_ADAMW_RMS * update.shape[1] ** 0.5 for update in updates])
+        torch_private.foreach_mul_(updates, group["lr"])
+        torch_private.foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+        torch_private.foreach_sub_(weights, list(map(_shaped_like, weights, updates)))
 
     def _step_vectors(self, vectors: list[Any], group: dict[str, Any]) -> None:
         if not vectors:

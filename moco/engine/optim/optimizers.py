@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, AdamW, Optimizer
 
+from common import torch_private
 from common.errors import UsageError
 from moco.engine.optim.muon import Muon
 
@@ -32,14 +33,14 @@ class LARS(Optimizer):
         for group in self.param_groups:
             matrices = [p for p in group["params"] if p.grad is not None and p.ndim > 1]
             vectors = [p for p in group["params"] if p.grad is not None and p.ndim <= 1]
-            updates = torch._foreach_add([p.grad for p in matrices], matrices, alpha=group["weight_decay"])
-            sizes, steps = (torch.stack(torch._foreach_norm(tensors)) for tensors in (matrices, updates))
+            updates = torch_private.foreach_add([p.grad for p in matrices], matrices, alpha=group["weight_decay"])
+            sizes, steps = (torch.stack(torch_private.foreach_norm(tensors)) for tensors in (matrices, updates))
             ratios = torch.where((sizes > 0) & (steps > 0), group["trust_coefficient"] * sizes / steps, 1.0)
-            torch._foreach_mul_(updates, ratios.unbind())
+            torch_private.foreach_mul_(updates, ratios.unbind())
             velocities = [self.state[p]["mu"] for p in matrices + vectors]
-            torch._foreach_mul_(velocities, group["momentum"])
-            torch._foreach_add_(velocities, [*updates, *(p.grad for p in vectors)])
-            torch._foreach_sub_(matrices + vectors, torch._foreach_mul(velocities, group["lr"]))
+            torch_private.foreach_mul_(velocities, group["momentum"])
+            torch_private.foreach_add_(velocities, [*updates, *(p.grad for p in vectors)])
+            torch_private.foreach_sub_(matrices + vectors, torch_private.foreach_mul(velocities, group["lr"]))
 
 
 def make_optimizer(
@@ -76,12 +77,12 @@ def _blank_state(name: str, parameter: Tensor, momentum: float) -> dict[str, Ten
     return {_VELOCITY[name]: torch.zeros_like(parameter)}
 
 
-def set_rates(optimizer: Optimizer, rates: Iterable[float]) -> None:
-    for group, rate in zip(optimizer.param_groups, rates, strict=True):
+def set_lrs(optimizer: Optimizer, lrs: Iterable[float]) -> None:
+    for group, lr in zip(optimizer.param_groups, lrs, strict=True):
         if isinstance(group["lr"], Tensor):
-            group["lr"].fill_(rate)
+            group["lr"].fill_(lr)
         else:
-            group["lr"] = rate
+            group["lr"] = lr
 
 
 def portable_state(optimizer: Optimizer) -> dict[str, Any]:
@@ -94,8 +95,20 @@ def portable_state(optimizer: Optimizer) -> dict[str, Any]:
     return {"state": state["state"], "param_groups": groups}
 
 
-def load_state(optimizer: Optimizer, saved: dict[str, Any], origin: object) -> None:
+def one_group(state: dict[str, Any], number: int, rows: int) -> dict[str, Any]:
+    """The portable state of an optimizer that had only this group, and only the first rows of its parameters."""
+    group = state["param_groups"][number]
+    slots = [state["state"].get(parameter, {}) for parameter in group["params"]]
+    return {
+        "state": {n: {key: value[:rows].clone() for key, value in slot.items()} for n, slot in enumerate(slots)},
+        "param_groups": [group | {"params": list(range(len(slots)))}],
+    }
+
+
+def load_state(optimizer: Optimizer, saved: dict[str, Any] | None, origin: object) -> None:
     """Copy the values in. Our tensors keep their parameters' memory order, which the fused kernels rely on."""
+    if saved is None:
+        return
     numbers = [number for group in saved["param_groups"] for number in group["params"]]
     parameters = _parameters(optimizer)
     if len(numbers) != len(parameters):

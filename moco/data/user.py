@@ -1,8 +1,11 @@
 """A user's own PyTorch Dataset, and their own per-image transform."""
 
+import multiprocessing
 import os
+import pickle
 import random
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,9 +19,10 @@ from common import dist, seeded
 from common.errors import RunError, UsageError
 from moco.data.dataset import Content, Dataset, Part, Source, fingerprint
 from moco.data.decode import Decoder, UnreadableImage
-from moco.data.feed import STAND_IN_TRIES, Batch, Feed, ViewPlan
+from moco.data.feed import STAND_IN_TRIES, Batch, Feed
 from moco.data.layouts.arrays import number_labels
 from moco.data.order import Order
+from moco.data.views import ViewPlan
 
 Transform = Callable[[Image.Image], Tensor]
 
@@ -73,11 +77,15 @@ def _label_names(split: Any, default_classes: Sequence[Any]) -> NDArray[np.str_]
     return np.array([names.get(text, text) for text in texts], str)
 
 
-class _Pairs(torch.utils.data.Dataset[Any]):
-    def __init__(self, source: Source, decoder: Decoder, transform: Transform, order: Order) -> None:
-        self.source, self.decoder, self.transform, self.order = source, decoder, transform, order
+@dataclass
+class _Views(torch.utils.data.Dataset[Any]):
+    source: Source
+    decoder: Decoder
+    transform: Transform
+    order: Order
+    count: int
 
-    def __getitem__(self, item: tuple[int, int, int]) -> tuple[int, Tensor, Tensor, dict[int, str]]:
+    def __getitem__(self, item: tuple[int, int, int]) -> tuple[int, list[Tensor], dict[int, str]]:
         (step, position, index), unreadable = item, {}
         for attempt in range(STAND_IN_TRIES):
             try:
@@ -92,16 +100,16 @@ class _Pairs(torch.utils.data.Dataset[Any]):
         random.seed(seed)
         np.random.seed(seed)
         torch.default_generator.manual_seed(seed)
-        views = self.transform(image), self.transform(image)
+        views = [self.transform(image) for _ in range(self.count)]
         if not all(isinstance(view, Tensor) and view.ndim == 3 and view.is_floating_point() for view in views):
             raise UsageError("the transform must return one view, as a float tensor of [3, height, width]")
-        return index, *views, unreadable
+        return index, views, unreadable
 
 
-def _collate(items: Sequence[tuple[int, Tensor, Tensor, dict[int, str]]]) -> tuple[Any, ...]:
+def _collate(items: Sequence[tuple[int, list[Tensor], dict[int, str]]]) -> tuple[Any, ...]:
     """As arrays, which travel through a pipe. Tensors would go through /dev/shm, and hang where that is too small."""
-    indices, first, second, unreadable = zip(*items, strict=True)
-    views = [torch.stack(view).float().numpy() for view in (first, second)]
+    indices, views_by_image, unreadable = zip(*items, strict=True)
+    views = [torch.stack(view).float().numpy() for view in zip(*views_by_image, strict=True)]
     return views, np.array(indices), {index: reason for found in unreadable for index, reason in found.items()}
 
 
@@ -116,29 +124,39 @@ class TransformFeed:
 
     def __init__(self, feed: Feed, transform: Transform, workers: int | None) -> None:
         self.feed, self.transform, self.workers = feed, transform, 0 if workers == 0 else feed.store.threads
+        if self.workers:
+            _check_picklable(transform, feed.store.source)
 
-    def training(self, order: Order, steps: range, plans: Sequence[ViewPlan], shuffled: bool) -> Iterator[Batch]:
+    def training(self, order: Order, steps: range, plans: Sequence[ViewPlan]) -> Iterator[Batch]:
         mine, canvas = dist.share(order.batch_size), self.feed.canvas
         items = (
             [(step, position, index) for position, index in enumerate(order.batch(step).tolist())][mine]
             for step in steps
         )
-        pairs = _Pairs(self.feed.store.source, self.feed.store.decoder, self.transform, order)
+        images = _Views(self.feed.store.source, self.feed.store.decoder, self.transform, order, count=len(plans))
         loader = DataLoader(
-            pairs,
+            images,
             batch_sampler=items,
             num_workers=self.workers,
             collate_fn=_collate,
             worker_init_fn=_leave_process_group,
         )
         for step, (arrays, indices, unreadable) in zip(steps, loader, strict=True):
-            views = [torch.from_numpy(array).to(canvas.device, canvas.dtype) for array in arrays]
-            shuffle = order.key_shuffle(step) if shuffled else None
-            if shuffle is not None:
-                views[1] = dist.permute(views[1], torch.from_numpy(shuffle))
-            yield Batch(
-                [view.contiguous(memory_format=canvas.memory_format) for view in views],
-                indices,
-                unreadable,
-                shuffle,
-            )
+            views = [
+                torch.from_numpy(array).to(canvas.device, canvas.dtype, memory_format=canvas.memory_format)
+                for array in arrays
+            ]
+            shuffle = order.key_shuffle(step) if any(plan.shuffled for plan in plans) else None
+            yield self.feed.exchange(Batch(views, indices, unreadable, shuffle), plans)
+
+
+def _check_picklable(*objects: object) -> None:
+    """Except where they are forked, as on Linux before Python 3.14, workers get their work by pickle."""
+    if (multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]) != "fork":
+        try:
+            pickle.dumps(objects)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise UsageError(
+                f"the transform or the data set can't be sent to worker processes ({error}): define it at the top "
+                "level of a module, without lambdas, or pass workers=0"
+            ) from None

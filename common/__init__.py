@@ -1,1 +1,0 @@
-"""What any training program needs: launching, options, run folders and logs. Knows nothing of MoCo."""

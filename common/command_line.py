@@ -1,0 +1,78 @@
+"""From a command line to the settings that it gives, and each command's --help."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import Field, dataclass, fields
+from pathlib import Path
+from typing import Any, NoReturn
+
+from common.errors import UsageError
+from common.options import Given, Options, convert, did_you_mean, find_config, flag, read_config, shape_of
+
+
+@dataclass(frozen=True)
+class Command:
+    """--help lists the `common` flags first, and then `more`, or else all others. Every flag is accepted."""
+
+    about: str
+    options: type[Options]
+    common: str  # names, with spaces between them
+    more: str | None = None
+    recipes: Path | None = None  # where --config finds them; without it, the command has no such flag
+
+    def parse(self, argv: Sequence[str] | None, prog: str | None = None) -> Given:
+        """Converted and checked. Defaults are left out, so that callers can tell what was typed."""
+        specs, parser = {spec.name: spec for spec in fields(self.options)}, self._parser(prog)
+        namespace, extra = parser.parse_known_intermixed_args(argv)
+        if unknown := [word.partition("=")[0] for word in extra if word.startswith("-")]:
+            known = [name for spec in specs.values() if not spec.metadata["positional"] for name in _spellings(spec)]
+            raise UsageError(f"unknown flag {unknown[0]}{did_you_mean(unknown[0], [*known, '--config'])}")
+        if extra:
+            raise UsageError(f"unexpected argument {extra[0]!r}; put quotes around a path with spaces")
+        typed = vars(namespace)
+        config = typed.pop("config", None)
+        recipe = read_config(self.options, find_config(config, self.recipes)) if config and self.recipes else {}
+        return Given({name: convert(specs[name], value) for name, value in typed.items() if value is not None}, recipe)
+
+    def _parser(self, prog: str | None) -> argparse.ArgumentParser:
+        unplaced = {spec.name: spec for spec in fields(self.options)}
+        first = [unplaced.pop(name) for name in self.common.split()]
+        usage = " ".join(["%(prog)s [options]", *filter(None, (spec.metadata["positional"] for spec in first))])
+        # No abbreviations: one that works today would turn ambiguous when a flag is added.
+        parser = _Parser(prog, usage, self.about, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+        group = parser.add_argument_group("most used")
+        if self.recipes is not None:
+            names = ", ".join(sorted(path.stem for path in self.recipes.glob("*.yaml")))
+            group.add_argument("--config", help=f"a YAML file of settings, or one of: {names}")
+        for spec in first:
+            _add_flag(group, spec, shown=True)
+        for owner in self.options.__mro__:  # each class lists its flags under the first line of its docstring
+            group = parser.add_argument_group((owner.__doc__ or "").splitlines()[0])
+            for name in [name for name in vars(owner).get("__annotations__", ()) if name in unplaced]:
+                _add_flag(group, unplaced.pop(name), shown=self.more is None or name in self.more.split())
+        return parser
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message)
+
+
+def _spellings(spec: Field[Any]) -> tuple[str, ...]:
+    return (*spec.metadata["aliases"], flag(spec.name))
+
+
+def _add_flag(group: Any, spec: Field[Any], *, shown: bool) -> None:
+    (kind, is_list, _), meta = shape_of(spec), spec.metadata
+    default = " ".join(map(str, spec.default)) if isinstance(spec.default, tuple) else spec.default
+    text = meta["help"] if default in (None, "") or kind is bool else f"{meta['help']} (default: {default})"
+    text = text.replace("%", "%%") if shown else argparse.SUPPRESS
+    if meta["positional"]:
+        nargs = "*" if is_list else "?"
+        group.add_argument(spec.name, metavar=meta["positional"], nargs=nargs, default=None, help=text)
+    elif kind is bool:
+        group.add_argument(*_spellings(spec), dest=spec.name, action=argparse.BooleanOptionalAction, help=text)
+    else:
+        metavar = "|".join(meta["choices"]) if meta["choices"] else {int: "N", float: "X", str: "TEXT"}[kind]
+        count = (meta["count"] or "*") if is_list else None
+        group.add_argument(*_spellings(spec), dest=spec.name, nargs=count, metavar=metavar, help=text)

@@ -1,0 +1,118 @@
+"""Checkpoint files: their names in a run folder, and reading them, damaged or foreign, without running any code."""
+
+import pickle
+import re
+import warnings
+import zipfile
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from common.dist import rank_zero_warn
+from common.errors import UsageError
+from common.extras import require
+from common.files import digest
+from moco.checkpoints.format import Checkpoint
+
+LAST, PREVIOUS = "last.pth.tar", "previous.pth.tar"
+EPOCH, EPOCHS = "checkpoint_{:04d}.pth.tar", "checkpoint_[0-9][0-9][0-9][0-9]*.pth.tar"
+PROBE_EPOCH, BEST = "checkpoint.pth.tar", "model_best.pth.tar"
+
+
+class DamagedCheckpoint(UsageError):
+    """The file is not what was written, so an older one may serve."""
+
+
+def is_run_folder(folder: Path) -> bool:
+    return (folder / LAST).exists() or (folder / PREVIOUS).exists()
+
+
+def load(location: str | Path) -> Checkpoint:
+    """A checkpoint file, or the newest one of a run folder."""
+    path = Path(location).expanduser()
+    if not path.is_dir():
+        return load_file(path)
+    newest = load_newest(path)
+    if newest is None:
+        raise UsageError(f"{location} is a folder that holds no checkpoint")
+    return newest
+
+
+def load_newest(folder: Path) -> Checkpoint | None:
+    """The folder's most advanced checkpoint that is whole. None only if it has no checkpoint at all."""
+    damaged: list[DamagedCheckpoint] = []
+
+    def first_whole(*paths: Path) -> list[Checkpoint]:
+        for path in filter(Path.exists, paths):
+            try:
+                return [load_file(path)]
+            except DamagedCheckpoint as error:
+                damaged.append(error)
+        return []
+
+    older = (*sorted(folder.glob(EPOCHS), reverse=True), folder / PROBE_EPOCH)
+    found = first_whole(folder / LAST) or first_whole(folder / PREVIOUS) + first_whole(*older)
+    if not found and damaged:
+        raise DamagedCheckpoint(f"{damaged[0]}, and {folder} holds no older checkpoint that is whole")
+    newest = max(found, key=lambda candidate: candidate.step, default=None)
+    if newest is not None and damaged:
+        rank_zero_warn(f"{damaged[0]}; going back to {newest.path.name}, at step {newest.step}")
+    return newest
+
+
+def load_file(path: Path) -> Checkpoint:
+    try:
+        return Checkpoint.of(path, _read(path), digest(path))
+    except FileNotFoundError:
+        raise UsageError(f"no such checkpoint: {path}") from None
+    except OSError as error:
+        raise UsageError(f"can't read {path}: {error.strerror}") from None
+
+
+def _read(path: Path) -> Any:
+    with path.open("rb") as file:
+        head = file.read(64)
+    if head.startswith(b"PK"):
+        _verify(path)
+    elif head[8:9] == b"{":
+        try:
+            return require("safetensors.torch", "export").load_file(path)
+        except UsageError:
+            raise
+        except Exception as error:
+            raise DamagedCheckpoint(f"{path} is damaged ({error})") from None
+    elif not head.startswith(b"\x80"):  # a pickle, as PyTorch wrote before 1.6
+        raise DamagedCheckpoint(f"{path} is not a checkpoint: {_what_else(head)}")
+    try:
+        # Only tensors and plain containers are ever built, so a file can't run code.
+        with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals([Namespace]):
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged pickle can raise any type
+        if isinstance(error, pickle.UnpicklingError) and (named := re.search(r"GLOBAL (\S+)", str(error))):
+            raise UsageError(
+                f"{path} holds a Python object ({named[1]}); loading it could run code, so it is refused"
+            ) from None
+        raise DamagedCheckpoint(f"{path} is cut short or is not a PyTorch file") from None
+
+
+def _verify(path: Path) -> None:
+    """torch.save records each part's CRC-32, but torch.load does not check it."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            broken = archive.testzip() if any(member.CRC for member in archive.infolist()) else None
+    except (zipfile.BadZipFile, ValueError, NotImplementedError, EOFError, RuntimeError):
+        raise DamagedCheckpoint(f"{path} is cut short or damaged") from None
+    if broken:
+        raise DamagedCheckpoint(f"{path} is damaged: a checksum does not match")
+
+
+def _what_else(head: bytes) -> str:
+    if not head:
+        return "the file is empty"
+    if head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
+        return "it is a web page, perhaps from a failed download"
+    if head.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer; run git lfs pull"
+    return "it is not a PyTorch file"

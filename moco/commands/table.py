@@ -1,0 +1,157 @@
+"""Every command, with its flags. Nothing here imports torch, so that --help and a mistyped flag answer at once.
+
+The command NAME is the function `run` of the module NAME in this package.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from common.command_line import Command
+from common.options import Options, option
+from moco.config.lincls import LinclsOptions
+from moco.config.options import RECIPES, RUN, InputOptions
+from moco.methods.table import PretrainOptions
+
+EXPORT_SUFFIXES = {
+    "torchvision": ".pth",
+    "timm": ".pth",
+    "safetensors": ".safetensors",
+    "onnx": ".onnx",
+    "detectron2": ".pkl",
+}
+
+
+@dataclass(frozen=True)
+class EncoderOptions(InputOptions):
+    """the encoder"""
+
+    checkpoint: str = option(
+        "", "a checkpoint or run folder; or random, torchvision/NAME, timm/NAME", scope=RUN, positional="CKPT"
+    )
+
+    @classmethod
+    def inherited(cls, given: Mapping[str, Any]) -> Collection[str]:
+        return [name for name in (*super().inherited(given), "knn_k", "knn_t") if hasattr(cls, name)]
+
+
+@dataclass(frozen=True)
+class CheckOptions(PretrainOptions):
+    """the check (pretraining's flags shape the views)"""
+
+    output: str = option("views.png", "the contact sheet of view pairs", "-o")
+
+
+@dataclass(frozen=True)
+class PackOptions(InputOptions):
+    """the shards"""
+
+    data: str | None = option(None, "the images, in any layout", positional="DATA")
+    out: str | None = option(None, "a new folder for the shards", positional="OUT")
+    shorter_side: int = option(512, "shrink images until their shorter side has this many pixels", low=1)
+    quality: int = option(92, "of the JPEGs, from 1 to 100; small images are kept as PNG", low=1, high=100)
+    shard_images: int = option(5000, "images in a shard", low=1)
+
+
+@dataclass(frozen=True)
+class KnnOptions(EncoderOptions):
+    """the classifier"""
+
+    knn_k: int = option(200, "neighbours that vote; at most a tenth of the images", low=1)
+    knn_t: float = option(0.1, "a neighbour's vote weighs exp(similarity / this)", above=0)
+    knn_images: int = option(50_000, "training images to look among, at most", low=1)
+
+
+@dataclass(frozen=True)
+class NeighboursOptions(EncoderOptions):
+    """the picture"""
+
+    output: str = option("neighbours.png", "a PNG file", "-o")
+    queries: int = option(10, "rows", low=1)
+    neighbours: int = option(8, "images beside each query", "-k", low=1)
+    knn_images: int = option(50_000, "images to look among, at most", low=2)
+
+
+@dataclass(frozen=True)
+class EmbedOptions(EncoderOptions):
+    """the output"""
+
+    output: str = option("features.npz", "an .npz or .csv file", "-o")
+
+
+@dataclass(frozen=True)
+class ExportOptions(EncoderOptions):
+    """the output"""
+
+    format: str = option("torchvision", "the library to load it in", choices=tuple(EXPORT_SUFFIXES))
+    output: str | None = option(None, "the file to write (default: backbone, with the format's suffix)", "-o")
+
+
+@dataclass(frozen=True)
+class ReportOptions(Options):
+    """the report"""
+
+    runs: tuple[str, ...] = option((), "run folders, of pretraining or the probe", positional="RUN...")
+    output: str = option("report.html", "the page to write", "-o")
+
+
+_READING = "bands value_range max_pixels max_skipped"
+_RUNNING = "batch_size precision workers device gpu multiprocessing_distributed"
+_ENCODING = f"arch image_size centre_crop mean std {_READING} {_RUNNING}"
+
+COMMANDS = {
+    "demo": Command(
+        "Pretrain and probe on bundled images. It takes every flag of pretraining.",
+        PretrainOptions,
+        common="epochs seed output_dir",
+        more="precision fast_path device",
+        recipes=RECIPES,
+    ),
+    "check": Command(
+        "Read every image once, and show the views that pretraining would train on.",
+        CheckOptions,
+        common="data output crop_min colour_strength vertical_flip quarter_turns",
+        more=f"method aug_plus blur image_size init_from seed dry_run {_READING}",
+        recipes=RECIPES,
+    ),
+    "pack": Command(
+        "Write resized tar shards, for huge photos or slow disks.",
+        PackOptions,
+        common="data out shorter_side",
+        more="quality shard_images bands value_range max_pixels",
+    ),
+    "pretrain": Command(
+        "Pretrain an image encoder by momentum contrast (main_moco.py).",
+        PretrainOptions,
+        common="data arch batch_size epochs lr method init_from output_dir resume multiprocessing_distributed dry_run",
+        recipes=RECIPES,
+    ),
+    "lincls": Command(
+        "Evaluate a backbone with a linear classifier (main_lincls.py).",
+        LinclsOptions,
+        common="data pretrained cache_features baselines evaluate epochs lr batch_size output_dir",
+        recipes=RECIPES,
+    ),
+    "knn": Command(
+        "Evaluate a backbone with nearest neighbours.",
+        KnnOptions,
+        common="checkpoint data knn_k",
+        more=f"knn_t knn_images {_ENCODING}",
+    ),
+    "neighbours": Command(
+        "Draw images beside their nearest neighbours.",
+        NeighboursOptions,
+        common="checkpoint data output queries neighbours",
+        more=f"knn_images {_ENCODING}",
+    ),
+    "report": Command("Write one HTML page about one or more runs.", ReportOptions, common="runs output"),
+    "embed": Command(
+        "Write each image's features to .npz or .csv.", EmbedOptions, common="checkpoint data output", more=_ENCODING
+    ),
+    "export": Command(
+        "Convert a backbone for torchvision, timm, ONNX and others.",
+        ExportOptions,
+        common="checkpoint format output",
+        more="arch stem vit_heads image_size centre_crop mean std",
+    ),
+}

@@ -1,0 +1,154 @@
+"""The one place where a command's settings are decided. It reads no file and asks no device.
+
+From weakest to strongest: defaults, what the data and the device suggest, what comes with the weights, what a resumed
+checkpoint says, the recipe, and the flags.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from enum import StrEnum
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from common.errors import UsageError
+from common.options import Given, Scope, flag, pick
+from moco.config import released
+from moco.config.options import InputOptions
+
+O = TypeVar("O", bound=InputOptions)  # noqa: E741
+
+
+class Origin(StrEnum):
+    DEFAULT = "default"
+    DERIVED = "derived"
+    WEIGHTS = "weights"
+    CHECKPOINT = "checkpoint"
+    RECIPE = "recipe"
+    TYPED = "typed"
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What a checkpoint says about its settings: all of them if it is ours, and else what its tensors give away."""
+
+    path: Path
+    settings: Mapping[str, Any]
+    is_ours: bool = True
+    origins: Mapping[str, str] = field(default_factory=dict)  # the first release did not record them
+
+
+@dataclass(frozen=True)
+class Facts:
+    """About the data and the devices."""
+
+    images: int  # to train on
+    side: int  # of a typical image
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    value_range: tuple[float, ...] | None = None
+    device: str = "cpu"
+    devices: int = 1
+    fits: Callable[[Any], bool] = lambda options: True  # into a device's memory
+
+
+class Derived(NamedTuple):
+    value: Any
+    reason: str = ""  # for the log; without one, it is not shown
+
+
+Derive = Callable[[Any, Mapping[str, Any], Facts], dict[str, Derived]]  # from the options, and those that are fixed
+
+
+def derive_nothing(options: InputOptions, fixed: Mapping[str, Any], facts: Facts) -> dict[str, Derived]:
+    return {}
+
+
+@dataclass(frozen=True)
+class Resolved(Generic[O]):
+    options: O
+    origins: Mapping[str, Origin]
+    derived: Mapping[str, Derived]
+
+    def naming(self) -> dict[str, Any]:
+        """What names a run's folder. It must come out the same for the same command, in every release."""
+        recipe = self.options.settings(Scope.RECIPE)
+        given = {name: value for name, value in recipe.items() if self.origins[name] != Origin.DEFAULT}
+        return released.naming(type(self.options), given)
+
+
+def resolve(
+    cls: type[O],
+    given: Given,
+    *,
+    weights: Stored | None = None,
+    resumed: Stored | None = None,
+    earlier: Stored | None = None,
+    may_extend: bool = False,
+    facts: Facts | None = None,
+    derive: Derive = derive_nothing,
+) -> Resolved[O]:
+    """Without `facts`, nothing is derived: that gives the settings that are needed to open the data.
+
+    `weights` is what the backbone starts from, `resumed` what --resume names, and `earlier` the run that the output
+    folder holds already. Only if it `may_extend` that run can a command ask for more epochs than it has.
+    """
+    layers: dict[Origin, Mapping[str, Any]] = {}
+    if weights is not None and not (resumed and resumed.is_ours):
+        layers[Origin.WEIGHTS] = {name: weights.settings.get(name) for name in cls.inherited(given.settings)}
+    if resumed is not None:
+        layers[Origin.CHECKPOINT] = _recipe_of(cls, resumed) | pick(cls, resumed.settings)
+    layers |= {Origin.RECIPE: given.recipe, Origin.TYPED: given.typed}
+    origins = {spec.name: Origin.DEFAULT for spec in fields(cls)}
+    fixed: dict[str, Any] = {}
+
+    def add(origin: Origin, settings: Mapping[str, Any]) -> None:
+        for name, value in settings.items():
+            if value is not None:
+                fixed[name], origins[name] = value, origin
+
+    for origin, settings in layers.items():
+        add(origin, settings)
+    if resumed is not None and (differences := _differences(resumed, cls(**fixed), may_extend=True)):
+        raise UsageError(
+            f"{resumed.path} was trained with other settings: {differences}. A resume can only add --epochs; to start "
+            f"a new run from its weights, use {cls.weights_flag}"
+        )
+    derived: dict[str, Derived] = {}
+    if earlier is not None:
+        add(Origin.CHECKPOINT, {n: value for n, value in _left_open(cls, earlier).items() if n not in fixed})
+        if differences := _differences(earlier, cls(**fixed), may_extend=may_extend):
+            folder = earlier.path.parent
+            raise UsageError(
+                f"{folder} holds a run with other settings: {differences}. Give another --output-dir, "
+                f"or continue that run with --resume {folder}, which may add --epochs"
+            )
+    elif facts is not None:
+        derived = {"value_range": Derived(facts.value_range)} | derive(cls(**fixed), fixed, facts)
+        derived = {name: choice for name, choice in derived.items() if name not in fixed}
+        add(Origin.DERIVED, {name: choice.value for name, choice in derived.items()})
+    return Resolved(cls(**fixed), origins, derived)
+
+
+def _recipe_of(cls: type[InputOptions], run: Stored) -> dict[str, Any]:
+    """A setting that is newer than one of our runs had its first default there."""
+    defaults = released.defaults(cls)
+    known = {name: value for name, value in run.settings.items() if name in defaults}
+    return defaults | known if run.is_ours else known
+
+
+def _left_open(cls: type[InputOptions], run: Stored) -> dict[str, Any]:
+    """The settings that a run's command did not give. They stay as they were, whatever defaults and rules say now."""
+    defaults, derivable = released.defaults(cls), released.derivable(run.settings)
+    return {
+        name: value
+        for name, value in _recipe_of(cls, run).items()
+        if name in derivable or value == defaults[name] or run.origins.get(name) in (Origin.DEFAULT, Origin.DERIVED)
+    }
+
+
+def _differences(run: Stored, options: InputOptions, *, may_extend: bool) -> str:
+    stored, wanted = _recipe_of(type(options), run), options.settings(Scope.RECIPE)
+    changed = [name for name in wanted if name in stored and stored[name] != wanted[name]]
+    if may_extend and "epochs" in changed and wanted["epochs"] > stored["epochs"]:
+        changed.remove("epochs")
+    return ", ".join(f"{flag(name)} {stored[name]} there, {wanted[name]} here" for name in changed)

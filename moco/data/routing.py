@@ -1,0 +1,71 @@
+"""Where a command's images are decoded, kept and rendered: chosen from the device and the data, and logged."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+import torch
+
+from common import dist, hardware
+from common.log import log_row
+from common.text import counted
+from moco.config.options import InputOptions
+from moco.data.account import Data
+from moco.data.decode import Decoder
+from moco.data.feed import Feed
+from moco.data.gpu_jpeg import GpuJpeg
+from moco.data.pixels import PixelStore
+from moco.kernels.choose import choose_render
+from moco.kernels.views import Canvas
+
+_FEW_THREADS = 6  # for one GPU. A core decodes about 800 ImageNet JPEGs a second, and an H100 trains on over 4,000
+_MOST_THREADS = 32  # for one rank, unless -j says otherwise
+
+
+@contextmanager
+def open_feed(
+    data: Data, options: InputOptions, *, reused: bool = True, quiet: bool = False, parts: int = 1
+) -> Iterator[Feed]:
+    """`reused` says that the images are needed more than once, so that keeping them decoded pays.
+
+    A training batch is decoded and rendered in this many `parts`.
+    """
+    device, place = dist.device(), dist.placement()
+    precision = hardware.choose_precision(options.precision, device)
+    dtype, layout = hardware.DTYPES[precision], hardware.memory_format(device, precision)
+    canvas = Canvas(options.image_size, options.mean, options.std, device, dtype, layout)
+    renderer, decoder = choose_render(canvas, options.fast_path), Decoder.of(options)
+    home = device if renderer.is_fast else torch.device("cpu")
+    cores = hardware.cores_for(place)
+    threads = max(1, min(cores, _MOST_THREADS if options.workers is None else options.workers // place.local_size))
+    resident = reused and data.survey.mean_bytes(decoder) * len(data.dataset.source) <= options.keep_decoded * 2**20
+
+    decoding, gpu_jpeg = f"on {counted(threads, 'CPU thread')}", None
+    if options.decode == "gpu" or (
+        options.decode == "auto" and home.type == "cuda" and threads < _FEW_THREADS and not resident
+    ):
+        candidate = GpuJpeg(decoder, home)
+        reason = candidate.why_not() if home.type == "cuda" else "it needs the Triton views on a CUDA device"
+        gpu_jpeg = None if reason else candidate
+        decoding += f" (no nvJPEG: {reason})" if reason else ", and ordinary JPEGs with nvJPEG"
+        if threads < min(cores, _FEW_THREADS):
+            decoding += "; there are cores for a higher -j"
+    if resident:
+        decoding += f", once, and kept on {home.type}"
+    if not quiet:
+        _describe_devices(precision, canvas)
+        log_row("views", f"{renderer.description}; decoded {decoding}")
+
+    store = PixelStore(data.dataset.source, decoder, home, threads, gpu_jpeg)
+    with closing(Feed(store, renderer.function, canvas, options.centre_crop, parts)) as feed:
+        if resident:
+            store.keep_resident()
+        yield feed
+
+
+def _describe_devices(precision: str, canvas: Canvas) -> None:
+    place, device = dist.placement(), canvas.device
+    launcher = "" if place.launcher in ("none", "spawn") else f", started by {place.launcher}"
+    threads = f", {counted(torch.get_num_threads(), 'thread')}" if device.type == "cpu" else ""
+    layout = ", channels-last" if canvas.memory_format == torch.channels_last else ""
+    machine = f"{hardware.describe(device)}{threads}"
+    log_row("devices", f"{place.world_size} x {device.type} ({machine}){launcher}; {precision}{layout}")

@@ -1,0 +1,164 @@
+"""What a method is: a model with a loss, its views and its schedules. docs/architecture.md shows how to add one.
+
+A subclass must build its networks, name its encoder and define `loss`. The rest has MoCo v3's ways as its default.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from common import torch_private
+from common.errors import UsageError
+from moco.config.resolve import Derived, Facts
+from moco.config.schedules import half_cosine, lr_factor
+from moco.data.views import Augmentation, ViewPlan
+from moco.methods.table import PretrainOptions
+from moco.models import norm
+from moco.models.backbones import encode
+
+Metrics = dict[str, Tensor]  # scalars for the log. "loss" is the one that is minimised
+
+
+class Inputs(NamedTuple):
+    """One step's. Whatever changes from step to step must come as a tensor, or a CUDA graph would freeze it."""
+
+    views: list[Tensor]  # one [N, 3, size, size] for each of `view_plans`: this rank's share of the batch
+    momentum: float | Tensor  # of the key encoder
+    shuffle: Tensor | None = None  # [global N]: the order of the views that are `shuffled`
+    images: Tensor | None = None  # [N]: the images' numbers in the data set
+
+
+class NewEncoder(Protocol):
+    def __call__(self, *, num_classes: int) -> nn.Module:
+        """The run's backbone, with one linear layer as its head."""
+
+
+class Situation(NamedTuple):
+    """What --config auto has settled before it asks the method."""
+
+    facts: Facts
+    batch_size: int
+    steps: int
+    small_views: bool
+    is_short: bool  # few steps on small views, as on a CPU
+    is_vit: bool
+    pretrained: bool
+
+
+Choose = Callable[[str, Any, str], Any]  # proposes a setting's value with its reason, and returns the value that holds
+
+
+class Method(nn.Module):
+    """Its state dict is the checkpoint's. Parameters that no gradient should reach have `requires_grad` off."""
+
+    encoder_name: ClassVar[str]  # the attribute that holds the trained backbone with its head
+    scales_lr: ClassVar[bool] = True  # --lr is meant for a batch of 256
+    zero_init_residual: ClassVar[bool] = True  # each block of a ResNet starts as the identity
+
+    def __init__(self, options: PretrainOptions, new_encoder: NewEncoder) -> None:
+        super().__init__()
+        self.options, self.micro_batches = options, options.micro_batches
+
+    def loss(self, inputs: Inputs) -> Metrics:
+        raise NotImplementedError
+
+    @classmethod
+    def view_plans(cls, options: PretrainOptions) -> list[ViewPlan]:
+        """Any number, of any sizes."""
+        base, solarise = augmentation(options, saturation=0.2), 0.2 if options.colour_strength else 0.0
+        first, second = replace(base, blur=2 * base.blur), replace(base, blur=0.2 * base.blur, solarise=solarise)
+        return [ViewPlan(first, options.image_size), ViewPlan(second, options.image_size)]
+
+    @classmethod
+    def paired_plans(cls, options: PretrainOptions) -> list[ViewPlan]:
+        """For the health checks and the preview: the first two views, or two draws of the only one."""
+        first, *rest = cls.view_plans(options)
+        return [first, rest[0] if rest else first]
+
+    def lr(self, epochs_done: float) -> float:
+        options = self.options
+        peak = options.lr * options.batch_size / 256 if self.scales_lr else options.lr
+        return peak * lr_factor(
+            epochs_done, options.epochs, cos=options.cos, milestones=options.schedule, warmup=options.warmup_epochs
+        )
+
+    def momentum(self, epochs_done: float) -> float:
+        if not self.options.moco_m_cos:
+            return self.options.moco_m
+        return 1 - (1 - self.options.moco_m) * half_cosine(epochs_done / self.options.epochs)
+
+    def group_norms(self) -> str:
+        """Say over which images BatchNorm takes its statistics. Called once; returns words for the log."""
+        return norm.synchronise_batch_norms(self)
+
+    def describe(self) -> list[str]:
+        return [type(self).__name__]
+
+    def extra_state(self) -> dict[str, Tensor]:
+        """What a resume needs besides the state dict. It is restored in place."""
+        return {}
+
+    @classmethod
+    def derive(cls, options: PretrainOptions, devices: int) -> dict[str, Derived]:
+        """Settings that a new run takes from its devices."""
+        return {}
+
+    @classmethod
+    def auto(cls, choose: Choose, situation: Situation) -> float:
+        """For --config auto: choose the optimizer and the method's settings. Returns SGD's --lr for a batch of 256."""
+        choose("optimizer", "adamw", "as in mocov3-vit-small")
+        return 0.3
+
+    @classmethod
+    def check(cls, options: PretrainOptions, images: int, devices: int) -> Iterator[str]:
+        """Raises for settings that can't work, and yields warnings."""
+        parts = devices * options.micro_batches
+        if options.batch_size % parts or options.batch_size < 2 * parts:
+            raise UsageError(
+                f"--batch-size {options.batch_size} can't give {parts} devices or micro-batches 2 or more images "
+                "each, equally"
+            )
+        yield from ()
+
+    @classmethod
+    def queries_and_negatives(cls, options: PretrainOptions) -> tuple[float, int]:
+        """For the estimate of memory: full-size views with a gradient for each image, and logits for each of them."""
+        return 2, options.batch_size
+
+    @property
+    def encoder(self) -> nn.Module:
+        return self.get_submodule(self.encoder_name)
+
+    def encode(self, network: nn.Module, view: Tensor) -> Tensor:
+        """`network(view)`, in --micro-batches."""
+        return encode(network, view, self.micro_batches)
+
+
+def augmentation(options: PretrainOptions, *, saturation: float = 0.4, hue: float = 0.1) -> Augmentation:
+    """MoCo v2's, as the view flags change it."""
+    strength = options.colour_strength
+    return Augmentation(
+        crop_min=options.crop_min,
+        flip_y=0.5 if options.vertical_flip else 0.0,
+        quarter_turns=options.quarter_turns,
+        jitter=0.8,
+        strengths=(0.4 * strength, 0.4 * strength, saturation * strength, hue * strength),
+        grey=0.2 if strength else 0.0,
+        blur=0.5 if options.blur else 0.0,
+    )
+
+
+@torch.no_grad()
+def momentum_update(key_encoder: nn.Module, encoder: nn.Module, momentum: float | Tensor) -> None:
+    """Of parameters only: key_encoder = momentum * key_encoder + (1 - momentum) * encoder."""
+    slow: list[Tensor] = list(key_encoder.parameters())
+    fast: list[Tensor] = list(encoder.parameters())
+    if isinstance(momentum, Tensor):
+        gaps = torch_private.foreach_sub(fast, slow)
+        torch_private.foreach_mul_(gaps, 1 - momentum)
+        torch_private.foreach_add_(slow, gaps)
+    else:
+        torch_private.foreach_lerp_(slow, fast, 1 - momentum)

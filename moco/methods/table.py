@@ -1,0 +1,60 @@
+"""Every method, with its flags. Nothing here imports torch, so that --help and a mistyped flag answer at once."""
+
+from dataclasses import dataclass, fields
+from importlib import import_module
+from typing import TYPE_CHECKING, NamedTuple
+
+from common.options import Options, option
+from moco.config.pretrain import SharedOptions
+
+if TYPE_CHECKING:
+    from moco.methods.method import Method
+
+
+@dataclass(frozen=True)
+class QueueFlags(Options):
+    """--method queue: MoCo v1 and v2"""
+
+    moco_k: int = option(65536, "keys in the queue", low=1)
+    mlp: bool = option(False, "give the head a hidden layer, as v2 does")
+    aug_plus: bool = option(False, "v2's views: milder hue, jitter for 4 in 5, and blur")
+    symmetric: bool = option(False, "let each view be the other's query too (v3 always does)")
+    mask_own_keys: bool = option(False, "leave an image's own earlier keys out of its negatives")
+    bn_groups: int | None = option(None, "BatchNorm groups in the global batch (default: about 32 images each)", low=1)
+
+
+@dataclass(frozen=True)
+class PredictorFlags(Options):
+    """--method v3: MoCo v3"""
+
+    moco_mlp_dim: int = option(4096, "hidden width of v3's projector and predictor", low=1)
+    predictor: bool = option(True, "v3's predictor (default: on); short runs learn faster without it")
+
+
+class Entry(NamedTuple):
+    class_path: str  # within this package
+    flags: type[Options] = Options  # beyond those that all methods share
+
+    def load(self) -> "type[Method]":
+        module, _, name = self.class_path.rpartition(".")
+        method: type[Method] = getattr(import_module(f"{__package__}.{module}"), name)
+        return method
+
+    def flag_names(self) -> set[str]:
+        return {spec.name for spec in fields(self.flags)}
+
+
+METHODS = {
+    "queue": Entry("queue.MoCoQueue", QueueFlags),
+    "v3": Entry("v3.MoCoV3", PredictorFlags),
+}
+
+METHOD_FLAGS = {name for entry in METHODS.values() for name in entry.flag_names()}
+_FLAG_CLASSES = dict.fromkeys(entry.flags for entry in METHODS.values() if entry.flag_names())
+
+
+@dataclass(frozen=True)
+class PretrainOptions(*_FLAG_CLASSES, SharedOptions):  # type: ignore[misc]
+    """pretraining"""
+
+    method: str = option("queue", "queue is MoCo v1 and v2", choices=tuple(METHODS))
