@@ -101,9 +101,9 @@ _ENCODING = f"arch image_size centre_crop mean std {_READING} {_RUNNING}"
 
 COMMANDS = {
     "demo": Command(
-        "Pretrain and probe on bundled images. It takes every flag of pretraining.",
+        "Pretrain and probe on bundled images, by configs/demo.yaml. Any flag of `moco pretrain` changes that.",
         PretrainOptions,
-        common="epochs seed output_dir",
+        common="seed max_steps output_dir",
         more="precision fast_path device",
         recipes=RECIPES,
     ),

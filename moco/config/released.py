@@ -1,6 +1,6 @@
-"""What the first release's settings were. Its runs are found and resumed by these, so nothing here may ever change.
+"""What the first release's settings were. Its runs are found and resumed by these, so no entry may ever change.
 
-Before the default of a newer setting is changed, its first one must be added.
+A new setting needs no entry. Only if its default is changed later must its first one be added here.
 """
 
 from collections.abc import Mapping
@@ -30,7 +30,7 @@ _LINCLS = _BOTH | {
     "cache_features": False, "finetune": False,
 }
 # fmt: on
-_AUTO = frozenset(
+AUTO = frozenset(  # what its --config auto could derive
     "arch stem image_size centre_crop mean std batch_size epochs warmup_epochs cos blur method optimizer lr "
     "weight_decay moco_m moco_t moco_k symmetric mlp aug_plus mask_own_keys predictor moco_dim moco_mlp_dim "
     "moco_m_cos".split()
@@ -44,16 +44,10 @@ def defaults(cls: type[Options]) -> dict[str, Any]:
     return {name: first.get(name, list(value) if isinstance(value, tuple) else value) for name, value in now.items()}
 
 
-def derivable(settings: Mapping[str, Any]) -> frozenset[str]:
-    """What a run with these settings took from its data and its devices, unless it was given."""
-    always = frozenset({"value_range", "bn_groups"})
-    return always | _AUTO if settings.get("auto") else always
-
-
 def naming(cls: type[Options], given: Mapping[str, Any]) -> dict[str, Any]:
     """Spelling out a default, as config.yaml does, names the same run; unless auto might have chosen otherwise."""
     first = defaults(cls)
-    named = {n: value for n, value in given.items() if value != first[n] or (given.get("auto") and n in _AUTO)}
+    named = {n: value for n, value in given.items() if value != first[n] or (given.get("auto") and n in AUTO)}
     with suppress(UsageError):
         if named.get("bn_groups") == default_groups(given.get("batch_size", first["batch_size"])):
             del named["bn_groups"]

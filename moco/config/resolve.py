@@ -1,7 +1,8 @@
 """The one place where a command's settings are decided. It reads no file and asks no device.
 
 From weakest to strongest: defaults, what the data and the device suggest, what comes with the weights, what a resumed
-checkpoint says, the recipe, and the flags.
+checkpoint says, the YAML recipe, and the flags. If the output folder holds this run already, what it began with takes
+the place of the first two.
 """
 
 from collections.abc import Callable, Mapping
@@ -22,8 +23,8 @@ class Origin(StrEnum):
     DEFAULT = "default"
     DERIVED = "derived"
     WEIGHTS = "weights"
-    CHECKPOINT = "checkpoint"
-    RECIPE = "recipe"
+    CHECKPOINT = "checkpoint"  # of the run that goes on
+    RECIPE = "recipe"  # the YAML file; not to be confused with Scope.RECIPE, the settings that decide the result
     TYPED = "typed"
 
 
@@ -115,7 +116,7 @@ def resolve(
         )
     derived: dict[str, Derived] = {}
     if earlier is not None:
-        add(Origin.CHECKPOINT, {n: value for n, value in _left_open(cls, earlier).items() if n not in fixed})
+        add(Origin.CHECKPOINT, {n: value for n, value in _not_given_then(cls, earlier).items() if n not in fixed})
         if differences := _differences(earlier, cls(**fixed), may_extend=may_extend):
             folder = earlier.path.parent
             raise UsageError(
@@ -131,19 +132,23 @@ def resolve(
 
 def _recipe_of(cls: type[InputOptions], run: Stored) -> dict[str, Any]:
     """A setting that is newer than one of our runs had its first default there."""
-    defaults = released.defaults(cls)
+    defaults, names = released.defaults(cls), {spec.name for spec in fields(cls)}
+    if unknown := [name for name, origin in run.origins.items() if name not in names and origin != Origin.DEFAULT]:
+        raise UsageError(
+            f"{run.path} was trained with {flag(unknown[0])}, which this version of the code does not have"
+        )
     known = {name: value for name, value in run.settings.items() if name in defaults}
     return defaults | known if run.is_ours else known
 
 
-def _left_open(cls: type[InputOptions], run: Stored) -> dict[str, Any]:
+def _not_given_then(cls: type[InputOptions], run: Stored) -> dict[str, Any]:
     """The settings that a run's command did not give. They stay as they were, whatever defaults and rules say now."""
-    defaults, derivable = released.defaults(cls), released.derivable(run.settings)
-    return {
-        name: value
-        for name, value in _recipe_of(cls, run).items()
-        if name in derivable or value == defaults[name] or run.origins.get(name) in (Origin.DEFAULT, Origin.DERIVED)
-    }
+    defaults, derived = released.defaults(cls), {"value_range", "bn_groups"}
+    if run.origins:
+        derived |= {name for name, origin in run.origins.items() if origin in (Origin.DEFAULT, Origin.DERIVED)}
+    elif run.settings.get("auto"):
+        derived |= released.AUTO
+    return {name: value for name, value in _recipe_of(cls, run).items() if name in derived or value == defaults[name]}
 
 
 def _differences(run: Stored, options: InputOptions, *, may_extend: bool) -> str:

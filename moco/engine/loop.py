@@ -21,6 +21,8 @@ from moco.engine.meter import Meter
 from moco.engine.profiling import profiled
 from moco.engine.run import Run
 
+_ACCURACIES = ("contrastive_top1", "train_top1")  # a task has one of them
+
 
 class Task(Protocol):
     """What is being trained."""
@@ -158,7 +160,11 @@ class Loop:
         if not self._on_device:
             return
         rows = (dist.all_sum(torch.stack(self._on_device)) / dist.world_size()).tolist()
-        self._on_device, self.state.metric_names = [], self.task.executor.metric_names
+        if (
+            self.state.metric_names != self.task.executor.metric_names
+        ):  # the code has changed since the last save, if there was one
+            self.state.unlogged, self.state.metric_names = [], self.task.executor.metric_names
+        self._on_device = []
         for step, (loss, *_) in enumerate(rows, self.state.step - len(rows) + 1):
             if not math.isfinite(loss):
                 raise self._diverged(f"the loss is {loss} at step {step:,}")
@@ -168,7 +174,9 @@ class Loop:
         self._fetch_metrics()
         means = np.mean(self.state.unlogged, axis=0).tolist()
         metrics = dict(zip(self.state.metric_names, means, strict=True))
-        shown = [f"acc {value:.1f}" if "top1" in name else f"{name} {value:.4f}" for name, value in metrics.items()]
+        shown = [
+            f"acc {value:.1f}" if name in _ACCURACIES else f"{name} {value:.4f}" for name, value in metrics.items()
+        ]
         self.state.unlogged, self.state.results["loss"] = [], metrics["loss"]
         metrics["lr"] = self.task.lr(self.state.step - 1)
         line = "  ".join([*shown, f"lr {metrics['lr']:.3g}"])

@@ -113,6 +113,8 @@ def start_run(request: Request[O], dataset: Dataset, facts: Facts) -> Iterator[S
                     f"{folder} is further on than {resumed.path}, so it goes on from its own newest checkpoint; "
                     "to branch off instead, give a new --output-dir"
                 )
+        if request.weights and resumed and not (resumed.is_ours and resumed.lineage.weights == lineage.weights):
+            dist.rank_zero_warn(f"{request.cls.weights_flag} has no effect: all weights come from --resume")
         checkpoint = earlier or resumed
         if checkpoint is not None and checkpoint.is_ours:
             _check_same_data(checkpoint, lineage.data, resolved.options)

@@ -108,7 +108,10 @@ class Method(nn.Module):
 
     @classmethod
     def auto(cls, choose: Choose, situation: Situation) -> float:
-        """For --config auto: choose the optimizer and the method's settings. Returns SGD's --lr for a batch of 256."""
+        """For --config auto: choose the optimizer and the method's own settings.
+
+        Returns the --lr for a batch of 256 in case the optimizer ends up as SGD or LARS; auto knows the others'.
+        """
         choose("optimizer", "adamw", "as in mocov3-vit-small")
         return 0.3
 
@@ -124,8 +127,8 @@ class Method(nn.Module):
         yield from ()
 
     @classmethod
-    def queries_and_negatives(cls, options: PretrainOptions) -> tuple[float, int]:
-        """For the estimate of memory: full-size views with a gradient for each image, and logits for each of them."""
+    def cost_of_an_image(cls, options: PretrainOptions) -> tuple[float, int]:
+        """For estimates of time and memory: how many full-size views get a gradient, and the logits of each."""
         return 2, options.batch_size
 
     @property

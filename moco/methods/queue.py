@@ -40,7 +40,8 @@ class MoCoQueue(Method):
         self.register_buffer("queue_images", torch.full((self.K,), -1), persistent=False)
 
     def loss(self, inputs: Inputs) -> Metrics:
-        logits = self.contrast(inputs)  # [N, 1 + K], with the positive first
+        # [N, 1 + K], or 2N rows if symmetric: cosines / T, with the positive first and -inf for a masked key.
+        logits = self.contrast(inputs)
         loss = F.cross_entropy(logits, logits.new_zeros(len(logits), dtype=torch.long))  # InfoNCE
         is_nearest = logits[:, 0] > logits.detach()[:, 1:].amax(1)
         return {"loss": 2 * loss if self.symmetric else loss, "contrastive_top1": 100 * is_nearest.float().mean()}
@@ -157,5 +158,5 @@ class MoCoQueue(Method):
             yield "with --bn-groups 1, the network can cheat through BatchNorm"
 
     @classmethod
-    def queries_and_negatives(cls, options: PretrainOptions) -> tuple[float, int]:
+    def cost_of_an_image(cls, options: PretrainOptions) -> tuple[float, int]:
         return 2 if options.symmetric else 1, options.moco_k

@@ -43,7 +43,7 @@ def needed_bytes(options: PretrainOptions, network: Footprint, precision: str, d
     """On each device."""
     images, number = options.batch_size // devices, hardware.DTYPES[precision].itemsize
     method = METHODS[options.method].load()
-    queries, negatives = method.queries_and_negatives(options)
+    queries, negatives = method.cost_of_an_image(options)
     pixels = sum(plan.size**2 for plan in method.view_plans(options))
     whole = options.micro_batches == 1
     held_images = images * queries if whole else images // options.micro_batches

@@ -122,3 +122,13 @@ def test_no_default_has_changed_since_the_first_release(cls):
 )
 def test_another_methods_flags_draw_a_warning(typed, recipe, named):
     assert [text.split()[0] for text in unused_flags(resolve(PretrainOptions, Given(typed, recipe)))] == named
+
+
+def test_a_flag_that_is_left_out_under_auto_is_one_too():
+    with pytest.raises(UsageError, match=r"--lr 0\.5 there"):
+        resolve(PretrainOptions, Given({"auto": True}), earlier=run_of({"auto": True, "lr": 0.5}), facts=FACTS)
+
+
+def test_a_run_does_not_go_on_without_a_setting_that_it_was_given():
+    with pytest.raises(UsageError, match="--novelty, which this version of the code does not have"):
+        resolve(PretrainOptions, Given({}), resumed=run_of({"novelty": 5}, NextRelease))

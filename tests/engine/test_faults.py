@@ -18,6 +18,7 @@ from helpers import (
     load,
     losses,
     refusal,
+    rows,
     start,
     succeed,
     summary,
@@ -25,6 +26,8 @@ from helpers import (
     wait_until,
 )
 from kills import kill_and_resume
+
+from moco.methods.queue import MoCoQueue
 
 MAIN = ROOT / "main_moco.py"
 ENDLESS = (*TINY, "--epochs", 100_000, "--save-freq", 100_000, "--knn-freq", 0, "--output-dir", "run")
@@ -312,3 +315,16 @@ api.pretrain(sys.argv[1], backbone=tiny, image_size=4, batch_size=4, moco_k=8, e
     assert late[0] - early[0] < 16  # MiB
     assert late[1] == early[1]
     assert late[2] - early[2] < 500
+
+
+def test_a_run_goes_on_after_its_loss_has_gained_a_metric(images, tmp_path, monkeypatch):
+    command, loss = ("pretrain", images, *TINY, "-p", 2, "--output-dir", "run"), MoCoQueue.loss
+    succeed(*command, "--max-steps", 3)
+    monkeypatch.setattr(MoCoQueue, "loss", lambda *args: loss(*args) | {"extra": torch.tensor(7.0)})
+    succeed(*command, "--max-steps", 6)
+    assert [row.get("extra") for row in rows(tmp_path / "run") if "loss" in row] == [None, 7, 7]
+
+
+def test_weights_beside_a_resume_draw_a_warning(paused, pretrained, capsys):
+    succeed("pretrain", "--resume", "run", "--init-from", pretrained, "--output-dir", "branch", "--dry-run")
+    assert "--init-from has no effect" in capsys.readouterr().err
