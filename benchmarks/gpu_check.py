@@ -66,6 +66,7 @@ class Plan:
         yield self._speed("muon", fast, 30, "ours-muon", self.small)
         name = choose.BATCHED_MUON
         yield self._speed(name, f"the same without {name}", 25, "ours-muon", self.small, beside="muon", without=name)
+        yield self._speed("adapt", "the same network with a teacher and frozen BatchNorm", 35, "ours-adapt", self.small)
         if self.cifar is not None:
             yield self._accuracy("cifar10", 220)
             yield self._accuracy("cifar10-fast", 100)

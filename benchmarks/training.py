@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torchvision
 
 from benchmarks import rivals
 from common import dist, hardware
@@ -37,12 +38,17 @@ WAYS = {
     "ours-plain": "--no-fast-path",
     "ours": "the defaults",
     "ours-muon": "--config cifar10-fast",
+    "ours-adapt": "adapt's step, from memory: frozen BatchNorm, a teacher, and half of the contrast",
+    "ours-taught": "the same with the teacher alone",
 }
+_ADAPT = {"config": "auto", "keep_decoded": 4096, "teacher_size": 32, "epochs": 4}
 _OUR_SETTINGS: dict[str, dict[str, Any]] = {
     "ours-fp32": {"precision": "fp32"},
     "ours-plain": {"fast_path": False},
     "ours": {},
     "ours-muon": {"config": "cifar10-fast", "keep_decoded": 4096},
+    "ours-adapt": _ADAPT,
+    "ours-taught": _ADAPT | {"contrast": 0},
 }
 
 
@@ -117,12 +123,18 @@ def time_one_way(way: str, work: Work, images: Path) -> Timing:
             stamp(number + 1)
             return metrics
 
+        folder = images.parent / f"{way}-{os.getpid()}"
         Pretraining.step = stamped  # type: ignore[method-assign,assignment]
         if device.type == "cpu":
             hardware.keep_freed_memory()  # as the commands do
         settings: dict[str, Any] = {"config": "mocov2", "keep_decoded": 0, "knn_freq": 0} | _OUR_SETTINGS[way]
         settings |= {"arch": work.arch, "image_size": work.size, "batch_size": work.batch}
-        api.pretrain(images, max_steps=work.total_steps, output_dir=images.parent / f"{way}-{os.getpid()}", **settings)
+        if "teacher_size" in settings:  # random weights serve as well as any, and need no download
+            weights = images.parent / f"{work.arch}.pth"
+            torch.save(torchvision.models.get_model(work.arch).state_dict(), weights)
+            settings |= {"init_from": weights, "teacher": weights, "head_warmup": 1}
+            os.environ["MOCO_CACHE"], images = str(images.parent / "cache"), images / "0"  # one class: no comparison
+        api.pretrain(images, max_steps=work.total_steps, output_dir=folder, **settings)
     else:
         steps = rivals.steps(
             way.partition("-")[0],
@@ -147,7 +159,12 @@ def time_one_way(way: str, work: Work, images: Path) -> Timing:
 def main() -> None:
     device = dist.device()
     on_gpu = device.type == "cuda"
-    unusual = {"ours-muon", *(("lightly-fp32", "ours-fp32") if on_gpu else ("ours-plain",))}
+    unusual = {
+        "ours-muon",
+        "ours-adapt",
+        "ours-taught",
+        *(("lightly-fp32", "ours-fp32") if on_gpu else ("ours-plain",)),
+    }
     usual = [way for way in WAYS if way not in unusual and ("lightly" not in way or find_spec("lightly"))]
     default = Work("resnet50", 224, 256, 40, 32, 3) if on_gpu else Work("resnet18", 64, 128, 3, 4, 3)
     parser = argparse.ArgumentParser(description=__doc__)

@@ -3,10 +3,11 @@
 import difflib
 import math
 import os
+import time
 import types
 import typing
 from collections.abc import Collection, Hashable, Iterable, Mapping
-from dataclasses import Field, dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields, replace
 from enum import Enum
 from pathlib import Path
 from typing import Any, TypeVar
@@ -64,6 +65,7 @@ class Given:
 
     typed: Mapping[str, Any]
     recipe: Mapping[str, Any] = field(default_factory=dict)
+    at: float = field(default_factory=time.time, compare=False)  # when the command began
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -72,7 +74,7 @@ class Given:
         }
 
     def with_typed(self, **settings: Any) -> "Given":
-        return Given({**self.typed, **settings}, self.recipe)
+        return replace(self, typed={**self.typed, **settings})
 
 
 def flag(name: str) -> str:

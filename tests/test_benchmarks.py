@@ -58,7 +58,7 @@ def test_gpu_check_needs_a_gpu_unless_it_rehearses(images, tmp_path):
     assert output.endswith(table)
     assert "no measurement" in table.splitlines()[0]
     results = [row.split(" | ")[1] for row in table.splitlines()[6:]]
-    assert [result.split()[1] for result in results if "kNN" not in result] == ["passed,", *["images/s"] * 9]
+    assert [result.split()[1] for result in results if "kNN" not in result] == ["passed,", *["images/s"] * 10]
     assert sum(result.startswith("kNN ") for result in results) == 2
 
 

@@ -16,6 +16,7 @@ from common.extras import require
 from moco.checkpoints.format import Weights
 from moco.config.options import VIT_WIDTHS, InputOptions
 from moco.models.backbones import TIMM, Architecture, Headed
+from moco.models.transformers import HUGGING_FACE
 
 _RESNETS = ("resnet", "resnext", "wide_resnet")
 _SMALL_STEM = {
@@ -58,7 +59,7 @@ def _weights(backbone: nn.Module) -> Weights:
 
 
 def _torchvision(backbone: nn.Module, options: InputOptions, path: Path) -> Notes:
-    if options.arch in VIT_WIDTHS or options.arch == "convnet" or options.arch.startswith(TIMM):
+    if options.arch in VIT_WIDTHS or options.arch == "convnet" or options.arch.startswith((TIMM, HUGGING_FACE)):
         raise UsageError(f"torchvision has no {options.arch}: choose another --format, such as onnx")
     torch.save(_weights(backbone), path)
     return {

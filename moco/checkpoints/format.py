@@ -150,6 +150,16 @@ class Checkpoint:
     def step(self) -> int:
         return int(self._content.get("step", 0))
 
+    @property
+    def unfinished(self) -> str:
+        """How far it is, if it is one of our pretraining runs and has not reached its end."""
+        if not self.is_ours or self.kind != PRETRAIN:
+            return ""
+        if steps := self.settings.get("steps"):
+            return f"it was saved at step {self.step:,} of {steps:,}" if self.step < steps else ""
+        done, epochs = self._content["epoch"], self.settings["epochs"]
+        return f"it was saved after {done} of {epochs} epochs" if done < epochs else ""
+
     def state(self, steps_per_epoch: int) -> dict[str, Any]:
         """As `serialise` took it. Another program's file knows only its epoch, and a probe's its best accuracy."""
         content = self._content

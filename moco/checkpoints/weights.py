@@ -2,6 +2,9 @@
 
 import hashlib
 import os
+import re
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torchvision
@@ -13,9 +16,16 @@ from common.options import did_you_mean
 from moco.checkpoints import files
 from moco.checkpoints.format import Checkpoint, Weights
 from moco.config.options import VIT_WIDTHS
+from moco.models import transformers
 from moco.models.backbones import NAMES, TIMM
+from moco.models.transformers import HUGGING_FACE
 
 RANDOM, TORCHVISION = "random", "torchvision/"
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.tar)(?<!\.pth)(?<!\.pt)(?<!\.safetensors)")  # OWNER/MODEL
+
+
+class DownloadError(UsageError):
+    """Public weights that can't be had."""
 
 
 def load_weights(location: str) -> Checkpoint | None:
@@ -24,17 +34,48 @@ def load_weights(location: str) -> Checkpoint | None:
 
 
 def _load(location: str) -> Checkpoint | None:
-    if not os.path.exists(location):
-        if location == RANDOM:
-            return None
-        try:
-            if location.startswith(TORCHVISION):
-                return _from_torchvision(location)
-            if location.startswith(TIMM):
-                return _from_timm(location)
-        except (OSError, RuntimeError) as error:
-            raise UsageError(f"can't get {location}: {str(error).strip().splitlines()[0]}") from None
-    return files.load(location)
+    path = Path(location).expanduser()
+    if location == RANDOM and not path.exists():
+        return None
+    try:
+        if not path.exists() and location.startswith(TORCHVISION):
+            return _from_torchvision(location)
+        if not path.exists() and location.startswith(TIMM):
+            return _from_timm(location)
+        if (path / "config.json").is_file() and not files.is_run_folder(path):
+            return _from_hugging_face(os.path.abspath(path))
+        if _HUB_NAME.fullmatch(location) and not path.parent.exists():
+            if find_spec("transformers") is None:  # it may as well be a mistyped path
+                raise UsageError(f"no such checkpoint: {location}; a Hugging Face model needs pip install '.[adapt]'")
+            return _from_hugging_face(location)
+    except (OSError, RuntimeError, ValueError) as error:
+        raise DownloadError(f"can't get {location}: {str(error).strip().splitlines()[0]}") from None
+    weights = files.load(location)
+    if unfinished := weights.unfinished:
+        dist.rank_zero_warn(f"{weights.path} is unfinished: {unfinished}")
+    return weights
+
+
+def _from_hugging_face(source: str) -> Checkpoint:
+    library = transformers.library()
+    model, report = library.AutoModel.from_pretrained(source, trust_remote_code=False, output_loading_info=True)
+    if missing := [name for name in report["missing_keys"] if "pooler" not in name and "num_batches" not in name]:
+        raise UsageError(f"{source} lacks {len(missing)} of its model's weights, such as {missing[0]}")
+    processor = library.AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
+
+    def side(size: Any) -> int:
+        return int(size.get("shortest_edge") or size.get("height"))
+
+    resized = side(processor.size)
+    size = side(processor.crop_size) if getattr(processor, "do_center_crop", False) else resized
+    settings = {"image_size": size, "centre_crop": getattr(processor, "crop_pct", None) or min(1.0, size / resized)}
+    if getattr(processor, "do_normalize", True):
+        settings |= {"mean": list(processor.image_mean), "std": list(processor.image_std)}
+    else:
+        settings |= {"mean": [0.0] * 3, "std": [1.0] * 3}
+    return _public(
+        source, transformers.ImageFeatures(model.float()).state_dict(), arch=HUGGING_FACE + source, **settings
+    )
 
 
 def _from_torchvision(location: str) -> Checkpoint:

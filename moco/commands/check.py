@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from common import dist
 from common.errors import RunError
@@ -23,20 +22,20 @@ from moco.data.decode import Decoder, UnreadableImage
 from moco.data.order import Order
 from moco.data.routing import open_feed
 from moco.engine.resume import log_derived
-from moco.evaluate.pictures import pair_sheet
+from moco.evaluate.pictures import view_sheet
 from moco.methods.table import METHODS
 from moco.pretrain.memory import DeviceMemory
-from moco.pretrain.settings import request_for, unused_flags
+from moco.pretrain.settings import facts_for, request_for, unused_flags
 
 _LISTED = 20
 
 
 def run(given: Given) -> None:
-    request = request_for(given, CheckOptions)
+    request, teacher = request_for(given, CheckOptions)
     asked = request.resolve().options
     check_output(asked.output, asked.data)
     data = open_data(asked)
-    resolved = request.resolve(replace(data.facts, fits=DeviceMemory(None).fits))
+    resolved = request.resolve(facts_for(request, teacher, data, DeviceMemory(None)))
     options = resolved.options
     log_derived(resolved)
     for warning in unused_flags(resolved):
@@ -115,7 +114,7 @@ def _list(topic: str, heading: str, lines: Sequence[str], most: int = _LISTED) -
 
 def _draw_views(data: Data, options: CheckOptions) -> None:
     order = Order(data.dataset.train, min(16, len(data.dataset.train)), options.seed, drop_last=True)
-    plans = METHODS[options.method].load().paired_plans(options)
+    plans = METHODS[options.method].load().view_plans(options)
     with open_feed(data, options, reused=False, quiet=True) as feed, creating(Path(options.output)) as partial:
-        Image.fromarray(pair_sheet(feed, order, plans, options)).save(partial, "PNG")
-    log_row("views", f"{options.output} shows pairs of views; each pair should still show the same thing")
+        view_sheet(feed, data.dataset, order, plans).save(partial, "PNG")
+    log_row("views", f"{options.output} shows images beside their views; each view should still show the same thing")

@@ -1,5 +1,6 @@
 """`moco demo`: pretrain and probe on the images that come with the package."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from common import dist
@@ -23,7 +24,7 @@ _FOR_BOTH = ("seed", "precision", "knn_k", "fast_path", "workers", "decode", "ke
 
 def run(given: Given) -> None:
     recipe = read_config(PretrainOptions, RECIPES / "demo.yaml") | {"data": str(demo.DATA)} | dict(given.recipe)
-    given = Given(given.typed, recipe)
+    given = replace(given, recipe=recipe)
     dist.rank_zero_info("1. Pretraining, without labels")
     pretrained = pretrain(given)
     if not pretrained.get("finished"):

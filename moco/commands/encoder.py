@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TypeVar
 
-import torch
 from torch import nn
 
 from common.errors import UsageError
@@ -17,9 +16,9 @@ from moco.config.resolve import resolve
 from moco.data.account import Data, describe_data, open_data
 from moco.data.routing import open_feed
 from moco.data.skipped import Skipped
+from moco.evaluate.encoder import frozen_backbone
 from moco.evaluate.features import Extractor
-from moco.models.backbones import Architecture, place
-from moco.models.heads import without_head
+from moco.models.backbones import place
 
 E = TypeVar("E", bound=EncoderOptions)
 
@@ -31,12 +30,7 @@ def load_backbone(cls: type[E], given: Given, custom: nn.Module | None = None) -
     weights = load_weights(given.settings["checkpoint"])
     given = given if custom is None else given.with_typed(arch=CUSTOM)
     options = resolve(cls, given, weights=weights.stored if weights else None).options
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        network = Architecture.of(options, custom).build(1)
-    if weights is not None:
-        weights.load_backbone(network, options.arch)
-    return without_head(network).eval(), options
+    return frozen_backbone(weights, options, custom), options
 
 
 @contextmanager

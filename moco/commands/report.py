@@ -23,7 +23,7 @@ from moco.evaluate.verdict import Verdict, judge
 
 _CURVES = {
     "Curves": {
-        "loss": "Loss (it rises while the queue fills)",
+        "loss": "Loss",
         "contrastive_top1": "Contrastive accuracy, %",
         "knn_top1": "kNN accuracy, %",
         "top1": "Linear probe's accuracy, %",
@@ -62,7 +62,7 @@ class _Run:
 
     @property
     def verdict(self) -> Verdict:
-        return judge(self.summary, self.rows)
+        return judge(self.summary, self.rows, self.folder)
 
     def confusion(self) -> list[list[int | None]]:
         counts = {(true, predicted): count for true, predicted, count in self.summary["confusion"]}

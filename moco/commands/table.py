@@ -27,7 +27,10 @@ class EncoderOptions(InputOptions):
     """the encoder"""
 
     checkpoint: str = option(
-        "", "a checkpoint or run folder; or random, torchvision/NAME, timm/NAME", scope=RUN, positional="CKPT"
+        "",
+        "a checkpoint or run folder; or random, torchvision/NAME, timm/NAME, a Hugging Face model",
+        scope=RUN,
+        positional="CKPT",
     )
 
     @classmethod
@@ -123,7 +126,7 @@ COMMANDS = {
     "pretrain": Command(
         "Pretrain an image encoder by momentum contrast (main_moco.py).",
         PretrainOptions,
-        common="data arch batch_size epochs lr method init_from output_dir resume multiprocessing_distributed dry_run",
+        common="data time arch batch_size epochs lr method init_from teacher output_dir resume dry_run",
         recipes=RECIPES,
     ),
     "lincls": Command(

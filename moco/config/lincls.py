@@ -12,7 +12,9 @@ class LinclsOptions(TrainingOptions):
     """the probe (data and backbone default to the checkpoint's)"""
 
     pretrained: str = option(
-        "", "the checkpoint or run folder to probe; or random, torchvision/NAME, timm/NAME", scope=RUN
+        "",
+        "the checkpoint or run folder to probe; or random, torchvision/NAME, timm/NAME, a Hugging Face model",
+        scope=RUN,
     )
     evaluate: bool = option(False, "only score a trained probe on the validation images", "-e", scope=LAUNCH)
     epochs: int = option(100, "passes over the training images", low=1)

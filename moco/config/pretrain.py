@@ -1,5 +1,6 @@
 """The settings that all methods of pretraining share. Each method's own stand with it in `methods/table.py`."""
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 from common.errors import UsageError
 from common.options import option
 from moco.config.options import ENCODER_SETTINGS, RUN, VIT_WIDTHS, TrainingOptions
+
+_DURATION = re.compile(r"\d{1,9}(\.\d+)?[smh]")
 
 
 @dataclass(frozen=True)
@@ -33,12 +36,25 @@ class ViewOptions(MonitorOptions):
 
 
 @dataclass(frozen=True)
-class SharedOptions(ViewOptions):
+class ContinuationOptions(ViewOptions):
+    """starting from trained weights"""
+
+    adapt: bool = option(False, "choose public weights for --init-from and --teacher, unless they are given")
+    freeze_bn: bool = option(False, "keep the backbone's BatchNorm statistics as they are; it needs no groups then")
+    head_warmup: int = option(0, "train only the new heads for this many steps", low=0)
+    head_lr_scale: float = option(1.0, "the heads' learning rate, as a multiple of the backbone's", above=0)
+
+
+@dataclass(frozen=True)
+class SharedOptions(ContinuationOptions):
     """every method"""
 
     weights_flag = "--init-from"
 
     epochs: int = option(200, "passes over the training images", low=1)
+    time: str = option("", "fit the whole run into this long, such as 90s, 10m or 1.5h, instead of --epochs")
+    steps: int | None = option(None, "fit the schedule of --epochs into this many steps; --time sets it", low=1)
+    train_images: int | None = option(None, "train on a fixed sample of this many images; --time may set it", low=1)
     lr: float = option(0.03, "the learning rate; v3 scales it by batch / 256", "--learning-rate", low=0)
     schedule: tuple[int, ...] = option((120, 160), "epochs at which the learning rate falls tenfold", low=0)
     weight_decay: float = option(1e-4, "on every parameter; LARS spares biases and gains", "--wd", low=0)
@@ -46,7 +62,9 @@ class SharedOptions(ViewOptions):
     warmup_epochs: float = option(
         0.0, "raise the learning rate from 0 over this long; it then changes at every step", low=0
     )
-    init_from: str = option("", "start the backbone from a checkpoint, torchvision/NAME or timm/NAME", scope=RUN)
+    init_from: str = option(
+        "", "start the backbone from a checkpoint, torchvision/NAME, timm/NAME or a Hugging Face model", scope=RUN
+    )
     auto: bool = option(False, "derive the settings that are not given from the data and the device")
     moco_dim: int = option(128, "length of queries and keys", low=1)
     moco_m: float = option(0.999, "momentum of the key encoder", low=0, high=1)
@@ -63,6 +81,14 @@ class SharedOptions(ViewOptions):
             raise UsageError(f"--stop-grad-conv1 is for {' and '.join(VIT_WIDTHS)}, not {self.arch}")
         if self.start_epoch >= self.epochs and not self.resume and not self.auto:
             raise UsageError(f"--start-epoch {self.start_epoch} leaves nothing of --epochs {self.epochs}")
+        if self.time and not (_DURATION.fullmatch(self.time) and self.seconds):
+            raise UsageError(f"--time takes a duration with its unit, such as 90s, 10m or 1.5h, not {self.time!r}")
+        if self.start_epoch and (self.time or self.steps):
+            raise UsageError("--start-epoch can't go with --time or --steps")
+
+    @property
+    def seconds(self) -> float | None:
+        return float(self.time[:-1]) * {"s": 1, "m": 60, "h": 3600}[self.time[-1]] if self.time else None
 
     @classmethod
     def inherited(cls, given: Mapping[str, Any]) -> Collection[str]:

@@ -49,6 +49,8 @@ class Facts:
     value_range: tuple[float, ...] | None = None
     device: str = "cpu"
     devices: int = 1
+    weights_size: int | None = None  # of the images that the starting weights were trained on
+    teacher_size: int | None = None  # the same for a teacher that can take other sizes
     fits: Callable[[Any], bool] = lambda options: True  # into a device's memory
 
 
@@ -154,6 +156,7 @@ def _not_given_then(cls: type[InputOptions], run: Stored) -> dict[str, Any]:
 def _differences(run: Stored, options: InputOptions, *, may_extend: bool) -> str:
     stored, wanted = _recipe_of(type(options), run), options.settings(Scope.RECIPE)
     changed = [name for name in wanted if name in stored and stored[name] != wanted[name]]
-    if may_extend and "epochs" in changed and wanted["epochs"] > stored["epochs"]:
-        changed.remove("epochs")
+    length = "steps" if stored.get("steps") else "epochs"
+    if may_extend and length in changed and (wanted[length] or 0) > stored[length]:
+        changed.remove(length)
     return ", ".join(f"{flag(name)} {stored[name]} there, {wanted[name]} here" for name in changed)

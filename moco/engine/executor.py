@@ -1,7 +1,8 @@
 """Carries out training steps: as one CUDA graph where that is possible, and never too far ahead of the GPU."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -67,6 +68,18 @@ class Executor:
             if len(self._in_flight) > _STEPS_AHEAD:
                 self._in_flight.popleft().synchronize()
         return metrics
+
+    @contextmanager
+    def undone(self) -> Iterator[None]:
+        """Steps that are taken inside leave no trace."""
+        state = [tensor for tensors in self._eager.state().values() for tensor in tensors]
+        saved, scaler = [tensor.clone() for tensor in state], self.scaler.state_dict()
+        try:
+            yield
+        finally:
+            for tensor, before in zip(state, saved, strict=True):
+                tensor.copy_(before)
+            self.load_scaler(scaler)
 
     def load_scaler(self, saved: dict[str, Any] | None) -> None:
         if saved and self.scaler.is_enabled():

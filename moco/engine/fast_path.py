@@ -11,6 +11,7 @@ from common.log import log_row
 from moco.engine.optim.muon import Muon
 from moco.kernels import choose
 from moco.kernels.choose import Choice
+from moco.kernels.norm import FROZEN
 from moco.models import norm
 
 
@@ -35,8 +36,11 @@ def use_fast_kernels(model: nn.Module, optimizer: Optimizer, precision: str, *, 
     log_row("BatchNorm", f"{groups}; {norm_kernel.description}")
     may_fuse = norm_kernel.is_fast and has_resnet
     fork = may_fuse and allows(choose.choose_norm(device, dtype, fast, choose.RESIDUAL_GRADIENT))
+    frozen_kernel = norm_kernel
+    if norm_kernel.is_fast and any(layer.groups == FROZEN for layer in norm.grouped_layers(model)):
+        allows(frozen_kernel := choose.choose_norm(device, dtype, fast, choose.FROZEN_NORM))
     for layer in norm.grouped_layers(model):
-        layer.kernel, layer.fork = norm_kernel.function, fork
+        layer.kernel, layer.fork = (frozen_kernel if layer.groups == FROZEN else norm_kernel).function, fork
     if not norm_kernel.is_fast or (may_fuse and allows(choose.choose_norm(device, dtype, fast, choose.STEM_POOL))):
         norm.fuse_stem_pools(model)
 

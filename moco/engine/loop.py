@@ -54,7 +54,8 @@ class Task(Protocol):
 class Loop:
     def __init__(self, task: Task, run: Run) -> None:
         self.task, self.run, self.state, self.options, self.skipped = task, run, run.state, run.options, run.skipped
-        self.total = self.options.epochs * run.steps_per_epoch
+        self.total = run.total_steps
+        self.epochs = -(-self.total // run.steps_per_epoch)
         self.last = self.total if self.options.max_steps is None else min(self.total, self.options.max_steps)
         self._on_device: list[Tensor] = []  # metrics of the steps that the host has not looked at yet
         self._meter = Meter()
@@ -63,8 +64,11 @@ class Loop:
 
     def train(self) -> dict[str, Any]:
         """Train to the end, or to --max-steps, and return the summary."""
-        state, run = self.state, self.run
-        log_row("schedule", f"{self.options.epochs} epochs of {run.steps_per_epoch:,} steps, {self.total:,} in total")
+        state, run, epochs = self.state, self.run, round(self.total / self.run.steps_per_epoch, 1)
+        log_row(
+            "schedule",
+            f"{epochs:g} epochs of {run.steps_per_epoch:,} steps, {self.total:,} in total",
+        )
         if run.start.checkpoint is not None:
             log_row("resuming", f"{run.start.checkpoint.path}, at step {state.step:,} (restart {state.restarts})")
         log_row("run folder", str(run.folder))
@@ -72,7 +76,8 @@ class Loop:
             dist.rank_zero_info("dry run: nothing was trained or written")
             return {}
         if run.start.in_place and state.closed_step >= self.total:
-            dist.rank_zero_info(f"this run is finished; to extend it, give --resume {run.folder} and more --epochs")
+            more = "--steps" if getattr(self.options, "steps", None) else "--epochs"
+            dist.rank_zero_info(f"this run is finished; to extend it, give --resume {run.folder} and more {more}")
             state.restarts -= 1
             stored = dist.from_rank_zero(lambda: run_folder.read_summary(run.folder), "to read the summary")
             is_final = stored.get("finished") and stored["step"] == state.step
@@ -89,7 +94,7 @@ class Loop:
 
     def _train(self) -> None:
         state, run = self.state, self.run
-        if state.step % run.steps_per_epoch == 0 and state.closed_step != state.step:
+        if self._at_an_end() and state.closed_step != state.step:
             self._close_epoch(save=run.start.checkpoint is not None or state.step >= self.last)
         batches = self.task.batches(range(state.step, self.last))
         if self.options.profile and dist.rank() == 0:
@@ -98,7 +103,7 @@ class Loop:
         with console.Progress("", self.last, state.step, unit="step", visible=dist.rank() == 0) as progress:
             for batch in self._meter.timed(batches):
                 self._stop_or_save_together()
-                progress.label = f"epoch {run.epoch + 1}/{self.options.epochs}"
+                progress.label = f"epoch {run.epoch + 1}/{self.epochs}"
                 self._on_device.append(self.task.step(batch, state.step))
                 self.skipped.note(batch.unreadable)
                 state.step += 1
@@ -106,7 +111,7 @@ class Loop:
                 progress.advance()
                 if state.step % self.options.print_freq == 0 or state.step == self.total:
                     progress.report(self._log())
-                if state.step % run.steps_per_epoch == 0:
+                if self._at_an_end():
                     save = run.epoch % self.options.save_freq == 0 or state.step == self.last
                     if save and self.task.evaluation_is_heavy(final=state.step >= self.total):
                         self._save()
@@ -119,6 +124,10 @@ class Loop:
                     progress.report(self._log())
         if state.step < self.total:
             self._evaluate_at_pause()
+
+    def _at_an_end(self) -> bool:
+        """Of an epoch, or of a run that ends within one."""
+        return self.state.step % self.run.steps_per_epoch == 0 or self.state.step == self.total
 
     def _stop_or_save_together(self) -> None:
         """On GPUs the ranks act on their votes of a step ago, so that no host waits for another before a launch."""

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -14,7 +14,7 @@ from common.options import Given, flag
 from moco.checkpoints import files
 from moco.checkpoints.format import KINDS, PRETRAIN, Checkpoint, DataRecord, Lineage
 from moco.config.options import TrainingOptions
-from moco.config.resolve import Derive, Facts, Resolved, derive_nothing, resolve
+from moco.config.resolve import Derive, Facts, Origin, Resolved, derive_nothing, resolve
 from moco.data.dataset import Dataset
 
 O = TypeVar("O", bound=TrainingOptions)  # noqa: E741
@@ -68,6 +68,12 @@ class Start(Generic[O]):
     folder: Path
     checkpoint: Checkpoint | None  # to go on from
     lineage: Lineage
+
+    def with_measured(self, **settings: Any) -> "Start[O]":
+        """Record what was decided by the clock as derived settings, which every resume keeps."""
+        resolved = replace(self.resolved, options=replace(self.resolved.options, **settings))
+        origins = {**self.lineage.origins, **dict.fromkeys(settings, Origin.DERIVED)}
+        return replace(self, resolved=resolved, lineage=self.lineage._replace(origins=origins))
 
     @property
     def in_place(self) -> bool:

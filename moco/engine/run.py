@@ -58,8 +58,19 @@ class Run:
         """Epochs completed."""
         return self.state.step // self.steps_per_epoch
 
+    @property
+    def total_steps(self) -> int:
+        return getattr(self.options, "steps", None) or self.options.epochs * self.steps_per_epoch
+
+    def fix_steps(self, steps: int) -> None:
+        self.options, self.start = replace(self.options, steps=steps), self.start.with_measured(steps=steps)
+        if self._log is not None:
+            run_folder.write_config(self.folder, self.options)
+
     @dist.rank_zero_only
     def open(self) -> None:
+        if self._log is not None:
+            return
         run_folder.write_config(self.folder, self.options)
         self._log = MetricsLog(self.folder, self.state.log_lengths)
         self._log.add_hyperparameters(self.options.settings(Scope.RECIPE))

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from common import dist
@@ -22,11 +24,16 @@ def nearest(queries: Tensor, bank: Tensor, k: int) -> Iterator[tuple[Tensor, Ten
 
 
 def knn_top1(bank: Features, queries: Features, dataset: Dataset, k: int, temperature: float) -> float:
-    """In percent. One rank counts for all, since on GPUs a near tie could fall differently on each."""
-    return dist.from_rank_zero(lambda: _top1(bank, queries, dataset, k, temperature), "to find neighbours")
+    """In percent."""
+    return 100 * int(knn_hits(bank, queries, dataset, k, temperature).sum()) / len(queries.indices)
 
 
-def _top1(bank: Features, queries: Features, dataset: Dataset, k: int, temperature: float) -> float:
+def knn_hits(bank: Features, queries: Features, dataset: Dataset, k: int, temperature: float) -> NDArray[np.bool_]:
+    """One rank counts for all, since on GPUs a near tie could fall differently on each."""
+    return dist.from_rank_zero(lambda: _hits(bank, queries, dataset, k, temperature), "to find neighbours")
+
+
+def _hits(bank: Features, queries: Features, dataset: Dataset, k: int, temperature: float) -> NDArray[np.bool_]:
     """With more voters than a tenth of the bank, the largest class would always win."""
     labels, predictions = bank.labels(dataset), []
     for similarities, rows in nearest(queries.values, bank.values, max(1, min(k, len(labels) // 10))):
@@ -34,4 +41,4 @@ def _top1(bank: Features, queries: Features, dataset: Dataset, k: int, temperatu
         predictions.append(
             weights.new_zeros(len(rows), len(dataset.classes)).scatter_add_(1, labels[rows], weights).argmax(1)
         )
-    return 100 * int((torch.cat(predictions) == queries.labels(dataset)).sum()) / len(queries.indices)
+    return (torch.cat(predictions) == queries.labels(dataset)).cpu().numpy()

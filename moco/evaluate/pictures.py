@@ -7,12 +7,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
+from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor
 from torchvision.utils import make_grid
 
 from moco.config.options import InputOptions
 from moco.data.dataset import NO_LABEL, Dataset, sample
-from moco.data.feed import TrainingFeed
+from moco.data.feed import Feed, TrainingFeed
 from moco.data.order import Order
 from moco.data.pixels import PixelStore, table_of
 from moco.data.views import ViewPlan, centre_crops
@@ -21,7 +22,7 @@ from moco.evaluate.knn import nearest
 from moco.kernels.views import Canvas, Images, render
 
 _PAIRS, _COLUMNS = 16, 8
-_TILE, _LOADED_AT_ONCE = 72, 128
+_TILE, _PREVIEW, _LOADED_AT_ONCE = 72, 128, 128
 _AGREES, _DIFFERS = (40, 170, 90), (220, 50, 50)
 
 
@@ -40,6 +41,28 @@ def pair_sheet(feed: TrainingFeed, order: Order, plans: Sequence[ViewPlan], opti
     (batch,) = feed.training(order, range(1), [replace(plan, shuffled=False) for plan in plans])
     views = [F.interpolate(view[:_PAIRS].float(), batch.views[0].shape[2:]) for view in batch.views]
     return sheet(to_bytes(torch.stack(views, 1).flatten(0, 1), options.mean, options.std), _COLUMNS)
+
+
+def view_sheet(feed: Feed, dataset: Dataset, order: Order, plans: Sequence[ViewPlan]) -> Image.Image:
+    """Each image of a batch under its name: the whole of it, and then its views as the first epoch has them."""
+    plain, mean, std = [replace(plan, shuffled=False) for plan in plans], feed.canvas.mean, feed.canvas.std
+    (batch,) = feed.training(order, range(1), plain)
+    images = batch.indices[:_PAIRS]
+    views = [to_bytes(view[:_PAIRS], mean, std) for view in batch.views]
+    cell = ((_PREVIEW + 4) * (1 + len(views)) + 20, _PREVIEW + 24)
+    columns = max(1, 1300 // cell[0])
+    page = Image.new("RGB", (cell[0] * columns, cell[1] * -(-len(images) // columns)), "white")
+    for number, index in enumerate(images.tolist()):
+        left, top = cell[0] * (number % columns), cell[1] * (number // columns)
+        whole = Image.fromarray(np.ascontiguousarray(feed.store.decoder.load(dataset.source, index)))
+        shown = [whole, *(Image.fromarray(view[number].permute(1, 2, 0).contiguous().numpy()) for view in views)]
+        for place, picture in enumerate(shown):
+            page.paste(
+                ImageOps.pad(picture, (_PREVIEW, _PREVIEW), color="white"), (left + place * (_PREVIEW + 4), top + 16)
+            )
+        name = ascii(dataset.source.name(index))[1:-1]  # the built-in font has no other letters
+        ImageDraw.Draw(page).text((left, top + 2), name[-(cell[0] // 6) :], fill="black")
+    return page
 
 
 def thumbnails(store: PixelStore, indices: NDArray[np.int64], size: int) -> Tensor:

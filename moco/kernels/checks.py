@@ -35,6 +35,9 @@ def norm_error(
     x, skip, *grads = (torch.randn(shape, generator=generator).to(device, dtype) for _ in range(4))
     original = nn.BatchNorm2d(shape[1])
     original.weight.data, original.bias.data = torch.randn(2, shape[1], generator=generator)
+    if groups == norm.FROZEN:
+        original.running_mean, original.running_var = 0.5 + torch.rand(2, shape[1], generator=generator)
+        original.num_batches_tracked = torch.tensor(1)
 
     def results(function: Kernel, precision: torch.dtype, with_skip: bool, relu: bool) -> list[Tensor]:
         layer = copy.deepcopy(original).to(device)

@@ -17,7 +17,7 @@ Render = Callable[[Images, Views, Canvas], Tensor]
 
 WITHOUT = "MOCO_WITHOUT"  # for benchmarks: this variable lists the speed-ups to leave out, with commas between them
 RESIDUAL_GRADIENT, STEM_POOL, SPACE_TO_DEPTH = "residual-gradient", "stem-pool", "space-to-depth"
-BATCHED_MUON, SMALL_MAPS = "batched-muon", "small-maps"
+BATCHED_MUON, SMALL_MAPS, FROZEN_NORM = "batched-muon", "small-maps", "frozen-norm"
 
 
 @dataclass(frozen=True)
@@ -51,12 +51,13 @@ def choose_render(canvas: Canvas, fast: bool) -> Choice:
 @cache
 def choose_norm(device: torch.device, dtype: torch.dtype, fast: bool, fusion: str = "") -> Choice:
     """With a `fusion`, whether the fast kernel may take that over too."""
+    groups = norm.FROZEN if fusion == FROZEN_NORM else 2
     return _choose(
         fusion or "Triton",
         twin=norm.grouped_norm,
         load=lambda: import_module("moco.kernels.norm_triton").grouped_norm,
         error_of=lambda kernel: checks.norm_error(
-            kernel, device, dtype, pool=fusion == STEM_POOL, fork=fusion == RESIDUAL_GRADIENT
+            kernel, device, dtype, pool=fusion == STEM_POOL, fork=fusion == RESIDUAL_GRADIENT, groups=groups
         ),
         tolerance=1e-3 if dtype == torch.float32 else 3e-2,
         ruled_out=_why_no_triton(device, fast),

@@ -10,6 +10,7 @@ from common import dist
 from common.torch_private import BatchNorm
 
 GLOBAL = 0  # as a number of groups: one group that spans the batches of all ranks
+FROZEN = -1  # and none: the running statistics normalise, and stay as they are
 
 
 def grouped_norm(
@@ -21,6 +22,9 @@ def grouped_norm(
     """
     if groups == GLOBAL:
         return finish(_GlobalNorm.apply(x, layer.weight, layer.bias, layer), skip, relu, pool)
+    if groups == FROZEN:
+        y = F.batch_norm(x, layer.running_mean, layer.running_var, layer.weight, layer.bias, False, 0.0, layer.eps)
+        return finish(y, skip, relu, pool)
     if groups == 1:
         return finish(BatchNorm.forward(layer, x), skip, relu, pool)
     first, *rest = x.chunk(groups)

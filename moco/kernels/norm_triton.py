@@ -1,4 +1,4 @@
-"""`norm.grouped_norm` in Triton: two passes over the activations forward, and two backward."""
+"""`norm.grouped_norm` in Triton: two passes over the activations forward (one if frozen), and two backward."""
 
 from typing import Any, NamedTuple
 
@@ -38,7 +38,7 @@ class _Tiling(NamedTuple):
 
     @classmethod
     def of(cls, x: Tensor, groups: int) -> "_Tiling":
-        groups, channels = 1 if groups == norm.GLOBAL else groups, x.shape[1]
+        groups, channels = 1 if groups in (norm.GLOBAL, norm.FROZEN) else groups, x.shape[1]
         rows = x.numel() // (groups * channels)
         across, down = -(-channels // CHANNELS.value), -(-rows // ROWS.value)
         wanted = max(1, min(_MAX_STRIPS, _PROGRAMS // (groups * across)))
@@ -120,6 +120,11 @@ class _GroupedNorm(torch.autograd.Function):
 
 def _moments(x: Tensor, layer: BatchNorm, groups: int) -> Tensor:
     """[groups, MOMENTS, channels]. Updates the layer's running statistics."""
+    if groups == norm.FROZEN:
+        mean, variance = layer.running_mean, layer.running_var
+        assert mean is not None and variance is not None
+        # As if from endless rows: the terms of the gradient that pass through the statistics then vanish.
+        return torch.stack([mean, variance, torch.full_like(mean, torch.inf), (variance + layer.eps).rsqrt()])[None]
     tiling = _Tiling.of(x, groups)
 
     def combine(parts: Tensor, track: bool) -> Tensor:

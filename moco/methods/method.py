@@ -29,6 +29,7 @@ class Inputs(NamedTuple):
     momentum: float | Tensor  # of the key encoder
     shuffle: Tensor | None = None  # [global N]: the order of the views that are `shuffled`
     images: Tensor | None = None  # [N]: the images' numbers in the data set
+    teacher: Tensor | None = None  # [N, width]: with --teacher, its features of the whole images, as unit vectors
 
 
 class NewEncoder(Protocol):
@@ -46,6 +47,7 @@ class Situation(NamedTuple):
     is_short: bool  # few steps on small views, as on a CPU
     is_vit: bool
     pretrained: bool
+    taught: bool
 
 
 Choose = Callable[[str, Any, str], Any]  # proposes a setting's value with its reason, and returns the value that holds
@@ -93,6 +95,10 @@ class Method(nn.Module):
     def group_norms(self) -> str:
         """Say over which images BatchNorm takes its statistics. Called once; returns words for the log."""
         return norm.synchronise_batch_norms(self)
+
+    def take_teacher(self, bank: Tensor, images: Tensor) -> None:
+        """With --teacher, before training: its features of some images, and their numbers."""
+        raise NotImplementedError
 
     def describe(self) -> list[str]:
         return [type(self).__name__]

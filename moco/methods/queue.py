@@ -49,7 +49,8 @@ class MoCoQueue(Method):
     def contrast(self, inputs: Inputs) -> Tensor:
         """Algorithm 1 of the paper, up to the logits. With the symmetric loss, the second direction's come below."""
         (im_q, im_k), shuffle = inputs.views, inputs.shuffle
-        assert shuffle is not None  # im_k comes shuffled, so that a key and its query meet other BatchNorm groups
+        if shuffle is None:  # or else im_k comes shuffled, so that a key and its query meet other BatchNorm groups
+            shuffle = torch.arange(len(im_k) * dist.world_size(), device=im_k.device)
         images = dist.all_gather(inputs.images) if self.options.mask_own_keys and inputs.images is not None else None
         momentum_update(self.encoder_k, self.encoder_q, inputs.momentum)
 
@@ -97,14 +98,15 @@ class MoCoQueue(Method):
     def view_plans(cls, options: PretrainOptions) -> list[ViewPlan]:
         v1 = replace(augmentation(options, hue=0.4), jitter=1.0, grey_first=True, blur=0.0)
         query = ViewPlan(augmentation(options) if options.aug_plus else v1, options.image_size)
-        return [query, replace(query, shuffled=True)]
+        return [query, replace(query, shuffled=not options.freeze_bn)]
 
     def lr(self, epochs_done: float) -> float:
         """As the reference has it, set once an epoch; unless there is a warm-up."""
         return super().lr(epochs_done if self.options.warmup_epochs else int(epochs_done))
 
     def group_norms(self) -> str:
-        groups = self.options.bn_groups
+        if (groups := self.options.bn_groups) is None:  # frozen
+            return super().group_norms()
         norm.group_batch_norms(self)
         norm.set_groups(self, groups // (dist.world_size() * self.micro_batches))
         return f"{groups} groups of {self.options.batch_size // groups}"
@@ -121,7 +123,7 @@ class MoCoQueue(Method):
 
     @classmethod
     def derive(cls, options: PretrainOptions, devices: int) -> dict[str, Derived]:
-        if options.bn_groups is not None:
+        if options.bn_groups is not None or options.freeze_bn:
             return {}
         usual, groups = (default_groups(options.batch_size, parts) for parts in (1, devices * options.micro_batches))
         if groups != usual:
@@ -146,15 +148,18 @@ class MoCoQueue(Method):
 
     @classmethod
     def check(cls, options: PretrainOptions, images: int, devices: int) -> Iterator[str]:
-        check_groups(options.batch_size, options.bn_groups, devices)
-        if (mine := options.bn_groups // devices) % options.micro_batches:
-            raise UsageError(f"--micro-batches {options.micro_batches} must divide a device's {mine} BatchNorm groups")
+        if options.bn_groups is None:
+            yield from super().check(options, images, devices)
+        else:
+            check_groups(options.batch_size, options.bn_groups, devices)
+            if (mine := options.bn_groups // devices) % (parts := options.micro_batches):
+                raise UsageError(f"--micro-batches {parts} must divide a device's {mine} BatchNorm groups")
         if options.moco_k > images:
             yield (
                 f"the queue ({options.moco_k:,}) is longer than the data ({images:,} images), so it holds each image "
                 "several times over: lower --moco-k, or try --config auto"
             )
-        if options.bn_groups == 1:
+        if options.bn_groups == 1 and not options.freeze_bn:
             yield "with --bn-groups 1, the network can cheat through BatchNorm"
 
     @classmethod

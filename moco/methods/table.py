@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple
 
 from common.options import Options, option
+from moco.config.options import RUN
 from moco.config.pretrain import SharedOptions
 
 if TYPE_CHECKING:
@@ -31,9 +32,22 @@ class PredictorFlags(Options):
     predictor: bool = option(True, "v3's predictor (default: on); short runs learn faster without it")
 
 
+@dataclass(frozen=True)
+class AdaptFlags(Options):
+    """--method adapt, which --teacher implies"""
+
+    teacher: str = option("", "weights to learn from, of any kind that --init-from takes; or none", scope=RUN)
+    teacher_size: int | None = option(None, "side of the square that the teacher sees (default: its own)", low=4)
+    teacher_t: float = option(0.04, "temperature of the teacher's ranking", above=0)
+    teacher_bank: int = option(16_384, "images that are ranked, at most", low=1)
+    teacher_digest: str = option("", "set by the run, so that a resume notices other weights")
+    contrast: float = option(1.0, "weight of the contrastive loss; 0 learns from the teacher alone", low=0)
+
+
 class Entry(NamedTuple):
     class_path: str  # within this package
     flags: type[Options] = Options  # beyond those that all methods share
+    implied_by: str = ""  # a flag that can't go without this method
 
     def load(self) -> "type[Method]":
         module, _, name = self.class_path.rpartition(".")
@@ -47,6 +61,7 @@ class Entry(NamedTuple):
 METHODS = {
     "queue": Entry("queue.MoCoQueue", QueueFlags),
     "v3": Entry("v3.MoCoV3", PredictorFlags),
+    "adapt": Entry("adapt.Adapt", AdaptFlags, implied_by="teacher"),
 }
 
 METHOD_FLAGS = {name for entry in METHODS.values() for name in entry.flag_names()}
@@ -57,4 +72,6 @@ _FLAG_CLASSES = dict.fromkeys(entry.flags for entry in METHODS.values() if entry
 class PretrainOptions(*_FLAG_CLASSES, SharedOptions):  # type: ignore[misc]
     """pretraining"""
 
-    method: str = option("queue", "queue is MoCo v1 and v2", choices=tuple(METHODS))
+    method: str = option(
+        "queue", "queue is MoCo v1 and v2; adapt is for trained weights and teachers", choices=tuple(METHODS)
+    )

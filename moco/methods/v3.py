@@ -4,11 +4,10 @@ import copy
 from collections.abc import Iterator
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import dist
 from common.errors import UsageError
+from moco.methods.losses import in_batch_contrast
 from moco.methods.method import Choose, Inputs, Method, Metrics, NewEncoder, Situation, momentum_update
 from moco.methods.table import PretrainOptions
 from moco.models.heads import get_head, mlp, set_head
@@ -40,12 +39,10 @@ class MoCoV3(Method):
         """One direction's loss, and the percentage of queries whose own key is the nearest."""
         full = next(self.parameters()).dtype
         with torch.no_grad():
-            k = dist.all_gather(self.encode(self.momentum_encoder, key_view).to(full))  # [global N, dim]
-        q = self.predictor(self.encode(self.base_encoder, query_view)).to(full)  # [N, dim]
-        with torch.autocast(q.device.type, enabled=False):
-            logits = F.normalize(q, dim=1) @ F.normalize(k, dim=1).T / self.T  # [N, global N]
-        labels = torch.arange(len(k), device=q.device)[dist.share(len(k))]
-        return 2 * self.T * F.cross_entropy(logits, labels), 100 * (logits.argmax(1) == labels).float().mean()
+            k = self.encode(self.momentum_encoder, key_view).to(full)
+        q = self.predictor(self.encode(self.base_encoder, query_view)).to(full)
+        loss, top1 = in_batch_contrast(q, k, self.T)
+        return 2 * self.T * loss, top1
 
     def describe(self) -> list[str]:
         return ["MoCo v3" if self.options.predictor else "MoCo v3 without its predictor"]

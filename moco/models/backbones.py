@@ -16,8 +16,10 @@ from common.errors import UsageError
 from common.extras import require
 from common.options import did_you_mean
 from moco.config.options import CUSTOM, VIT_PATCHES, VIT_WIDTHS, InputOptions
+from moco.models import transformers
 from moco.models.heads import get_head, without_head
 from moco.models.norm import running_statistics
+from moco.models.transformers import HUGGING_FACE
 from moco.models.vit import VisionTransformer
 
 _FAMILIES = ("resnet", "resnext", "wide_resnet", "regnet", "shufflenet")
@@ -41,7 +43,7 @@ class Architecture:
     def __post_init__(self) -> None:
         if self.arch == CUSTOM and self.custom is None:
             raise UsageError("this run has a backbone of your own: use it from Python, and pass that as `backbone`")
-        if self.arch not in (*NAMES, CUSTOM) and not self.arch.startswith(TIMM):
+        if self.arch not in (*NAMES, CUSTOM) and not self.arch.startswith((TIMM, HUGGING_FACE)):
             hint = did_you_mean(self.arch, NAMES) or f"; choose from {', '.join(NAMES)}"
             raise UsageError(f"--arch {self.arch} is not known{hint}")
         if self.arch in VIT_WIDTHS and self.image_size % self.patch:
@@ -69,6 +71,8 @@ class Architecture:
             if not timm.is_model(name):
                 raise UsageError(f"timm has no model {name}{did_you_mean(name, timm.list_models())}")
             return Headed(timm.create_model(name, num_classes=0), self.image_size, num_classes)
+        if self.arch.startswith(HUGGING_FACE):
+            return Headed(transformers.build(self.arch.removeprefix(HUGGING_FACE)), self.image_size, num_classes)
         if self.arch in VIT_WIDTHS:
             return VisionTransformer(VIT_WIDTHS[self.arch], self.heads, self.image_size, self.patch, num_classes)
         if self.arch == "convnet":
@@ -113,7 +117,7 @@ class Headed(nn.Module):
         try:
             with torch.no_grad():
                 features = self.body(torch.zeros(2, 3, image_size, image_size)).flatten(1)
-        except (RuntimeError, AssertionError, AttributeError) as error:
+        except (RuntimeError, AssertionError, AttributeError, TypeError, ValueError) as error:
             raise UsageError(f"the backbone must turn {image_size} px RGB images into one tensor: {error}") from None
         self.fc = nn.Linear(features.shape[1], num_classes)
         self.train()

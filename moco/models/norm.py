@@ -11,7 +11,7 @@ from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet
 
 from common import dist
 from common.torch_private import BatchNorm
-from moco.kernels.norm import GLOBAL, finish, forked, grouped_norm
+from moco.kernels.norm import FROZEN, GLOBAL, finish, forked, grouped_norm
 
 
 class GroupedBatchNorm(BatchNorm):
@@ -84,6 +84,15 @@ def synchronise_batch_norms(model: nn.Module) -> str:
     group_batch_norms(model)
     set_groups(model, GLOBAL if dist.world_size() > 1 else 1)
     return "synchronised over the devices" if dist.world_size() > 1 else "one group"
+
+
+def freeze_batch_norms(model: nn.Module) -> None:
+    """Those of a backbone that has running statistics. Their gains and biases still learn."""
+    for layer in model.modules():
+        if isinstance(layer, GroupedBatchNorm) and layer.track_running_stats:
+            layer.groups = FROZEN
+        elif isinstance(layer, BatchNorm):
+            layer.eval()
 
 
 def grouped_layers(model: nn.Module) -> list[GroupedBatchNorm]:

@@ -55,10 +55,12 @@ def sine_cosine_positions(side: int, width: int) -> Tensor:
     return F.pad(torch.cat([rows.sin(), rows.cos(), columns.sin(), columns.cos()], 1), (0, 0, 1, 0))[None]
 
 
-def resized_positions(positions: Tensor, side: int) -> Tensor:
+def resized_positions(positions: Tensor, side: int, *, antialias: bool = False) -> Tensor:
     """The same positions for a grid with another number of patches."""
     old_side = math.isqrt(positions.shape[1] - 1)
     if side == old_side:
         return positions
-    grid = F.interpolate(positions[:, 1:].mT.unflatten(2, (old_side, old_side)), side, mode="bicubic")
+    grid = F.interpolate(
+        positions[:, 1:].mT.unflatten(2, (old_side, old_side)), side, mode="bicubic", antialias=antialias
+    )
     return torch.cat([positions[:, :1], grid.flatten(2).mT], 1)

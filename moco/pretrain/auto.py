@@ -10,13 +10,15 @@ from moco.config.resolve import Derived, Facts
 from moco.methods.method import Choose, Situation
 from moco.methods.table import METHODS, PretrainOptions
 
+_GENTLE_LR, _UNTAUGHT_STEPS, _TEACHER_SIZE = 3e-4, 200, 112
 _LEAST_BATCH = 4  # on a device
 _CPU_IMAGES, _GPU_IMAGES = 150_000, 20_000_000  # to train on, in all
 
 
 def derive(options: PretrainOptions, fixed: Mapping[str, Any], facts: Facts) -> dict[str, Derived]:
     """The settings that are not `fixed`, with the largest batch that the device's memory holds."""
-    largest, limit = 256 if facts.device == "cuda" else 128, f"on {facts.device}"
+    on_cpu = 64 if facts.weights_size or fixed.get("teacher") else 128  # few images are affordable; steps count
+    largest, limit = 256 if facts.device == "cuda" else on_cpu, f"on {facts.device}"
     while True:
         chosen = _derive(fixed, facts, largest, limit)
         candidate = replace(options, **{name: choice.value for name, choice in chosen.items()})
@@ -36,34 +38,60 @@ def _derive(fixed: Mapping[str, Any], facts: Facts, largest_batch: int, limit: s
 
     images, on_gpu, is_vit = facts.images, facts.device == "cuda", fixed.get("arch") in VIT_WIDTHS
     size = _choose_network(choose, facts, is_vit)
-    small = size <= 64
+    small, pretrained = size <= 64, facts.weights_size is not None
+    if pretrained and size > 112 and not on_gpu:
+        largest_batch //= 2
 
     share = max(1, min(largest_batch, images // 4) // facts.devices)
     each = max(_LEAST_BATCH, 1 << (share.bit_length() - 1))
     batch = choose("batch_size", each * facts.devices, f"4 or more steps an epoch, and at most {largest_batch} {limit}")
     budget = _GPU_IMAGES if on_gpu else _CPU_IMAGES // (1 if size <= 32 else 3)
+    if pretrained:  # large views are paid for with fewer steps
+        budget = budget // 10 if on_gpu else int(budget * min(1, 64 / size) ** 2)
     why = f"up to {budget:,} images in all on {facts.device}, and 200 epochs"
     epochs = choose("epochs", max(1, min(200, budget // images)), why)
-    choose("warmup_epochs", round(0.05 * epochs, 2), "5% of the run")
+    steps = max(1, images // batch) * epochs
+    if pretrained and images > 2 * budget and not fixed.keys() & {"epochs", "time"}:
+        steps = choose("steps", budget // batch, f"less than an epoch, to keep to {budget:,} images")
+    if pretrained:
+        choose("freeze_bn", True, "new BatchNorm statistics would undo what the weights know")
+        choose("head_warmup", 20, "a random head's gradients would do the same")
+        choose("head_lr_scale", 7.0, "the heads start from nothing")
+    else:
+        choose("warmup_epochs", round(0.05 * epochs, 2), "5% of the run")
+    if facts.teacher_size and not on_gpu and facts.side <= _TEACHER_SIZE < facts.teacher_size:
+        choose("teacher_size", _TEACHER_SIZE, "enough for images this small, and a quarter of the time")
     choose("cos", True, "as in MoCo v2 and v3")
-    choose("blur", not small, "blur would leave little of a small view" if small else "as in MoCo v2")
+    if small or pretrained:
+        choose("blur", False, "blur would leave little of a small view" if small else "mild views suit trained weights")
+    else:
+        choose("blur", True, "as in MoCo v2")
 
     situation = Situation(
         facts=facts,
         batch_size=batch,
-        steps=max(1, images // batch) * epochs,
+        steps=steps,
         small_views=small,
         is_short=small and not on_gpu,  # the fast recipe's lead is known only for the few steps that a CPU can afford
         is_vit=is_vit,
-        pretrained=bool(fixed.get("init_from")),
+        pretrained=pretrained,
+        taught=bool(fixed.get("teacher")),
     )
     method = METHODS[choose("method", *_method_for(situation, fixed))].load()
     sgd_lr = method.auto(choose, situation)
-    lr, decay, why_decay = _lr_and_decay(fixed.get("optimizer") or chosen["optimizer"].value, sgd_lr, situation)
+    optimizer = fixed.get("optimizer") or chosen["optimizer"].value
+    lr, decay, why_decay = _lr_and_decay(optimizer, sgd_lr, situation)
     why = "for a batch of 256, and scaled to this one"
     if not method.scales_lr:
         lr, why = lr * (batch / 256), "in proportion to the batch"
-    if situation.pretrained:
+    if pretrained and optimizer == "adamw" and not is_vit:
+        lr, why = _GENTLE_LR * (256 / batch if method.scales_lr else 1), "gentle, for pretrained weights"
+        if not situation.taught and steps > _UNTAUGHT_STEPS:  # contrast alone drifts from what the weights knew
+            lr, why = (
+                float(f"{lr * _UNTAUGHT_STEPS / steps:.2g}"),
+                f"{why}; lower for {steps:,} steps without a teacher",
+            )
+    elif pretrained:
         lr, why = lr / 10, f"{why}; a tenth, for pretrained weights"
     choose("lr", lr, why)
     choose("weight_decay", decay, why_decay)
@@ -75,8 +103,12 @@ def _choose_network(choose: Choose, facts: Facts, is_vit: bool) -> int:
     on_gpu, side = facts.device == "cuda", facts.side
     largest = 224 if on_gpu else 64
     why_size = f"images are about {side} px; at most {largest} on {facts.device}"
-    size: int = choose("image_size", max(16, min(side, largest) // 4 * 4), why_size)
-    if size <= 64 and on_gpu:
+    size = max(16, min(side, largest) // 4 * 4)
+    if facts.weights_size:  # their strides leave too little of a tiny view
+        size = min(facts.weights_size, max(side // 4 * 4, 128 if on_gpu else 64))
+        why_size = f"images are about {side} px, and the weights were trained on {facts.weights_size}"
+    size = int(choose("image_size", size, why_size))
+    if size <= 64 and on_gpu and not facts.weights_size:
         stem = choose("stem", "small", "small views need the resolution")
     else:
         stem = choose("stem", "standard", "it is 16 times cheaper")
@@ -91,8 +123,9 @@ def _choose_network(choose: Choose, facts: Facts, is_vit: bool) -> int:
         choose("arch", "resnet50" if big else "resnet18", f"{facts.images:,} images on {facts.device}")
     else:
         choose("arch", "convnet", "the most that a CPU can train well on tiny images")
-    choose("mean", facts.mean, "measured on a sample")
-    choose("std", facts.std, "measured on a sample")
+    if not facts.weights_size:  # weights that don't say how they were fed were most likely fed as on ImageNet
+        choose("mean", facts.mean, "measured on a sample")
+        choose("std", facts.std, "measured on a sample")
     return size
 
 
@@ -101,7 +134,7 @@ def _method_for(situation: Situation, fixed: Mapping[str, Any]) -> tuple[str, st
         if its_flags := entry.flag_names().intersection(fixed):
             return name, f"{flag(min(its_flags))} belongs to it"
     if situation.pretrained:
-        return "queue", "MoCo v2, for pretrained weights"
+        return "adapt", "made for weights that are good already"
     if situation.is_short:
         return "v3", "as in cifar10-fast, for a short run on small views"
     return "queue", "MoCo v2, for long runs and large views"

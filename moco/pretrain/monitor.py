@@ -1,5 +1,6 @@
 """What watches over pretraining between epochs: kNN where there are labels, health, and pictures of the views."""
 
+import sys
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from moco.data.dataset import Dataset, sample
 from moco.data.feed import Batch, TrainingFeed
 from moco.data.order import Order
 from moco.engine.run import Run
-from moco.evaluate import health
+from moco.evaluate import comparison, health
 from moco.evaluate.features import Extractor
 from moco.evaluate.knn import knn_top1
 from moco.evaluate.pictures import neighbour_sheet, pair_sheet, thumbnails
@@ -22,6 +23,7 @@ from moco.models.heads import without_head
 
 _KNN_QUERIES, _SHOWN = 10_000, 1024
 _HEALTH_SHARE = 0.01  # of the images trained on between checks; each costs about as much as training on it
+_SHARE_OF_TIME, _FEWEST_IMAGES = 0.015, 100
 _HEALTH_LEAST, _HEALTH_MOST = 256, 2048
 
 
@@ -32,9 +34,14 @@ class Monitor:
         self.order = Order(dataset.train, self.options.batch_size, seed=-1, drop_last=True)  # the same at every check
 
     def is_due(self, *, final: bool) -> bool:
-        """Before the first step, after the first epoch, every --knn-freq epochs, and at the end."""
+        """Before the first step, after the first epoch, every --knn-freq epochs, and at the end.
+
+        With --time, only at the start and the end.
+        """
         epoch, every = self.run.epoch, self.options.knn_freq
-        return "checked_step" not in self.run.state.results or final or epoch == 1 or (every > 0 and epoch % every == 0)
+        if "checked_step" not in self.run.state.results or final:
+            return True
+        return not self.options.time and (epoch == 1 or (every > 0 and epoch % every == 0))
 
     def check(self, *, final: bool) -> list[str]:
         options, state = self.options, self.run.state
@@ -43,6 +50,9 @@ class Monitor:
             dist.broadcast(norm.running_statistics(self.method))  # rank 0's follow group 0
         if final and options.knn_freq:
             self._show_features()
+        if final and (rivals := state.results.get("rivals")):
+            backbone = without_head(self.encoder)
+            state.results["comparison"] = comparison.compare(backbone, self.extractor, self.dataset, options, rivals)
         if not due or state.results.get("checked_step") == state.step:
             return []
         self.run.log_picture("views/pairs", pair_sheet(self.feed, self.order, self.plans, options))
@@ -66,18 +76,36 @@ class Monitor:
         return [files.BEST] if is_best else []
 
     def _warn(self, start: dict[str, float], metrics: dict[str, float], images: int) -> None:
-        state, options = self.run.state, self.options
-        share_done = state.step / (options.epochs * self.run.steps_per_epoch)
+        state = self.run.state
+        share_done = state.step / self.run.total_steps
         shuffles = any(plan.shuffled for plan in self.plans)
         found = health.diagnose(start, metrics, state.step, share_done, images=images, shuffles=shuffles)
+        if "rivals" in state.results:  # the comparison says that, with an interval
+            found.pop("worse than the start", None)
         for name in found.keys() - state.results.get("warnings", {}).keys():
             dist.rank_zero_warn(found[name])
         state.results["warnings"] = found
 
+    def _affordable(self) -> int:
+        """Images for each part of a check. With --time, that is decided once, from the network's speed."""
+        if not self.options.seconds:
+            return sys.maxsize
+        if "affordable_images" not in (results := self.run.state.results):
+            cost = comparison.seconds_an_image(self.encoder, self.extractor) / dist.world_size()
+            results["affordable_images"] = max(_FEWEST_IMAGES, int(_SHARE_OF_TIME * self.options.seconds / cost))
+        return int(results["affordable_images"])
+
+    def images_at_the_end(self) -> int:
+        """Those that the last check passes through the network besides the first check's."""
+        rivals = self.run.state.results.get("rivals", [])
+        shown = min(_SHOWN, self._affordable(), len(self.dataset.train)) if self.options.knn_freq else 0
+        return shown + max((rival["bank"] + rival["queries"] for rival in rivals), default=0)
+
     def _sample_batches(self) -> list[Batch]:
         options, images = self.options, len(self.dataset.train)
         wanted = min(_HEALTH_MOST, _HEALTH_SHARE * images * min(options.knn_freq, options.epochs / 2))
-        count = max(2, int(max(wanted, min(_HEALTH_LEAST, images))) // options.batch_size)
+        wanted = min(max(wanted, min(_HEALTH_LEAST, images)), self._affordable() / 4)  # each passes four times
+        count = max(2, int(wanted) // options.batch_size)
         return list(self.feed.training(self.order, range(count), self.plans))
 
     def _knn(self) -> dict[str, float]:
@@ -85,13 +113,17 @@ class Monitor:
         if labelled is None:
             return {}
         network = self.encoder if options.knn_features == "head" else without_head(self.encoder)
-        bank = self.extractor.extract(network, sample(labelled.train, options.knn_images, "kNN"), "kNN bank")
-        queries = self.extractor.extract(network, sample(labelled.val, _KNN_QUERIES, "kNN"), "kNN queries")
+        bank = self.extractor.extract(
+            network, sample(labelled.train, min(options.knn_images, self._affordable()), "kNN"), "kNN bank"
+        )
+        queries = self.extractor.extract(
+            network, sample(labelled.val, min(_KNN_QUERIES, self._affordable()), "kNN"), "kNN queries"
+        )
         return {"knn_top1": knn_top1(bank, queries, self.dataset, options.knn_k, options.knn_t)}
 
     def _show_features(self) -> None:
         """Nearest neighbours and the projector, on a sample."""
-        indices, store = sample(self.dataset.train, _SHOWN, "shown"), self.extractor.feed.store
+        indices, store = sample(self.dataset.train, min(_SHOWN, self._affordable()), "shown"), self.extractor.feed.store
         features = self.extractor.extract(without_head(self.encoder), indices, "projector")
 
         def draw() -> None:
@@ -111,4 +143,5 @@ class Monitor:
             "best_knn_top1": results.get("best_knn_top1"),
             "health": {name: value for name, value in latest.items() if name != "knn_top1"},
             "warnings": results.get("warnings", {}),
+            **({"comparison": results.get("comparison", {})} if "rivals" in results else {}),
         }

@@ -1,25 +1,70 @@
 """From what the user gave to pretraining's request. The run, --dry-run, `moco check` and the API all start here."""
 
+import os
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from common.errors import UsageError
 from common.options import Given, flag
-from moco.checkpoints.format import PRETRAIN
-from moco.checkpoints.weights import load_weights
+from moco.checkpoints.format import PRETRAIN, Checkpoint
+from moco.checkpoints.weights import RANDOM, DownloadError, load_weights
 from moco.config.resolve import Derived, Facts, Origin, Resolved
+from moco.data.account import Data
 from moco.engine.resume import Request, load_resumed
 from moco.methods.table import METHOD_FLAGS, METHODS, PretrainOptions
+from moco.models.backbones import TIMM
 from moco.pretrain import auto
+from moco.pretrain.memory import DeviceMemory
+from moco.pretrain.public import OFFLINE, with_public_weights
 
 
-def request_for(given: Given, cls: type[PretrainOptions] = PretrainOptions) -> Request[Any]:
+def request_for(given: Given, cls: type[PretrainOptions] = PretrainOptions) -> tuple[Request[Any], Checkpoint | None]:
+    """And the teacher's weights. The time that loading weights takes, downloads and all, does not count for --time."""
     resumed = load_resumed(given.settings.get("resume"), PRETRAIN)
     if resumed is not None and resumed.optimizer is None:
         raise UsageError(f"{resumed.path} holds no optimizer, so it can't be resumed: start from it with --init-from")
-    weights = load_weights(given.settings["init_from"]) if given.settings.get("init_from") else None
-    return Request(PRETRAIN, cls, given, weights, resumed, derive)
+    if given.settings.get("adapt") and resumed is None:
+        given = with_public_weights(given)
+    began, settings = time.time(), given.settings
+    teacher_name = settings.get("teacher", resumed.settings.get("teacher", "") if resumed else "")
+    if teacher_name == RANDOM:
+        raise UsageError("--teacher needs trained weights; for no teacher, give --teacher none")
+    try:
+        weights = load_weights(settings["init_from"]) if settings.get("init_from") else None
+        teacher = None if teacher_name in ("", "none") else load_weights(teacher_name)
+    except DownloadError as error:
+        raise UsageError(f"{error}. {OFFLINE}" if settings.get("adapt") else str(error)) from None
+    if teacher is not None:
+        name = os.path.abspath(teacher.path) if teacher.path.exists() else str(teacher.path)
+        given = given.with_typed(teacher=name, teacher_digest=teacher.digest)
+    elif teacher_name:
+        given = replace(given.with_typed(teacher=None), recipe={**given.recipe, "teacher": None})
+    given = replace(_with_implied_settings(given), at=given.at + time.time() - began)
+    return Request(PRETRAIN, cls, given, weights, resumed, derive), teacher
+
+
+def _with_implied_settings(given: Given) -> Given:
+    """A flag may imply its method. --time spares the run its saves after each epoch; those by the clock remain."""
+    settings, implied = given.settings, dict[str, Any]()
+    if settings.get("time"):
+        implied["save_freq"] = 10**6
+    for name, entry in METHODS.items():
+        if settings.get(entry.implied_by):
+            if settings.get("method", name) != name:
+                raise UsageError(f"{flag(entry.implied_by)} needs --method {name}, not {settings['method']}")
+            implied |= {"method": name}
+    return replace(given, recipe=implied | dict(given.recipe))
+
+
+def facts_for(request: Request[Any], teacher: Checkpoint | None, data: Data, memory: DeviceMemory) -> Facts:
+    def size_of(weights: Checkpoint | None) -> int | None:
+        return weights.settings.get("image_size", PretrainOptions.image_size) if weights else None
+
+    is_rigid = teacher is not None and teacher.settings.get("arch", "").startswith(TIMM)  # its ViTs take one size only
+    teacher_size = None if is_rigid else size_of(teacher)
+    return replace(data.facts, fits=memory.fits, weights_size=size_of(request.weights), teacher_size=teacher_size)
 
 
 def derive(options: PretrainOptions, fixed: Mapping[str, Any], facts: Facts) -> dict[str, Derived]:

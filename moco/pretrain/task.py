@@ -19,27 +19,40 @@ from moco.engine.optim import optimizers
 from moco.engine.run import Run
 from moco.evaluate.features import Extractor
 from moco.methods.method import Inputs, Method
+from moco.models import norm
 from moco.models.backbones import NAMES, place
+from moco.models.heads import head_name, without_head
 from moco.pretrain.monitor import Monitor
+from moco.pretrain.teacher import TeacherFeatures
+
+_RISING_STEPS = 10
 
 
 class Pretraining:
     section = "pretrain"
 
     def __init__(
-        self, run: Run, method: Method, *, dataset: Dataset, order: Order, feed: TrainingFeed, extractor: Extractor
+        self,
+        run: Run,
+        method: Method,
+        *,
+        dataset: Dataset,
+        order: Order,
+        feed: TrainingFeed,
+        extractor: Extractor,
+        teacher: TeacherFeatures | None = None,
     ) -> None:
         self.run, self.method, self.options, self.order, self.feed = run, method, method.options, order, feed
-        options, precision = method.options, extractor.feed.precision
+        self.teacher, options, precision = teacher, method.options, extractor.feed.precision
         groups = method.group_norms()
+        if options.freeze_bn:
+            groups = "frozen in the backbone"
+            for network in method.children():
+                if hasattr(network, head_name(network)):
+                    norm.freeze_batch_norms(without_head(network))
         place(method, precision)
-        # A key encoder's parameters are listed too, though they get no gradient: that is the reference's layout.
         self.optimizer = optimizers.make_optimizer(
-            options.optimizer,
-            [{"params": list(method.parameters())}],
-            options.momentum,
-            options.weight_decay,
-            precision,
+            options.optimizer, self._parameter_groups(), options.momentum, options.weight_decay, precision
         )
         use_fast_kernels(method, self.optimizer, precision, fast=options.fast_path, groups=groups)
         no_graph_because = why_no_graph(options, options.micro_batches)
@@ -50,6 +63,14 @@ class Pretraining:
         log_row("step", f"{rule} on a batch of {options.batch_size}; {self.executor.description}")
         self.monitor = Monitor(run, method, dataset=dataset, extractor=extractor, feed=feed)
 
+    def _parameter_groups(self) -> list[dict[str, Any]]:
+        """A key encoder's parameters are listed too, though they get no gradient: that is the reference's layout."""
+        parameters = list(self.method.parameters())
+        if not self.options.head_warmup and self.options.head_lr_scale == 1:
+            return [{"params": parameters}]
+        backbone = set(without_head(self.method.encoder).parameters())
+        return [{"params": [p for p in parameters if (p in backbone) == wanted]} for wanted in (True, False)]
+
     def batches(self, steps: range) -> Iterator[Batch]:
         return self.feed.training(self.order, steps, self.method.view_plans(self.options))
 
@@ -57,20 +78,30 @@ class Pretraining:
         device = dist.device()
         if self.options.arch not in NAMES:  # it may have dropout
             torch.manual_seed(seeded.integer((self.options.seed, step, dist.rank())))
-        momentum = self.method.momentum(step / self.order.steps_per_epoch)
+        momentum = self.method.momentum(self._epochs_done(step))
         inputs = Inputs(
             views=batch.views,
             momentum=torch.full((), momentum, device=device) if device.type == "cuda" else momentum,
             shuffle=None if batch.shuffle is None else hardware.to_device(torch.from_numpy(batch.shuffle), device),
             images=hardware.to_device(torch.from_numpy(batch.indices), device),
+            teacher=None if self.teacher is None else hardware.to_device(self.teacher[batch.indices], device),
         )
-        return self.executor.step([inputs], [self.lr(step)])
+        heads_lr = self.method.lr(self._epochs_done(step)) * self.options.head_lr_scale
+        return self.executor.step([inputs], [self.lr(step), heads_lr][: len(self.optimizer.param_groups)])
 
     def lr(self, step: int) -> float:
-        return self.method.lr(step / self.order.steps_per_epoch)
+        """The backbone's. After the heads' warm-up, it rises from 0."""
+        lr, warmup = self.method.lr(self._epochs_done(step)), self.options.head_warmup
+        return lr * min(1, max(0, step + 1 - warmup) / _RISING_STEPS) if warmup else lr
+
+    def _epochs_done(self, step: int) -> float:
+        """Of the schedule, which --steps stretches or shrinks."""
+        if self.options.steps or self.options.time:
+            return step / self.run.total_steps * self.options.epochs
+        return step / self.order.steps_per_epoch
 
     def evaluation_is_heavy(self, *, final: bool) -> bool:
-        return self.options.knn_freq > 0 and self.monitor.is_due(final=final)
+        return (self.options.knn_freq > 0 or "rivals" in self.run.state.results) and self.monitor.is_due(final=final)
 
     def evaluate(self, *, final: bool) -> list[str]:
         return self.monitor.check(final=final)
@@ -94,7 +125,10 @@ class Pretraining:
 
     def names_to_keep(self) -> tuple[list[str], list[str]]:
         state, options, epoch = self.run.state, self.options, self.run.epoch
-        name, lasting = files.EPOCH.format(epoch - 1), epoch % options.keep_every == 0 or epoch == options.epochs
+        if state.step % self.run.steps_per_epoch:  # the end of a run of --steps, which last.pth.tar holds
+            return [], []
+        name = files.EPOCH.format(epoch - 1)
+        lasting = epoch % options.keep_every == 0 or state.step == self.run.total_steps
         recent = [*(old for old in state.recent_files if old != name), "" if lasting else name]
         state.recent_files = recent[-options.keep_last :] if options.keep_last else []
         return [name], [old for old in recent[: -options.keep_last] if old]

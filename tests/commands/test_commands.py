@@ -272,7 +272,7 @@ def test_check_reports_what_training_would_meet(images, capsys):
         "train/trouser/003.png = val/trouser/copy.bmp",
     )
     assert [fact for fact in facts if fact not in log] == []
-    assert Image.open("views.png").size == (8 * 30 + 2, 4 * 30 + 2)
+    assert Image.open("views.png").size == (3 * (3 * 132 + 20), 6 * 152)  # 16 images, each whole and in two views
 
 
 def test_pack_shrinks_photos_and_never_writes_into_data(capsys):

@@ -57,6 +57,12 @@ def few(tmp_path_factory):
     return write_folder(tmp_path_factory.mktemp("data") / "few", fashion(classes=2, train=4, val=2))
 
 
+@pytest.fixture(autouse=True)
+def without_timing_a_dry_run(monkeypatch):
+    """A ResNet-50 in emulated half precision would take minutes."""
+    monkeypatch.setattr("moco.pretrain.budget._pass_seconds", lambda *args: 1.0)
+
+
 # The stand-in fails where CUDA would
 
 

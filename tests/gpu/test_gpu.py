@@ -78,6 +78,18 @@ def test_half_precision_trains_resumes_probes_and_embeds(data, tmp_path, precisi
     assert np.linalg.norm(got - want) < 0.03 * np.linalg.norm(want)
 
 
+def test_a_teacher_and_frozen_batch_norm_take_the_fast_path(data, pretrained, tmp_path, capsys):
+    weights = ("-a", "convnet", "--init-from", pretrained, "--teacher", pretrained, "--teacher-size", 8)
+    unlabelled = data / "train/trouser"  # so that no comparison is run
+    command = ("pretrain", unlabelled, *RUN, *weights, "-b", 4, "--freeze-bn", "--head-warmup", 1, "--max-steps", 3)
+    succeed(*command, "--output-dir", "fast")
+    log = capsys.readouterr()
+    assert "speed-ups  frozen-norm\n" in log.out
+    assert "no CUDA graph" not in log.out + log.err
+    succeed(*command, "--output-dir", "plain", "--no-fast-path")
+    assert losses(tmp_path / "fast") == pytest.approx(losses(tmp_path / "plain"), rel=0.05, abs=0.05)
+
+
 @pytest.mark.parametrize("flags", ["--fast-path", "--no-fast-path --method v3 --optimizer muon --moco-mlp-dim 64"])
 def test_a_step_never_waits_for_the_device(data, monkeypatch, flags):
     step, calls = Pretraining.step, []

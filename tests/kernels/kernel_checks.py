@@ -39,6 +39,11 @@ def test_norm_matches_with_the_pool_and_with_a_second_gradient(shape, pool, fork
     assert norm_error(norm_triton.grouped_norm, DEVICE, torch.float32, shape, pool=pool, fork=fork) < 1e-4
 
 
+@pytest.mark.parametrize("pool", [False, True])
+def test_norm_matches_when_frozen(pool):
+    assert norm_error(norm_triton.grouped_norm, DEVICE, torch.float32, pool=pool, groups=norm.FROZEN) < 1e-4
+
+
 def test_the_fused_pool_breaks_ties_as_torch_does():
     x = torch.randint(3, (4, 3, 9, 9), generator=torch.Generator().manual_seed(0)).float().to(DEVICE).requires_grad_()
     layer = nn.BatchNorm2d(3).to(DEVICE)

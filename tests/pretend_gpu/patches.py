@@ -1,6 +1,8 @@
 """Puts the pretend device behind torch.cuda, NCCL, nvJPEG and Triton's launches."""
 
+import sys
 import threading
+from collections import Counter
 from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
@@ -155,13 +157,20 @@ def _patch_nccl():
 
 def _patch_triton():
     one_at_a_time = threading.Lock()  # the interpreter keeps its place in the grid in a global
+    runs = Counter()
     TritonSemantic.binary_op_sanitize_overflow_impl = lambda *args: None  # slow, and only debug mode heeds it
 
     @_wrap(interpreter.InterpretedFunction, "run")
     def launch(run, function, *args, grid, **options):
         def kernel(*args):
+            variant, tracer = (function, *(arg for arg in args if isinstance(arg, bool))), sys.gettrace()
             with one_at_a_time:
-                run(function, *args, grid=grid, **options)
+                runs[variant] += 1
+                sys.settrace(tracer if runs[variant] <= 4 else None)  # coverage slows the interpreter badly
+                try:
+                    run(function, *args, grid=grid, **options)
+                finally:
+                    sys.settrace(tracer)
 
         if not all(map(block_of, tensors_in(args))):
             raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")

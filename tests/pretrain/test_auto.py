@@ -20,6 +20,7 @@ FACTS = Facts(images=50_000, side=32, mean=(0.5,) * 3, std=(0.2,) * 3)
 
 
 def resolved(facts=FACTS, **typed):
+    facts = replace(facts, weights_size=224) if "init_from" in typed else facts
     return resolve(PretrainOptions, Given({"auto": True, **typed}), facts=facts, derive=derive)
 
 
@@ -36,7 +37,10 @@ def test_whatever_the_data_and_the_devices_the_recipe_can_run_and_draws_no_warni
         facts = replace(FACTS, images=images, side=side, device=device, devices=devices)
         result = resolved(facts, **typed)
         Architecture.of(result.options)
-        assert [*check_recipe(result.options, facts), *unused_flags(result)] == []
+        assert [
+            *check_recipe(result.options, replace(facts, weights_size=224 if "init_from" in typed else None)),
+            *unused_flags(result),
+        ] == []
         assert vars(result.options).items() >= typed.items()
         assert all(choice.reason for name, choice in result.derived.items() if name != "value_range")
 
@@ -49,7 +53,7 @@ def test_the_step_size_follows_the_batch_and_is_gentler_on_pretrained_weights():
 
     for name in METHODS:
         assert peak(name, batch_size=128) == pytest.approx(2 * peak(name, batch_size=64))
-        assert peak(name, init_from="weights") == pytest.approx(peak(name) / 10)
+        assert peak(name, init_from="weights", batch_size=128) == pytest.approx(peak(name, batch_size=128) / 10)
 
 
 def test_the_batch_is_the_largest_that_fits_unless_it_is_given():
@@ -100,4 +104,12 @@ def test_check_shows_the_views_that_the_run_trains_on(images, tmp_path, capsys):
     succeed("pretrain", *flags, "--dry-run")
     assert previewed == choices() != []
     succeed("check", *flags)
-    assert Image.open("views.png").size == (8 * 34 + 2, 4 * 34 + 2)
+    assert np.asarray(Image.open("views.png")).std() > 30
+
+
+@pytest.mark.parametrize(("side", "size"), [(32, 64), (64, 64), (160, 160), (3000, 224)])
+def test_from_public_weights_a_cpu_takes_fewer_steps_rather_than_smaller_views(side, size):
+    options = resolved(replace(FACTS, side=side), init_from="weights").options
+    assert (options.image_size, options.freeze_bn) == (size, True)
+    images = options.steps * options.batch_size if options.steps else options.epochs * FACTS.images
+    assert images * size**2 == pytest.approx(50_000 * 64**2, rel=0.05)

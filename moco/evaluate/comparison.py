@@ -1,0 +1,89 @@
+"""Was it worth it? A run's kNN accuracy against that of other weights, image by image.
+
+Each rival is scored once, before training, on as many images as its share of the time allows. What it got right is
+kept with the run, so that the run can compare itself at any stop.
+"""
+
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from common import dist, hardware
+from moco.config.options import TrainingOptions
+from moco.data.dataset import Dataset, sample
+from moco.evaluate.features import Extractor, Features, evaluating
+from moco.evaluate.knn import knn_hits
+
+_FEWEST, _MOST_BANK, _MOST_QUERIES = 150, 10_000, 5_000  # images
+_TIMED_IMAGES = 16
+
+Row = dict[str, Any]
+
+
+def seconds_an_image(backbone: nn.Module, extractor: Extractor) -> float:
+    """The network's alone, on the slowest rank."""
+    feed = extractor.feed
+    images = feed.canvas.empty(
+        min(_TIMED_IMAGES * (16 if feed.canvas.device.type == "cuda" else 1), extractor.batch_size)
+    )
+    with torch.no_grad(), evaluating(backbone), hardware.autocast(feed.canvas.device, feed.precision):
+        backbone(images.zero_() if feed.canvas.device.type == "cuda" else images.zero_()[:2])
+        hardware.synchronize(feed.canvas.device)
+        began = time.perf_counter()
+        backbone(images)
+        hardware.synchronize(feed.canvas.device)
+    return max(dist.all_gather_objects((time.perf_counter() - began) / len(images)))
+
+
+def score_rival(
+    backbone: nn.Module, extractor: Extractor, dataset: Dataset, options: TrainingOptions, seconds: float
+) -> Row:
+    cost = seconds_an_image(backbone, extractor)
+    affordable = max(_FEWEST, int(seconds * dist.world_size() / cost))
+    assert dataset.labelled is not None
+    queries = min(len(dataset.labelled.val), _MOST_QUERIES, affordable // 2)
+    sizes = {"bank": min(len(dataset.labelled.train), _MOST_BANK, affordable - queries), "queries": queries}
+    bank, asked = _extract(backbone, extractor, dataset, **sizes)
+    right = asked.indices[knn_hits(bank, asked, dataset, options.knn_k, options.knn_t)]
+    return sizes | {"size": extractor.feed.canvas.size, "ms_an_image": 1000 * cost, "right": right.tolist()}
+
+
+def compare(
+    backbone: nn.Module, extractor: Extractor, dataset: Dataset, options: TrainingOptions, rivals: Sequence[Row]
+) -> Row:
+    """For the summary. The samples are nested, so ours needs one pass, over the largest."""
+    largest = {name: max(rival[name] for rival in rivals) for name in ("bank", "queries")}
+    features, rows = _extract(backbone, extractor, dataset, **largest), []
+    for rival in rivals:
+        wanted = _samples(dataset, rival["bank"], rival["queries"])
+        bank, asked = (found[np.isin(found.indices, part)] for found, part in zip(features, wanted, strict=True))
+        ours, theirs = (
+            knn_hits(bank, asked, dataset, options.knn_k, options.knn_t),
+            np.isin(asked.indices, rival["right"]),
+        )
+        scores = {"top1": 100 * float(theirs.mean()), "our_top1": 100 * float(ours.mean())}
+        rows.append({key: rival[key] for key in rival if key != "right"} | scores | paired_gain(ours, theirs))
+    ms = 1000 * seconds_an_image(backbone, extractor)
+    return {"size": extractor.feed.canvas.size, "ms_an_image": ms, "rivals": rows}
+
+
+def paired_gain(ours: NDArray[np.bool_], theirs: NDArray[np.bool_]) -> Row:
+    """In points, with the 95% interval of Agresti and Min (2005), which holds for few images too."""
+    count, won, lost = len(ours) + 2, int((ours & ~theirs).sum()) + 0.5, int((theirs & ~ours).sum()) + 0.5
+    centre, half = (won - lost) / count, 1.96 * math.sqrt(won + lost - (won - lost) ** 2 / count) / count
+    return {"gain": 100 * (won - lost) / len(ours), "gain_interval": [100 * (centre - half), 100 * (centre + half)]}
+
+
+def _samples(dataset: Dataset, bank: int, queries: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    assert dataset.labelled is not None
+    return sample(dataset.labelled.train, bank, "kNN"), sample(dataset.labelled.val, queries, "kNN")
+
+
+def _extract(backbone: nn.Module, extractor: Extractor, dataset: Dataset, bank: int, queries: int) -> list[Features]:
+    return [extractor.extract(backbone, images, "comparison") for images in _samples(dataset, bank, queries)]

@@ -1,0 +1,96 @@
+"""Time: how many steps fit --time, and how long a run would take."""
+
+import time
+from contextlib import closing
+
+import torch
+from torch import nn
+
+from common import console, dist, hardware
+from common.errors import UsageError
+from common.log import log_row
+from moco.data.account import Data
+from moco.data.feed import Feed
+from moco.engine.resume import Start
+from moco.evaluate.comparison import seconds_an_image
+from moco.evaluate.encoder import Encoder
+from moco.evaluate.features import evaluating
+from moco.methods.table import METHODS, PretrainOptions
+from moco.pretrain.memory import DeviceMemory
+from moco.pretrain.task import Pretraining
+from moco.pretrain.teacher import images_that_fit
+
+_AIM = 0.96  # of the budget, since speeds drift
+_TEACHER_SHARE = 0.4
+_TRIAL_SHARE, _LONGEST_TRIAL = 0.04, 60.0  # of the budget, and seconds
+_FEWEST_STEPS, _SAVING_SECONDS = 10, 1.0
+
+
+def fit_images(start: Start[PretrainOptions], teacher: Encoder | None, data: Data) -> Start[PretrainOptions]:
+    """A new run with --time trains on no more images than its teacher can see in a share of that."""
+    options = start.resolved.options
+    if not options.seconds or options.steps:
+        return start
+    if start.checkpoint is not None:
+        raise UsageError("--time can't go with --resume: start from those weights with --init-from")
+    if teacher is None or options.train_images:
+        return start
+    if (count := images_that_fit(teacher, data, _TEACHER_SHARE * options.seconds)) is None:
+        return start
+    count = min(len(data.dataset.train), max(count, options.batch_size))
+    log_row("time", f"the teacher has time for {count:,} of the {len(data.dataset.train):,} images, so those train")
+    return start.with_measured(train_images=count)
+
+
+def fit_steps(task: Pretraining, seconds: float, began: float) -> int:
+    """Times real steps, and undoes them. The first check is done here too, since the last will take as long."""
+    checked_at = time.time()
+    task.evaluate(final=False)
+    ending = time.time() - checked_at + _SAVING_SECONDS
+    ending += task.monitor.images_at_the_end() * seconds_an_image(task.method.encoder, task.monitor.extractor)
+    step_seconds = _time_steps(task, min(_LONGEST_TRIAL, _TRIAL_SHARE * seconds))
+    left = _AIM * seconds - (time.time() - began) - ending
+    steps = min(dist.all_gather_objects(int(left / step_seconds)))
+    if steps < _FEWEST_STEPS:
+        dist.rank_zero_warn(f"--time is too short for these settings: the run takes {_FEWEST_STEPS} steps all the same")
+    log_row("time", f"a step takes {step_seconds:.2f} s, and {max(0, left):.0f} s are left for them")
+    return max(_FEWEST_STEPS, steps)
+
+
+def _time_steps(task: Pretraining, seconds: float) -> float:
+    stamps: list[float] = []
+    with task.executor.undone(), closing(task.batches(range(2**40))) as batches:  # type: ignore[type-var]
+        for step, batch in enumerate(batches):
+            dist.check_for_stop()
+            task.step(batch, step)
+            hardware.synchronize(dist.device())
+            stamps.append(time.time())
+            if step >= 3 and max(dist.all_gather_objects(stamps[-1] - stamps[1])) > seconds:
+                break
+    return (stamps[-1] - stamps[1]) / (len(stamps) - 2)  # the first two compile, and make the heap grow
+
+
+def log_estimate(task: Pretraining, feed: Feed, memory: DeviceMemory, steps: int) -> None:
+    """For --dry-run. A whole step could take minutes, or more memory than there is, so a few images stand for it."""
+    options, encoder = task.options, task.method.encoder
+    queries, _ = METHODS[options.method].load().cost_of_an_image(options)
+    most = options.batch_size // (dist.world_size() * options.micro_batches) if memory.fits(options) else 2
+    count = 2
+    while (seconds := _pass_seconds(encoder, feed, count)) < 0.1 and 2 * count <= most:
+        count *= 2
+    step = seconds / count * options.batch_size / dist.world_size() * queries * 4 / 3  # a key costs a third of a query
+    duration = options.time or f"roughly {console.duration(step * steps)} for the steps"
+    log_row("estimate", f"{duration}, and {memory.needed(options) / 2**30:.1f} GiB on each device")
+
+
+def _pass_seconds(encoder: nn.Module, feed: Feed, count: int) -> float:
+    """Forward and backward, on the slowest rank."""
+    for _ in range(2):  # the first one tunes and compiles
+        began = time.perf_counter()
+        with evaluating(encoder), hardware.autocast(dist.device(), feed.precision):
+            outputs = encoder(feed.canvas.empty(count).zero_())
+        torch.autograd.grad(
+            outputs.sum(), [weight for weight in encoder.parameters() if weight.requires_grad], allow_unused=True
+        )
+        hardware.synchronize(dist.device())
+    return max(dist.all_gather_objects(time.perf_counter() - began))

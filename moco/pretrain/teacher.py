@@ -1,0 +1,135 @@
+"""The teacher's features of every training image: computed once, kept on disk, and mapped by all ranks of a node."""
+
+import hashlib
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from filelock import FileLock
+from numpy.typing import NDArray
+from torch import Tensor
+
+from common import dist
+from common.files import write_atomically, writing
+from common.log import log_row
+from common.options import Scope
+from moco.data.account import Data
+from moco.data.dataset import sample
+from moco.data.decode import Decoder, UnreadableImage
+from moco.data.layouts.cache import cache_folder
+from moco.data.skipped import Skipped
+from moco.evaluate.comparison import seconds_an_image
+from moco.evaluate.encoder import Encoder, frozen_backbone
+
+_STORED = np.float16  # unit vectors
+_MARK_SECONDS = 10  # between notes of how far the pass is, from where a stopped one goes on
+_MEAN_IMAGES = 16_384
+
+
+class TeacherFeatures:
+    """Centred on their mean, and of unit length. Memory holds only the rows that are asked for."""
+
+    def __init__(self, rows: NDArray[np.floating], images: NDArray[np.int64]) -> None:
+        self._rows, self._images = rows, images  # a row of zeros stands for an unreadable image
+        self._mean = torch.from_numpy(self._read(self.readable(_MEAN_IMAGES))).mean(0)
+
+    def __getitem__(self, images: NDArray[np.int64]) -> Tensor:
+        return F.normalize(torch.from_numpy(self._read(images)) - self._mean, dim=1)
+
+    def readable(self, most: int) -> NDArray[np.int64]:
+        images = sample(self._images, most, "teacher")
+        return images[self._read(images).any(1)]
+
+    def _read(self, images: NDArray[np.int64]) -> NDArray[np.float32]:
+        return self._rows[np.searchsorted(self._images, images)].astype(np.float32)
+
+
+def images_that_fit(teacher: Encoder, data: Data, seconds: float) -> int | None:
+    """How many the teacher gets through in this time. None if that is all of them."""
+    images = data.dataset.train
+    left = len(images) - min(dist.all_gather_objects(_rows_done(_path(teacher, data, images))))
+    if not left:
+        return None
+    with teacher.open(data, Skipped(data.dataset.source, 1)) as (backbone, extractor):
+        count = int(seconds * dist.world_size() / seconds_an_image(backbone, extractor))
+    return count if count < left else None
+
+
+def teacher_features(teacher: Encoder, data: Data, images: NDArray[np.int64], *, dry_run: bool) -> TeacherFeatures:
+    """A dry run gets stand-ins."""
+    size, path = teacher.options.image_size, _path(teacher, data, images)
+    done = min(dist.all_gather_objects(_rows_done(path)))
+    state = "are kept in" if done == len(images) else "go to"
+    log_row("teacher", f"{teacher.weights.path} at {size} px; its features of {len(images):,} images {state} {path}")
+    if dry_run:
+        with torch.no_grad():
+            features = frozen_backbone(teacher.weights, teacher.options)(torch.ones(1, 3, size, size))
+        return TeacherFeatures(np.broadcast_to(features.numpy(), (len(images), features.shape[1])), images)
+    if done < len(images):
+        _compute(teacher, data, images, path, done)
+    dist.barrier("to finish the teacher's pass")
+    return TeacherFeatures(np.memmap(path, _STORED, "r").reshape(len(images), -1), images)
+
+
+def _path(teacher: Encoder, data: Data, images: NDArray[np.int64]) -> Path:
+    """Some layouts' fingerprints don't cover the pixels, so a few images are hashed too."""
+    settings = teacher.options.settings(Scope.RECIPE)
+    digest = hashlib.sha256(f"{teacher.weights.digest} {data.dataset.fingerprint} {len(images)} {settings}".encode())
+    for index in sample(data.dataset.train, 32, "teacher").tolist():
+        with suppress(UnreadableImage):
+            digest.update(Decoder.of(teacher.options).load(data.dataset.source, index).tobytes())
+    return cache_folder() / "teacher" / f"{digest.hexdigest()[:24]}.f16"
+
+
+def _rows_done(path: Path) -> int:
+    with suppress(OSError, ValueError):
+        rows, length = map(int, path.with_suffix(".done").read_text().split())
+        return rows if path.stat().st_size >= length else 0
+    return 0
+
+
+def _compute(teacher: Encoder, data: Data, images: NDArray[np.int64], path: Path, done: int) -> None:
+    """All ranks share the work, and each node's first writes all of it."""
+    marked = time.monotonic()
+    skipped, waiting = Skipped(data.dataset.source, teacher.options.max_skipped), list[NDArray[np.float16]]()
+
+    def write() -> None:
+        if dist.local_rank() == 0 and waiting:
+            _append(path, np.concatenate(waiting), end=done)
+        waiting.clear()
+
+    with teacher.open(data, skipped) as (backbone, extractor):
+        try:
+            for batch in extractor.stream(backbone, images[done:], "the teacher's pass"):
+                places = np.searchsorted(images, batch.indices) - done
+                if len(places):
+                    rows = np.zeros((places[-1] + 1, batch.values.shape[1]), _STORED)
+                    rows[places] = F.normalize(batch.values.float(), dim=1).cpu().numpy()
+                    waiting.append(rows)
+                    done += len(rows)
+                if time.monotonic() - marked > _MARK_SECONDS:
+                    write()
+                    marked = time.monotonic()
+            skipped.check()
+            waiting.append(np.zeros((len(images) - done, batch.values.shape[1]), _STORED))  # unreadable ones at the end
+            done = len(images)
+        finally:
+            write()
+
+
+def _append(path: Path, rows: NDArray[np.float16], end: int) -> None:
+    """Two runs may be at it together. Rows that one has written stay, so that neither sees them change."""
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock")), path.open("ab") as file:
+            have, row_bytes = _rows_done(path), rows.itemsize * rows.shape[1]
+            if end - len(rows) <= have < end:
+                file.truncate(have * row_bytes)
+                file.write(rows[have - end :].tobytes())
+                file.flush()
+                os.fsync(file.fileno())
+                write_atomically(path.with_suffix(".done"), f"{end} {end * row_bytes}".encode())
