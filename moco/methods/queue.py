@@ -127,7 +127,8 @@ class MoCoQueue(Method):
             return {}
         usual, groups = (default_groups(options.batch_size, parts) for parts in (1, devices * options.micro_batches))
         if groups != usual:
-            return {"bn_groups": Derived(groups, f"{usual} BatchNorm groups can't be shared out equally here")}
+            why = f"{usual} BatchNorm groups can't be shared out equally here, so this run has {groups}"
+            return {"bn_groups": Derived(groups, why)}
         return {"bn_groups": Derived(groups, "about 32 images each, and at least 2 groups" if options.auto else "")}
 
     @classmethod

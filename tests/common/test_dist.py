@@ -136,7 +136,7 @@ def test_three_ranks_print_once_name_the_late_one_and_show_any_ranks_error():
         "from common import dist; import test_dist; raise SystemExit(dist.launch(test_dist.impatient, "
         "dist.LaunchOptions(device='cpu', nprocs=3, dist_url='file://store')))"
     )
-    output = finish(start("-c", code), status=1)
+    output = finish(start("-c", code, env={"PYTHONPATH": f"{ROOT}:{ROOT}/tests:{ROOT}/tests/common"}), status=1)
     assert [line for line in output.splitlines() if "hello" in line] == ["hello from 0"]
     assert "rank 0 is waiting for rank 1 to wake up" in output
     assert "rank 2: Traceback" in output
