@@ -18,7 +18,7 @@ from benchmarks.training import link_tree
 from common import dist, hardware
 from common.options import Given
 from moco import api
-from moco.commands.encoder import load_backbone, open_extractor
+from moco.commands.encoder import Asked
 from moco.commands.table import EncoderOptions
 from moco.data.decode import Decoder
 from moco.data.layouts import open_dataset
@@ -64,8 +64,8 @@ def compare_with_decoders(photos: Path, count: int) -> None:
         tree = link_tree(photos, Path(scratch, "images"), count)
         load = partial(Decoder().load, open_dataset(tree).source)
         decoders = speed_of(lambda: sum(pool.map(lambda index: len(load(index)), range(count))), count, 1)
-        backbone, options = load_backbone(EncoderOptions, Given({"checkpoint": "random", "data": str(tree)}))
-        with open_extractor(backbone, options) as (extractor, _):
+        asked = Asked.of(EncoderOptions, Given({"checkpoint": "random", "data": str(tree)}))
+        with asked.open() as (backbone, extractor, _):
             embed = speed_of(lambda: extractor.extract(backbone, np.arange(count), "embedding"), count, 1)
         probe = api.lincls("random", tree, epochs=1, keep_decoded=0, knn_images=0, output_dir=Path(scratch, "probe"))
     for name, speed in (("decoders alone", decoders), ("embed", embed), ("probe", probe["images_per_second"])):

@@ -1,9 +1,11 @@
-"""Time and memory to index a folder of ImageNet's size, and lists of up to ten times that."""
+"""Time and memory to index a folder of ImageNet's size, a table beside it, lists, and a tar of tars."""
 
 import argparse
+import io
 import os
 import subprocess
 import sys
+import tarfile
 import tempfile
 from pathlib import Path
 
@@ -30,6 +32,15 @@ def name(number: int, files: int) -> str:
     return f"train/{label}/{label}_{number}.JPEG"
 
 
+def write_tar_of_tars(path: Path, files: int) -> None:
+    with tarfile.open(path, "w") as outer:
+        for label in range(1000):
+            headers = (tarfile.TarInfo(f"n{label:08d}_{number}.JPEG").tobuf() for number in range(files // 1000))
+            inner, member = b"".join(headers) + bytes(1024), tarfile.TarInfo(f"n{label:08d}.tar")
+            member.size = len(inner)
+            outer.addfile(member, io.BytesIO(inner))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--files", type=int, default=1_300_000)
@@ -42,10 +53,17 @@ def main() -> None:
             os.close(os.open(f"{root}/{name(number, files)}", os.O_CREAT))
         measure("folder", root)
         measure("from the cache", root)
-        for count in (files, 3 * files, 10 * files):
+        with (root / "labels.csv").open("w") as file:
+            file.write("id,label\n")
+            file.writelines(f"{Path(name(number, files)).stem},{number * 1000 // files}\n" for number in range(files))
+        measure("and a table", root)
+        for count in (files // 10, files):
+            write_tar_of_tars(path := Path(scratch, f"{count}.tar"), count)
+            measure("tar of tars", path)
+        for count in (files // 10, files, 10 * files):
             path = Path(scratch, f"{count}.csv")
             with path.open("w") as file:
-                file.writelines(f"images/{name(number, files)},{number % 1000}\n" for number in range(count))
+                file.writelines(f"images/{name(number, files)},{number % files % 1000}\n" for number in range(count))
             measure("list", path)
 
 

@@ -1,6 +1,9 @@
 """From a command line to the settings that it gives, and each command's --help."""
 
 import argparse
+import os
+import re
+import sys
 from collections.abc import Sequence
 from dataclasses import Field, dataclass, fields
 from pathlib import Path
@@ -8,6 +11,8 @@ from typing import Any, NoReturn
 
 from common.errors import UsageError
 from common.options import Given, Options, convert, did_you_mean, find_config, flag, read_config, shape_of
+
+_NUMBERS = re.compile(r"([-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?(,|$))+")
 
 
 @dataclass(frozen=True)
@@ -23,7 +28,9 @@ class Command:
     def parse(self, argv: Sequence[str] | None, prog: str | None = None) -> Given:
         """Converted and checked. Defaults are left out, so that callers can tell what was typed."""
         specs, parser = {spec.name: spec for spec in fields(self.options)}, self._parser(prog)
-        namespace, extra = parser.parse_known_intermixed_args(argv)
+        namespace, extra = parser.parse_known_intermixed_args(
+            self._numbers_joined(sys.argv[1:] if argv is None else argv)
+        )
         if unknown := [word.partition("=")[0] for word in extra if word.startswith("-")]:
             known = [name for spec in specs.values() if not spec.metadata["positional"] for name in _spellings(spec)]
             raise UsageError(f"unknown flag {unknown[0]}{did_you_mean(unknown[0], [*known, '--config'])}")
@@ -33,6 +40,19 @@ class Command:
         config = typed.pop("config", None)
         recipe = read_config(self.options, find_config(config, self.recipes)) if config and self.recipes else {}
         return Given({name: convert(specs[name], value) for name, value in typed.items() if value is not None}, recipe)
+
+    def _numbers_joined(self, argv: Sequence[str]) -> list[str]:
+        """`--mean 1 2 3 DIR` becomes `--mean=1,2,3 DIR`. argparse would take DIR for one more of the numbers."""
+        lists = {name: spec for spec in fields(self.options) if _is_list_of_numbers(spec) for name in _spellings(spec)}
+        words, rest = [], list(argv)
+        while rest:
+            word, numbers = rest.pop(0), list[str]()
+            while word in lists and rest and _NUMBERS.fullmatch(rest[0]):
+                if len(numbers) == lists[word].metadata["count"] and os.path.isdir(rest[0]):  # such as 2024
+                    break
+                numbers.append(rest.pop(0))
+            words.append(f"{word}={','.join(numbers)}" if numbers else word)
+        return words
 
     def _parser(self, prog: str | None) -> argparse.ArgumentParser:
         unplaced = {spec.name: spec for spec in fields(self.options)}
@@ -62,6 +82,11 @@ def _spellings(spec: Field[Any]) -> tuple[str, ...]:
     return (*spec.metadata["aliases"], flag(spec.name))
 
 
+def _is_list_of_numbers(spec: Field[Any]) -> bool:
+    kind, is_list, _ = shape_of(spec)
+    return is_list and kind is not str
+
+
 def _add_flag(group: Any, spec: Field[Any], *, shown: bool) -> None:
     (kind, is_list, _), meta = shape_of(spec), spec.metadata
     default = " ".join(map(str, spec.default)) if isinstance(spec.default, tuple) else spec.default
@@ -74,5 +99,7 @@ def _add_flag(group: Any, spec: Field[Any], *, shown: bool) -> None:
         group.add_argument(*_spellings(spec), dest=spec.name, action=argparse.BooleanOptionalAction, help=text)
     else:
         metavar = "|".join(meta["choices"]) if meta["choices"] else {int: "N", float: "X", str: "TEXT"}[kind]
-        count = (meta["count"] or "*") if is_list else None
-        group.add_argument(*_spellings(spec), dest=spec.name, nargs=count, metavar=metavar, help=text)
+        how: dict[str, Any] = {"action": "append"} if meta["repeated"] else {"nargs": "*" if is_list else None}
+        if _is_list_of_numbers(spec):  # they come joined
+            how, metavar = {"nargs": "?", "const": ()}, f"{metavar} ..."
+        group.add_argument(*_spellings(spec), dest=spec.name, metavar=metavar, help=text, **how)

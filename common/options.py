@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import yaml
 
 from common.errors import UsageError
-from common.text import encoding_of
+from common.text import encoding_of, opener
 
 T = TypeVar("T")
 
@@ -36,10 +36,14 @@ def option(
     above: float | None = None,
     high: float | None = None,
     count: int | None = None,
+    repeated: bool = False,
     positional: str | None = None,
 ) -> T:
-    """A dataclass field with its flag's help, other names and limits. `count` fixes a list's length."""
-    limits = {"choices": choices, "low": low, "above": above, "high": high, "count": count}
+    """A dataclass field with its flag's help, other names and limits.
+
+    `count` is a list's usual length. A `repeated` flag is given once for each item, which may then hold spaces.
+    """
+    limits = {"choices": choices, "low": low, "above": above, "high": high, "count": count, "repeated": repeated}
     return field(
         default=default, metadata={"help": help, "aliases": aliases, "scope": scope, "positional": positional, **limits}
     )
@@ -141,7 +145,8 @@ def _read_yaml(path: Path) -> dict[Any, Any]:
     try:
         # Tabs and no-break spaces look like spaces, but YAML does not take them for any.
         documents = yaml.load_all(
-            path.read_text(encoding_of(path)).replace("\t", "  ").replace("\xa0", " "), _TextLoader
+            path.read_text(encoding_of(opener(path), path)).replace("\t", "  ").replace("\xa0", " "),
+            _TextLoader,
         )
         contents = [document for document in documents if document is not None]
     except OSError as error:
@@ -175,9 +180,10 @@ def convert(spec: Field[Any], value: Any) -> Any:
         return None
     if not is_list:
         return _convert_scalar(name, kind, value, spec.metadata)
-    items = value if isinstance(value, list | tuple) else str(value).replace(",", " ").split()
-    if spec.metadata["count"] not in (None, len(items)):
-        raise UsageError(f"{name} takes {spec.metadata['count']} values, not {len(items)}")
+    if isinstance(value, list | tuple):
+        items = value
+    else:
+        items = [value] if spec.metadata["repeated"] else str(value).replace(",", " ").split()
     return tuple(_convert_scalar(name, kind, item, spec.metadata) for item in items)
 
 

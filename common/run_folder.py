@@ -71,6 +71,14 @@ def write_config(folder: Path, options: Options) -> None:
     write_atomically(folder / CONFIG, text.encode())
 
 
+def read_settings(folder: Path) -> dict[str, Any]:
+    """Empty where there are none, or they are damaged."""
+    try:
+        return dict(yaml.safe_load((folder / CONFIG).read_bytes()))
+    except (OSError, yaml.YAMLError, TypeError, ValueError):
+        return {}
+
+
 def read_summary(folder: Path) -> dict[str, Any]:
     """Empty where the run has not written one yet."""
     try:

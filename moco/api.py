@@ -19,17 +19,19 @@ from common import dist
 from common.errors import RunError, UsageError
 from common.launch_options import LaunchOptions
 from common.options import Given, Options, did_you_mean, find_config, pick, read_config
-from moco.commands.encoder import load_backbone
+from moco.commands.encoder import Asked
 from moco.commands.frame import explained
 from moco.commands.table import EncoderOptions
 from moco.config.lincls import LinclsOptions
 from moco.config.options import RECIPES
 from moco.data.dataset import Dataset
 from moco.data.decode import Decoder, hide_pillow_warnings
-from moco.data.pixels import table_of
+from moco.data.pixels import alone
+from moco.data.routing import canvas_for
 from moco.data.user import Transform, from_torch
 from moco.data.views import centre_crops
-from moco.kernels.views import Canvas, Images, render
+from moco.kernels.bands import render_any
+from moco.kernels.views import Canvas, render
 from moco.lincls import setup as lincls_setup
 from moco.methods.table import PretrainOptions
 from moco.pretrain import setup as pretrain_setup
@@ -68,26 +70,34 @@ def lincls(
 
 def load(checkpoint: Location, *, backbone: nn.Module | None = None) -> tuple[nn.Module, "Preprocess"]:
     """A checkpoint's backbone, in eval mode on the CPU, and the function that prepares an image for it."""
-    network, options = load_backbone(EncoderOptions, Given({"checkpoint": os.fspath(checkpoint)}), backbone)
-    canvas = Canvas(options.image_size, options.mean, options.std, torch.device("cpu"))
-    return network, Preprocess(Decoder.of(options), canvas, options.centre_crop)
+    asked = Asked.of(EncoderOptions, Given({"checkpoint": os.fspath(checkpoint)}), backbone)
+    network = asked.backbone(options := asked.options())
+    decoder = Decoder.of(options)
+    return network, Preprocess(decoder, canvas_for(options, decoder), options.centre_crop)
 
 
 @dataclass(frozen=True)
 class Preprocess:
-    """From a path, a Pillow image, encoded bytes or a [height, width, channels] array to a [3, size, size] tensor."""
+    """From a path, a Pillow image, encoded bytes or a [height, width, channels] array to [channels, size, size].
+
+    An image with a file for each band is a list of those.
+    """
 
     decoder: Decoder
     canvas: Canvas
     centre_crop: float
 
-    def __call__(self, image: Location | Image.Image | bytes | np.ndarray[Any, Any]) -> Tensor:
-        content = Path(image).read_bytes() if isinstance(image, str | os.PathLike) else image
+    def __call__(self, image: Location | Image.Image | bytes | np.ndarray[Any, Any] | list[Any]) -> Tensor:
+        def read(item: Any) -> Any:
+            return Path(item).read_bytes() if isinstance(item, str | os.PathLike) else item
+
+        content = [read(band) for band in image] if isinstance(image, list) else read(image)
         with warnings.catch_warnings():
             hide_pillow_warnings()
-            pixels = np.array(self.decoder.to_rgb(self.decoder.open(content)), order="C")
-        images = Images(torch.from_numpy(pixels).flatten(), table_of([pixels.shape[:2]]))
-        return render(images, centre_crops(images.sizes, self.canvas.size, self.centre_crop), self.canvas)[0]
+            images = alone(self.decoder.pixels(self.decoder.open(content)))
+        return render_any(render, images, centre_crops(images.sizes, self.canvas.size, self.centre_crop), self.canvas)[
+            0
+        ]
 
 
 def _given(cls: type[Options], settings: Mapping[str, Any], data: Any, val: Any) -> tuple[Given, Dataset | None]:

@@ -31,12 +31,12 @@ Notes = dict[str, Any]
 def describe(backbone: nn.Module, options: InputOptions) -> Notes:
     """What the notes say whatever the format."""
     with torch.no_grad():
-        width = backbone(torch.zeros(1, 3, options.image_size, options.image_size)).shape[1]
+        width = backbone(torch.zeros(1, len(options.mean), options.image_size, options.image_size)).shape[1]
     preprocessing = {
         "resize_shorter_side": round(options.image_size / options.centre_crop),
         "interpolation": "bilinear, antialiased",
         "centre_crop": options.image_size,
-        "channels": "RGB, scaled to 0..1",
+        "channels": f"{f'{options.channels} bands' if options.channels else 'RGB'}, scaled to 0..1",
         **{name: getattr(options, name) for name in ("mean", "std", "value_range", "bands")},
     }
     notes: Notes = {
@@ -98,7 +98,7 @@ def _safetensors(backbone: nn.Module, options: InputOptions, path: Path) -> Note
 
 def _onnx(backbone: nn.Module, options: InputOptions, path: Path) -> Notes:
     require("onnxscript", "export")
-    example = torch.zeros(2, 3, options.image_size, options.image_size)
+    example = torch.zeros(2, len(options.mean), options.image_size, options.image_size)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):  # the exporter's own deprecations
         program = torch.onnx.export(

@@ -13,9 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from common.errors import UsageError
+from moco.config import released
 from moco.config.options import VIT_WIDTHS
 from moco.config.resolve import Stored
 from moco.models.backbones import NAMES, Architecture, Headed
+from moco.models.bands import widened
 from moco.models.heads import HEAD_NAMES, head_name, without_head
 from moco.models.vit import resized_positions
 
@@ -218,7 +220,7 @@ class Checkpoint:
     def settings(self) -> dict[str, Any]:
         """All of a run's settings if we wrote the file, or else those that its contents give away."""
         if "settings" in self._content:
-            return dict(self._content["settings"])
+            return (released.RULES if self.is_ours else {}) | dict(self._content["settings"])
         found: dict[str, Any] = {}
         stem = self.encoder.get("conv1.weight", self.encoder.get("patch_embed.proj.weight"))
         if stem is not None:
@@ -260,6 +262,9 @@ class Checkpoint:
         wanted = backbone.state_dict()
         if "pos_embed" in weights and "pos_embed" in wanted and head_name(network) == "head":
             weights["pos_embed"] = resized_positions(weights["pos_embed"], math.isqrt(wanted["pos_embed"].shape[1] - 1))
+        for name in weights.keys() & wanted.keys():
+            if weights[name].ndim == wanted[name].ndim == 4 and weights[name].shape[1] == 3 != wanted[name].shape[1]:
+                weights[name] = widened(weights[name], wanted[name].shape[1])
         self._load(backbone, weights, f"-a {arch}")
         return len(weights)
 

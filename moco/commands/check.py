@@ -18,8 +18,10 @@ from moco.commands.table import CheckOptions
 from moco.config.resolve import Origin
 from moco.data.account import Data, describe_data, open_data
 from moco.data.dataset import NO_LABEL, Dataset, Part
-from moco.data.decode import Decoder, UnreadableImage
+from moco.data.decode import Decoder
+from moco.data.layouts.manifest import write_manifest
 from moco.data.order import Order
+from moco.data.raw import UnreadableImage
 from moco.data.routing import open_feed
 from moco.engine.resume import log_derived
 from moco.evaluate.pictures import view_sheet
@@ -42,7 +44,11 @@ def run(given: Given) -> None:
         dist.rank_zero_warn(warning)
     describe_data(data, options)
     _describe_classes(data.dataset)
-    unreadable = _read_all(data.dataset, Decoder.of(options))
+    if options.manifest and options.data and not options.dry_run:
+        with creating(Path(options.manifest)) as partial:
+            write_manifest(partial, data.dataset, options.data)
+        log_row("manifest", f"{options.manifest} has a row for each image; edit it, and give it as the data")
+    unreadable = _read_all(data.dataset, data.decoder(options))
     if resolved.origins["image_size"] == Origin.DEFAULT:  # the same crops, without the blur of enlarging them
         options = replace(options, image_size=min(options.image_size, max(16, data.survey.typical_side)))
     if not options.dry_run:
@@ -72,6 +78,7 @@ def _describe_classes(dataset: Dataset) -> None:
 def _read_all(dataset: Dataset, decoder: Decoder) -> int:
     def read(index: int) -> tuple[tuple[int, int], str, bytes]:
         raw = decoder.load_raw(dataset.source, index)
+        decoder.chosen(raw)
         samples = np.ascontiguousarray(raw.samples)
         return (
             raw.size,

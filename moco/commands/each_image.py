@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from common import console, dist, hardware
 from common.errors import UsageError
-from moco.data.decode import UnreadableImage
+from moco.data.raw import UnreadableImage
 
 T = TypeVar("T")
 

@@ -2,18 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from torch import nn
 
 from common.errors import UsageError
 from common.options import Given
+from moco.checkpoints.format import Checkpoint
 from moco.checkpoints.weights import load_weights
 from moco.commands.table import EncoderOptions
 from moco.config.options import CUSTOM
-from moco.config.resolve import resolve
+from moco.config.resolve import Facts, resolve
 from moco.data.account import Data, describe_data, open_data
+from moco.data.dataset import Dataset
 from moco.data.routing import open_feed
 from moco.data.skipped import Skipped
 from moco.evaluate.encoder import frozen_backbone
@@ -23,23 +25,38 @@ from moco.models.backbones import place
 E = TypeVar("E", bound=EncoderOptions)
 
 
-def load_backbone(cls: type[E], given: Given, custom: nn.Module | None = None) -> tuple[nn.Module, E]:
-    """In eval mode, on the CPU."""
-    if not given.settings.get("checkpoint"):
-        raise UsageError("no checkpoint given: name one, or a run folder, as CKPT")
-    weights = load_weights(given.settings["checkpoint"])
-    given = given if custom is None else given.with_typed(arch=CUSTOM)
-    options = resolve(cls, given, weights=weights.stored if weights else None).options
-    return frozen_backbone(weights, options, custom), options
+@dataclass(frozen=True)
+class Asked(Generic[E]):
+    """A command's settings, with the weights that they name."""
 
+    cls: type[E]
+    given: Given
+    weights: Checkpoint | None
+    custom: nn.Module | None
 
-@contextmanager
-def open_extractor(backbone: nn.Module, options: EncoderOptions) -> Iterator[tuple[Extractor, Data]]:
-    data = open_data(options)
-    options = replace(options, value_range=data.survey.value_range)
-    describe_data(data, options)
-    skipped = Skipped(data.dataset.source, options.max_skipped)
-    with open_feed(data, options, reused=False) as feed:
-        place(backbone, feed.precision)
-        yield Extractor(feed, skipped, options.batch_size), data
-    skipped.check()
+    @classmethod
+    def of(cls, options: type[E], given: Given, custom: nn.Module | None = None) -> "Asked[E]":
+        if not given.settings.get("checkpoint"):
+            raise UsageError("no checkpoint given: name one, or a run folder, as CKPT")
+        weights = load_weights(given.settings["checkpoint"])
+        return cls(options, given if custom is None else given.with_typed(arch=CUSTOM), weights, custom)
+
+    def options(self, facts: Facts | None = None) -> E:
+        return resolve(self.cls, self.given, weights=self.weights.stored if self.weights else None, facts=facts).options
+
+    def backbone(self, options: E) -> nn.Module:
+        """In eval mode, on the CPU."""
+        options.check_channels()
+        return frozen_backbone(self.weights, options, self.custom)
+
+    @contextmanager
+    def open(self, dataset: Dataset | None = None) -> Iterator[tuple[nn.Module, Extractor, Data]]:
+        data = open_data(self.options(), dataset)
+        options = self.options(data.facts)
+        backbone = self.backbone(options)
+        describe_data(data, options)
+        skipped = Skipped(data.dataset.source, options.max_skipped)
+        with open_feed(data, options, reused=False) as feed:
+            place(backbone, feed.precision)
+            yield backbone, Extractor(feed, skipped, options.batch_size), data
+        skipped.check()

@@ -8,12 +8,13 @@ from common.errors import UsageError
 from common.files import creating
 from common.options import Given
 from moco.checkpoints import exports
-from moco.commands.encoder import load_backbone
+from moco.commands.encoder import Asked
 from moco.commands.table import EXPORT_SUFFIXES, ExportOptions
 
 
 def run(given: Given) -> None:
-    backbone, options = load_backbone(ExportOptions, given)
+    asked = Asked.of(ExportOptions, given)
+    backbone = asked.backbone(options := asked.options())
     output, source = Path(options.output or f"backbone{EXPORT_SUFFIXES[options.format]}"), Path(options.checkpoint)
     beside = output.with_suffix(".json")
     if output == beside or (output.exists() and source.exists() and output.samefile(source)):

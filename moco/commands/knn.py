@@ -2,7 +2,7 @@
 
 from common import dist
 from common.options import Given
-from moco.commands.encoder import load_backbone, open_extractor
+from moco.commands.encoder import Asked
 from moco.commands.table import KnnOptions
 from moco.data.account import labelled_images
 from moco.data.dataset import sample
@@ -11,8 +11,9 @@ from moco.evaluate.scores import wilson_interval
 
 
 def run(given: Given) -> None:
-    backbone, options = load_backbone(KnnOptions, given)
-    with open_extractor(backbone, options) as (extractor, data):
+    asked = Asked.of(KnnOptions, given)
+    options = asked.options()
+    with asked.open() as (backbone, extractor, data):
         labelled = labelled_images(data, options)
         bank = extractor.extract(backbone, sample(labelled.train, options.knn_images, "kNN"), "training images")
         queries = extractor.extract(backbone, labelled.val, "validation")

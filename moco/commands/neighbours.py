@@ -7,16 +7,17 @@ from PIL import Image
 from common import dist
 from common.files import check_output, creating
 from common.options import Given
-from moco.commands.encoder import load_backbone, open_extractor
+from moco.commands.encoder import Asked
 from moco.commands.table import NeighboursOptions
 from moco.data.dataset import sample
 from moco.evaluate.pictures import neighbour_sheet
 
 
 def run(given: Given) -> None:
-    backbone, options = load_backbone(NeighboursOptions, given)
+    asked = Asked.of(NeighboursOptions, given)
+    options = asked.options()
     check_output(options.output, options.data)
-    with open_extractor(backbone, options) as (extractor, data):
+    with asked.open() as (backbone, extractor, data):
         features = extractor.extract(backbone, sample(data.dataset.train, options.knn_images, "kNN"), "embedding")
         picture = neighbour_sheet(features, data.dataset, extractor.feed.store, options.queries, options.neighbours)
     if dist.rank() == 0:

@@ -1,6 +1,7 @@
 """`moco pack`: a data set as tar shards of resized images, which read far faster than huge photos or a slow disk."""
 
 import io
+import json
 import os
 import shutil
 import tarfile
@@ -8,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import tifffile
 from PIL import Image
 
 from common import dist
@@ -17,10 +19,11 @@ from common.options import Given
 from moco.commands.each_image import for_each_image
 from moco.commands.table import PackOptions
 from moco.config.resolve import resolve
-from moco.data.account import describe_data, open_data
+from moco.data.account import Data, describe_data, open_data
 from moco.data.dataset import NO_LABEL, Dataset, Part
-from moco.data.decode import Decoder, UnreadableImage
-from moco.data.layouts.archives import CLASS_NAMES
+from moco.data.decode import Decoder, as_picture
+from moco.data.layouts.rules import CLASS_NAMES, PACK_RECORD
+from moco.data.raw import Raw, UnreadableImage
 
 _LOSSLESS_SIDE = 128  # JPEG's blocks would be a large part of so small an image
 
@@ -34,13 +37,12 @@ def run(given: Given) -> None:
         raise UsageError(f"{options.out} exists already: name a new folder")
     check_output(options.out, options.data)
     data = open_data(options)
-    options = replace(options, value_range=data.survey.value_range)
-    describe_data(data, options)
+    describe_data(data, resolve(PackOptions, given, facts=data.facts).options)
     partial = out.with_name(f".{out.name}{PARTIAL}")
     try:
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
-        written = _write_shards(partial, data.dataset, options)
+        written = _write_shards(partial, data, options)
         partial.replace(out)
     except OSError as error:
         raise UsageError(f"can't write {options.out}: {error.strerror}") from None
@@ -52,8 +54,9 @@ def run(given: Given) -> None:
     )
 
 
-def _write_shards(folder: Path, dataset: Dataset, options: PackOptions) -> int:
-    decoder, written = replace(Decoder.of(options), least_side=options.shorter_side), 0
+def _write_shards(folder: Path, data: Data, options: PackOptions) -> int:
+    dataset, written = data.dataset, 0
+    decoder = replace(data.decoder(options), least_side=options.shorter_side, channels=data.survey.channels)
     for part in (Part.TRAIN, Part.VAL, Part.TEST):
         indices = np.flatnonzero(dataset.parts == part).tolist()
         for number, start in enumerate(range(0, len(indices), options.shard_images)):
@@ -76,15 +79,50 @@ def _write_shards(folder: Path, dataset: Dataset, options: PackOptions) -> int:
     if dataset.classes:
         names = "".join(" ".join(name.splitlines()) + "\n" for name in dataset.classes)
         (folder / CLASS_NAMES).write_text(names, "utf-8", errors="backslashreplace")
+    bands = options.bands or dataset.packed_bands
+    record = {"classes": [*dataset.classes], "tags": [*dataset.tags.names] if dataset.tags else [], "bands": bands}
+    (folder / PACK_RECORD).write_text(json.dumps(record))
     return written
 
 
 def _encode(dataset: Dataset, index: int, decoder: Decoder, options: PackOptions) -> dict[str, bytes]:
-    """One sample's members, by suffix: the image, its label, and the path that it came from."""
-    image, file = Image.fromarray(np.ascontiguousarray(decoder.load(dataset.source, index))), io.BytesIO()
-    if (scale := options.shorter_side / min(image.size)) < 1:
-        image = image.resize((round(image.width * scale), round(image.height * scale)), Image.Resampling.LANCZOS)
+    """One sample's members, by suffix: the image, its label and group, and the path that it came from."""
+    raw = decoder.load_raw(dataset.source, index)
+    keeps_values = decoder.channels or (raw.is_deep and not (options.value_range or raw.has_alpha))
+    members = _as_tiff(raw, decoder, options) if keeps_values else _as_picture(raw, decoder, options)
+    if dataset.labels[index] != NO_LABEL:
+        members["cls"] = str(dataset.labels[index]).encode()
+    if (tags := dataset.tags) is not None and tags.set_of[index] != NO_LABEL:
+        members["cls"] = json.dumps(np.flatnonzero(tags.sets[tags.set_of[index]]).tolist()).encode()
+    if dataset.groups is not None and dataset.groups[index] >= 0:
+        members["group"] = os.fsencode(dataset.group_names[dataset.groups[index]])
+    return members | {"path.txt": os.fsencode(dataset.source.name(index))}
+
+
+def _shrunk(image: Image.Image, side: int, how: Image.Resampling) -> Image.Image:
+    scale = side / min(image.size)
+    return image.resize((round(image.width * scale), round(image.height * scale)), how) if scale < 1 else image
+
+
+def _as_picture(raw: Raw, decoder: Decoder, options: PackOptions) -> dict[str, bytes]:
+    image, file = _shrunk(as_picture(decoder.pixels(raw)), options.shorter_side, Image.Resampling.LANCZOS), io.BytesIO()
     suffix = "png" if min(image.size) <= _LOSSLESS_SIDE else "jpg"
     image.save(file, "PNG" if suffix == "png" else "JPEG", quality=options.quality)
-    label = {} if dataset.labels[index] == NO_LABEL else {"cls": str(dataset.labels[index]).encode()}
-    return {suffix: file.getvalue(), **label, "path.txt": os.fsencode(dataset.source.name(index))}
+    return {suffix: file.getvalue()}
+
+
+def _as_tiff(raw: Raw, decoder: Decoder, options: PackOptions) -> dict[str, bytes]:
+    """In the original's units, so that one --value-range serves both. A page for each band, unless they are colours."""
+    values, file = decoder.chosen(raw), io.BytesIO()
+    if raw.nodata is not None and raw.is_deep:
+        values = np.where(values == raw.nodata, np.nan, values).astype(np.float32)
+    planes = values.transpose(2, 0, 1)
+    if min(values.shape[:2]) > options.shorter_side:
+        images = (Image.fromarray(plane.astype(np.float32)) for plane in planes)
+        planes = np.array([_shrunk(image, options.shorter_side, Image.Resampling.BILINEAR) for image in images])
+        planes = (planes if values.dtype.kind == "f" else planes.round()).astype(values.dtype)
+    if decoder.channels or len(planes) == 1:
+        tifffile.imwrite(file, planes, photometric="minisblack", metadata={"axes": "CYX"}, compression="zlib")
+    else:
+        tifffile.imwrite(file, planes.transpose(1, 2, 0), photometric="rgb", compression="zlib")
+    return {"tif": file.getvalue()}

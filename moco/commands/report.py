@@ -11,7 +11,6 @@ from typing import Any
 import jinja2
 import matplotlib
 import numpy as np
-import yaml
 from matplotlib.figure import Figure
 
 from common import dist, metrics, run_folder
@@ -116,10 +115,9 @@ def _with_their_probes(folders: Iterable[Path]) -> list[Path]:
 
 
 def _read_settings(folder: Path) -> dict[str, Any]:
-    try:
-        return dict(yaml.safe_load((folder / run_folder.CONFIG).read_bytes()))
-    except (yaml.YAMLError, TypeError, ValueError):
-        raise UsageError(f"{folder / run_folder.CONFIG} is damaged") from None
+    if not (settings := run_folder.read_settings(folder)):
+        raise UsageError(f"{folder / run_folder.CONFIG} is damaged")
+    return settings
 
 
 def _read(number: int, folder: Path) -> _Run:

@@ -43,6 +43,7 @@ class CheckOptions(PretrainOptions):
     """the check (pretraining's flags shape the views)"""
 
     output: str = option("views.png", "the contact sheet of view pairs", "-o")
+    manifest: str = option("", "write the table of images, labels, splits and groups to this CSV file")
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,8 @@ class ReportOptions(Options):
     output: str = option("report.html", "the page to write", "-o")
 
 
-_READING = "bands value_range max_pixels max_skipped"
+_LAYOUT = "include exclude labels label_column split_column group_column group_pattern channel_files"
+_READING = f"{_LAYOUT} bands value_range max_pixels max_skipped"
 _RUNNING = "batch_size precision workers device gpu multiprocessing_distributed"
 _ENCODING = f"arch image_size centre_crop mean std {_READING} {_RUNNING}"
 
@@ -113,7 +115,7 @@ COMMANDS = {
     "check": Command(
         "Read every image once, and show the views that pretraining would train on.",
         CheckOptions,
-        common="data output crop_min colour_strength vertical_flip quarter_turns",
+        common="data output manifest crop_min colour_strength vertical_flip quarter_turns",
         more=f"method aug_plus blur image_size init_from seed dry_run {_READING}",
         recipes=RECIPES,
     ),
@@ -121,7 +123,7 @@ COMMANDS = {
         "Write resized tar shards, for huge photos or slow disks.",
         PackOptions,
         common="data out shorter_side",
-        more="quality shard_images bands value_range max_pixels",
+        more=f"quality shard_images {_LAYOUT} bands value_range max_pixels",
     ),
     "pretrain": Command(
         "Pretrain an image encoder by momentum contrast (main_moco.py).",

@@ -1,6 +1,8 @@
 """The settings that more than one command has. Each class is one group of --help, under its docstring's first line."""
 
 import math
+import operator
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,8 +19,15 @@ RUN, LAUNCH = Scope.RUN, Scope.LAUNCH
 VIT_WIDTHS = {"vit_small": 384, "vit_base": 768}
 VIT_PATCHES = {"standard": 16, "small": 4}  # by stem
 CUSTOM = "custom"  # the arch of a backbone that was passed from Python
+# How a file's numbers become pixels.
+PIXEL_SETTINGS = ("value_range", "bands", "channels", "pixel_rules")
 # What a trained backbone brings along: how it is built, and how images must be prepared for it.
-ENCODER_SETTINGS = ("arch", "stem", "vit_heads", "image_size", "centre_crop", "mean", "std", "value_range", "bands")
+ENCODER_SETTINGS = ("arch", "stem", "vit_heads", "image_size", "centre_crop", "mean", "std", *PIXEL_SETTINGS)
+# Which files are samples, and where their splits, labels and groups come from. They go with the data's path.
+LAYOUT_SETTINGS = tuple(
+    "include exclude labels label_column split_column group_column group_pattern channel_files".split()
+)
+RULES = 2  # the version of the rules by which data is read; a run keeps the one that it began with
 
 
 @dataclass(frozen=True)
@@ -38,33 +47,75 @@ class SpeedOptions(LaunchOptions):
 
 
 @dataclass(frozen=True)
-class InputOptions(SpeedOptions):
+class LayoutOptions(SpeedOptions):
+    """what is read as what (folder1 names the top level of folders as a column, folder2 the next)"""
+
+    include: tuple[str, ...] = option((), "read only the paths that match this glob; repeatable", repeated=True)
+    exclude: tuple[str, ...] = option((), "leave out the paths that match this glob; repeatable", repeated=True)
+    labels: tuple[str, ...] = option((), "a table of labels or splits, or none; repeatable", scope=RUN, repeated=True)
+    label_column: tuple[str, ...] = option((), "the column of labels, or none; repeat it for several", repeated=True)
+    split_column: str = option("", "the column of splits, or none")
+    group_column: str = option("", "the column of patients, sites or videos, which no split of ours divides; or none")
+    group_pattern: str = option("", "the same from each path: what this regular expression, or its group, matches")
+    channel_files: tuple[str, ...] = option(
+        (), "the words that tell apart the files of one image, such as dapi,gfp; or none", repeated=True
+    )
+    layout_rules: int = option(RULES, "1 finds images, splits and labels as the first release did", low=1, high=RULES)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        try:
+            re.compile(self.group_pattern)
+        except re.error as error:
+            raise UsageError(f"--group-pattern is no regular expression: {error}") from None
+        if self.group_pattern and self.group_column:
+            raise UsageError("give --group-column or --group-pattern, not both")
+
+
+@dataclass(frozen=True)
+class InputOptions(LayoutOptions):
     """data and backbone"""
 
     weights_flag: ClassVar[str] = "--pretrained"  # names the weights that a new run starts from
 
-    data: str | None = option(None, "a folder, archive, array file or list of images", scope=RUN, positional="DIR")
+    data: str | None = option(None, "a folder, archive, array file or table of images", scope=RUN, positional="DIR")
     arch: str = option("resnet50", "a torchvision ResNet, RegNet or ShuffleNet, vit_small, vit_base, convnet", "-a")
     stem: str = option("standard", "small keeps full resolution, for tiny images", choices=("standard", "small"))
     vit_heads: int | None = option(None, "a ViT's attention heads (default: 12)", low=1)
     image_size: int = option(224, "side of the square that the network sees, in pixels", low=4)
     centre_crop: float = option(0.875, "share of the shorter side that evaluation sees", above=0, high=1)
-    mean: tuple[float, ...] = option((0.485, 0.456, 0.406), "of red, green and blue, on a scale of 0 to 1", count=3)
-    std: tuple[float, ...] = option((0.229, 0.224, 0.225), "of red, green and blue", count=3, above=0)
+    mean: tuple[float, ...] = option((0.485, 0.456, 0.406), "of each channel, on a scale of 0 to 1", count=3)
+    std: tuple[float, ...] = option((0.229, 0.224, 0.225), "of each channel", count=3, above=0)
     value_range: tuple[float, ...] | None = option(
-        None, "black and white in 16-bit and float images (default: from the data)", count=2
+        None, "black and white in deep images, for all bands or for each (default: from the data)", count=2
     )
-    bands: tuple[int, ...] | None = option(None, "the bands to use as red, green and blue, or one as grey", low=1)
+    bands: tuple[int, ...] | None = option(None, "the bands to use, from 1; three are RGB (default: all)", low=1)
+    channels: int | None = option(None, "images have this many bands, which are no colours (default: seen)", low=1)
+    pixel_rules: int = option(RULES, "1 reads pixels as the first release did, in 8 bits", low=1, high=RULES)
     max_pixels: int = option(150_000_000, "skip larger images without decoding them", scope=RUN, low=1)
     max_skipped: float = option(0.1, "stop once this share of the images is unreadable", scope=RUN, low=0, high=1)
     batch_size: int = option(256, "images in a step, over all devices of all nodes", "-b", low=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.bands is not None and len(self.bands) not in (1, 3):
-            raise UsageError(f"--bands takes 3 bands, or 1 for grey, not {len(self.bands)}")
-        if self.value_range is not None and self.value_range[0] >= self.value_range[1]:
+        if self.bands is not None and (not self.bands or self.channels not in (None, len(self.bands))):
+            raise UsageError(
+                f"--bands names {len(self.bands)} bands, but the network takes {self.channels or '1 or more'}"
+            )
+        lows, highs = (self.value_range or ())[::2], (self.value_range or ())[1::2]
+        if self.value_range == () or len(lows) != len(highs) or any(map(operator.ge, lows, highs)):
             raise UsageError("--value-range takes the value for black and then a higher one for white")
+
+    def check_channels(self) -> None:
+        """For settings that are complete: before the data has been seen, the number of channels may be open."""
+        count = self.channels or 3
+        for name, values in {"--mean": self.mean, "--std": self.std}.items():
+            if len(values) != count:
+                raise UsageError(f"{name} takes {count} values, not {len(values)}")
+        if self.value_range and len(self.value_range) not in (2, 2 * count):
+            raise UsageError(f"--value-range takes 2 values, or {2 * count}, not {len(self.value_range)}")
+        if self.bands and not self.channels and len(self.bands) not in (1, 3):
+            raise UsageError(f"these weights take RGB, so --bands takes 3 bands, or 1 for grey, not {len(self.bands)}")
 
     def least_side(self) -> int:
         """A large image may be shrunk until its shorter side has this much, so that no crop is enlarged."""
@@ -73,7 +124,7 @@ class InputOptions(SpeedOptions):
     @classmethod
     def inherited(cls, given: Mapping[str, Any]) -> Collection[str]:
         """The settings that come along with the weights, unless they are given."""
-        return (*ENCODER_SETTINGS, "data")
+        return (*ENCODER_SETTINGS, *LAYOUT_SETTINGS, "data")
 
 
 @dataclass(frozen=True)

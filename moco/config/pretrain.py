@@ -7,7 +7,7 @@ from typing import Any
 
 from common.errors import UsageError
 from common.options import option
-from moco.config.options import ENCODER_SETTINGS, RUN, VIT_WIDTHS, TrainingOptions
+from moco.config.options import ENCODER_SETTINGS, PIXEL_SETTINGS, RUN, VIT_WIDTHS, TrainingOptions
 
 _DURATION = re.compile(r"\d{1,9}(\.\d+)?[smh]")
 
@@ -93,5 +93,5 @@ class SharedOptions(ContinuationOptions):
     @classmethod
     def inherited(cls, given: Mapping[str, Any]) -> Collection[str]:
         """How values and bands are read belongs to the new data, and so does the size where auto may choose it."""
-        of_the_data = {"value_range", "bands"} | ({"image_size", "centre_crop"} if given.get("auto") else set())
+        of_the_data = {*PIXEL_SETTINGS} | ({"image_size", "centre_crop"} if given.get("auto") else set())
         return () if given.get("resume") else set(ENCODER_SETTINGS) - of_the_data

@@ -12,11 +12,12 @@ from common.errors import UsageError
 from common.options import Options, Scope
 from moco.config.groups import default_groups
 
+RULES = {"layout_rules": 1, "pixel_rules": 1}  # by which it read data. It had no such settings
 # fmt: off
 _BOTH = {
     "arch": "resnet50", "stem": "standard", "vit_heads": None, "image_size": 224, "centre_crop": 0.875,
     "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225], "value_range": None, "bands": None, "batch_size": 256,
-    "seed": 0, "start_epoch": 0, "momentum": 0.9, "cos": False,
+    "seed": 0, "start_epoch": 0, "momentum": 0.9, "cos": False, **RULES,
 }
 _PRETRAIN = _BOTH | {
     "method": "queue", "epochs": 200, "lr": 0.03, "schedule": [120, 160], "weight_decay": 1e-4, "optimizer": "sgd",
@@ -48,6 +49,7 @@ def naming(cls: type[Options], given: Mapping[str, Any]) -> dict[str, Any]:
     """Spelling out a default, as config.yaml does, names the same run; unless auto might have chosen otherwise."""
     first = defaults(cls)
     named = {n: value for n, value in given.items() if value != first[n] or (given.get("auto") and n in AUTO)}
+    named = {name: value for name, value in named.items() if name not in RULES}
     with suppress(UsageError):
         if named.get("bn_groups") == default_groups(given.get("batch_size", first["batch_size"])):
             del named["bn_groups"]

@@ -5,6 +5,7 @@ checkpoint says, the YAML recipe, and the flags. If the output folder holds this
 the place of the first two.
 """
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from enum import StrEnum
@@ -14,7 +15,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from common.errors import UsageError
 from common.options import Given, Scope, flag, pick
 from moco.config import released
-from moco.config.options import InputOptions
+from moco.config.options import LAYOUT_SETTINGS, PIXEL_SETTINGS, InputOptions
 
 O = TypeVar("O", bound=InputOptions)  # noqa: E741
 
@@ -26,6 +27,9 @@ class Origin(StrEnum):
     CHECKPOINT = "checkpoint"  # of the run that goes on
     RECIPE = "recipe"  # the YAML file; not to be confused with Scope.RECIPE, the settings that decide the result
     TYPED = "typed"
+
+
+_NOT_GIVEN = (Origin.DEFAULT, Origin.DERIVED)
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class Facts:
     side: int  # of a typical image
     mean: tuple[float, ...]
     std: tuple[float, ...]
-    value_range: tuple[float, ...] | None = None
+    pixels: Mapping[str, Any] = field(default_factory=dict)  # the PIXEL_SETTINGS that the data was found to need
     device: str = "cpu"
     devices: int = 1
     weights_size: int | None = None  # of the images that the starting weights were trained on
@@ -75,7 +79,7 @@ class Resolved(Generic[O]):
     def naming(self) -> dict[str, Any]:
         """What names a run's folder. It must come out the same for the same command, in every release."""
         recipe = self.options.settings(Scope.RECIPE)
-        given = {name: value for name, value in recipe.items() if self.origins[name] != Origin.DEFAULT}
+        given = {name: value for name, value in recipe.items() if self.origins[name] not in _NOT_GIVEN}
         return released.naming(type(self.options), given)
 
 
@@ -97,7 +101,7 @@ def resolve(
     """
     layers: dict[Origin, Mapping[str, Any]] = {}
     if weights is not None and not (resumed and resumed.is_ours):
-        layers[Origin.WEIGHTS] = {name: weights.settings.get(name) for name in cls.inherited(given.settings)}
+        layers[Origin.WEIGHTS] = _inherited(cls, given, weights)
     if resumed is not None:
         layers[Origin.CHECKPOINT] = _recipe_of(cls, resumed) | pick(cls, resumed.settings)
     layers |= {Origin.RECIPE: given.recipe, Origin.TYPED: given.typed}
@@ -109,14 +113,20 @@ def resolve(
             if value is not None:
                 fixed[name], origins[name] = value, origin
 
+    has_bands = (earlier.settings if earlier else facts.pixels if facts else {}).get("channels")
     for origin, settings in layers.items():
-        add(origin, settings)
+        is_for_rgb = has_bands and origin != Origin.TYPED and not settings.get("channels")
+        add(origin, {name: value for name, value in settings.items() if not (is_for_rgb and name in ("mean", "std"))})
     if resumed is not None and (differences := _differences(resumed, cls(**fixed), may_extend=True)):
         raise UsageError(
             f"{resumed.path} was trained with other settings: {differences}. A resume can only add --epochs; to start "
             f"a new run from its weights, use {cls.weights_flag}"
         )
     derived: dict[str, Derived] = {}
+    if earlier is None and resumed is None and weights is not None and _is_their_data(given, weights):
+        add(
+            Origin.DERIVED, {name: value for name, value in _their_reading(weights, fixed).items() if name not in fixed}
+        )
     if earlier is not None:
         add(Origin.CHECKPOINT, {n: value for n, value in _not_given_then(cls, earlier).items() if n not in fixed})
         if differences := _differences(earlier, cls(**fixed), may_extend=may_extend):
@@ -126,10 +136,34 @@ def resolve(
                 f"or continue that run with --resume {folder}, which may add --epochs"
             )
     elif facts is not None:
-        derived = {"value_range": Derived(facts.value_range)} | derive(cls(**fixed), fixed, facts)
-        derived = {name: choice for name, choice in derived.items() if name not in fixed}
+        seen = {**facts.pixels, **({"mean": facts.mean, "std": facts.std} if has_bands else {})}
+        add(Origin.DERIVED, {name: value for name, value in seen.items() if name not in fixed})
+        derived = {name: choice for name, choice in derive(cls(**fixed), fixed, facts).items() if name not in fixed}
         add(Origin.DERIVED, {name: choice.value for name, choice in derived.items()})
-    return Resolved(cls(**fixed), origins, derived)
+    options = cls(**fixed)
+    if facts is not None:
+        options.check_channels()
+    return Resolved(options, origins, derived)
+
+
+def _is_their_data(given: Given, weights: Stored) -> bool:
+    data = given.settings.get("data")
+    return data is not None and os.path.abspath(os.path.expanduser(data)) == weights.settings.get("data")
+
+
+def _inherited(cls: type[InputOptions], given: Given, weights: Stored) -> dict[str, Any]:
+    """How their data was laid out holds for that data alone."""
+    is_their_data = "data" not in given.settings or _is_their_data(given, weights)
+    names = [name for name in cls.inherited(given.settings) if is_their_data or name not in LAYOUT_SETTINGS]
+    return {name: weights.settings.get(name) for name in names}
+
+
+def _their_reading(weights: Stored, fixed: Mapping[str, Any]) -> dict[str, Any]:
+    """New training on the weights' own data reads it as they did, unless other bands are asked for."""
+    names = [*LAYOUT_SETTINGS]
+    if fixed.keys().isdisjoint(("bands", "channels")):
+        names += [*PIXEL_SETTINGS, *(("mean", "std") if weights.settings.get("channels") else ())]
+    return {name: weights.settings.get(name) for name in names}
 
 
 def _recipe_of(cls: type[InputOptions], run: Stored) -> dict[str, Any]:
@@ -147,7 +181,7 @@ def _not_given_then(cls: type[InputOptions], run: Stored) -> dict[str, Any]:
     """The settings that a run's command did not give. They stay as they were, whatever defaults and rules say now."""
     defaults, derived = released.defaults(cls), {"value_range", "bn_groups"}
     if run.origins:
-        derived |= {name for name, origin in run.origins.items() if origin in (Origin.DEFAULT, Origin.DERIVED)}
+        derived |= {name for name, origin in run.origins.items() if origin in _NOT_GIVEN}
     elif run.settings.get("auto"):
         derived |= released.AUTO
     return {name: value for name, value in _recipe_of(cls, run).items() if name in derived or value == defaults[name]}

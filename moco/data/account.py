@@ -2,18 +2,21 @@
 
 import unicodedata
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from common import dist
 from common.errors import UsageError
 from common.log import log_row
-from moco.config.options import InputOptions
+from common.text import counted
+from moco.config.options import RULES, InputOptions
 from moco.config.resolve import Facts
 from moco.data.dataset import NO_LABEL, Dataset, Labelled, Part
 from moco.data.decode import Decoder, hide_pillow_warnings
-from moco.data.layouts import open_dataset
+from moco.data.layouts import open_dataset, with_flags
+from moco.data.layouts.samples import few
 from moco.data.survey import Survey, survey
 
 
@@ -21,6 +24,9 @@ from moco.data.survey import Survey, survey
 class Data:
     dataset: Dataset
     survey: Survey
+
+    def decoder(self, options: InputOptions) -> Decoder:
+        return Decoder.of(options, self.dataset.packed_bands)
 
     @property
     def facts(self) -> Facts:
@@ -30,7 +36,7 @@ class Data:
             side=seen.typical_side,
             mean=seen.mean,
             std=seen.std,
-            value_range=seen.value_range,
+            pixels={"value_range": seen.value_range, "channels": seen.channels},
             device=dist.device().type,
             devices=dist.world_size(),
         )
@@ -41,11 +47,34 @@ def open_data(options: InputOptions, dataset: Dataset | None = None) -> Data:
     if dataset is None:
         if (location := options.data) is None:
             raise UsageError("no data given: name a folder of images as DIR")
-        dataset = dist.once_per_node_first(lambda: open_dataset(location), "to list the data")
+        dataset = dist.once_per_node_first(lambda: _open(location, options), "to list the data")
+    else:
+        dataset = with_flags(dataset, options)
     prints = dist.all_gather_objects(dataset.fingerprint)
     if others := [rank for rank, seen in enumerate(prints) if seen != prints[0]]:
         raise UsageError(f"{options.data} holds other images on rank {others[0]} than on rank 0")
-    return Data(dataset, dist.from_rank_zero(lambda: survey(dataset, Decoder.of(options)), "to look at the data"))
+    decoder = Decoder.of(options, dataset.packed_bands)
+    return Data(dataset, dist.from_rank_zero(lambda: survey(dataset, decoder), "to look at the data"))
+
+
+def _open(location: str, options: InputOptions) -> Dataset:
+    """A run of the first release reads its data as it did, and is told where today's rules would differ."""
+    dataset = open_dataset(location, options)
+    with suppress(UsageError):
+        if options.layout_rules < RULES:
+            today = open_dataset(location, replace(options, layout_rules=RULES))
+            if (now := _summary(today)) != _summary(dataset):
+                doubt = f"this run goes on reading its data as it began, which was likely wrong: a new one finds {now}"
+                return replace(dataset, doubts=[*dataset.doubts, doubt])
+    return dataset
+
+
+def _summary(dataset: Dataset) -> str:
+    counts = np.bincount(dataset.parts, minlength=len(Part))
+    sizes = [f"{counts[part]:,} {part.name.lower()}" for part in (Part.TRAIN, Part.VAL, Part.TEST) if counts[part]]
+    if dataset.tags is not None:
+        return f"{', '.join(sizes)}; {counted(len(dataset.tags.names), 'tag')}"
+    return f"{', '.join(sizes)}; {f'{len(dataset.classes):,}' if len(dataset.classes) > 1 else 'no'} classes"
 
 
 def labelled_images(data: Data, options: InputOptions) -> Labelled:
@@ -59,12 +88,8 @@ def labelled_images(data: Data, options: InputOptions) -> Labelled:
 
 def describe_data(data: Data, options: InputOptions) -> None:
     dataset, labelled = data.dataset, data.dataset.labelled
-    counts = np.bincount(dataset.parts, minlength=len(Part))
-    sizes = [f"{counts[part]:,} {part.name.lower()}" for part in (Part.TRAIN, Part.VAL, Part.TEST) if counts[part]]
-    classes = f"{len(dataset.classes):,} classes" if labelled else "no classes"
-    log_row(
-        "data", f"{options.data or dataset.name}: {', '.join(sizes)}; {classes}; about {data.survey.typical_side} px"
-    )
+    bands = f"; {counted(options.channels, 'band')}" if options.channels else ""
+    log_row("data", f"{options.data or dataset.name}: {_summary(dataset)}; about {data.survey.typical_side} px{bands}")
     for note in dataset.notes:
         log_row("", note)
     if labelled and labelled.val_name == "held out":
@@ -76,15 +101,27 @@ def describe_data(data: Data, options: InputOptions) -> None:
     if labelled and (unlabelled := int((dataset.labels[dataset.train] == NO_LABEL).sum())):
         log_row("", f"{unlabelled:,} training images have no label, and serve pretraining only")
     if options.value_range:
-        log_row(
-            "", "in 16-bit and float images, {:g} is black and {:g} white (--value-range)".format(*options.value_range)
-        )
+        log_row("", f"in 16-bit and float images, {_in_words(options.value_range)} (--value-range)")
     for doubt in _doubts(data):
         dist.rank_zero_warn(doubt)
 
 
+def _in_words(ends: tuple[float, ...]) -> str:
+    if len(ends) == 2:
+        return "{:g} is black and {:g} white".format(*ends)
+    return "the bands run from " + few(
+        (f"{low:g} to {high:g}" for low, high in zip(ends[::2], ends[1::2], strict=True)), 16
+    )
+
+
 def _doubts(data: Data) -> Iterator[str]:
     dataset, labelled = data.dataset, data.dataset.labelled
+    yield from dataset.doubts
+    if data.survey.frames > 1:
+        yield (
+            f"a typical file has {data.survey.frames:,} pages or frames, and one is read: save the others as images of "
+            "their own or, if they are bands, as an ImageJ or OME stack of channels"
+        )
     if labelled and len(unseen := np.setdiff1d(dataset.labels[labelled.val], dataset.labels[labelled.train])):
         names = ", ".join(dataset.classes[label] for label in unseen[:5])
         yield f"{len(unseen)} validation classes have no training images, and will score 0: {names}"

@@ -1,12 +1,13 @@
-"""What every layout is read into: images by number, and which of them train and which validate."""
+"""What every layout is read into: a table of images by number, each with its split, label and group."""
 
 import hashlib
 import os
 from array import array
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
+from itertools import compress, pairwise
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,7 +19,7 @@ from common import seeded
 NO_LABEL = -1
 HELD_OUT_SHARE, HELD_OUT_MOST = 0.1, 5000
 
-Content = bytes | NDArray[Any] | Image.Image  # an encoded file, or pixels
+Content = bytes | NDArray[Any] | Image.Image | list[bytes]  # an encoded file, pixels, or a file for each band
 
 
 class Part(IntEnum):
@@ -29,14 +30,14 @@ class Part(IntEnum):
 
 
 _PART_NAMES = {
-    **dict.fromkeys(("train", "training", "unlabeled", "unlabelled"), Part.TRAIN),
-    **dict.fromkeys(("val", "valid", "validation"), Part.VAL),
-    **dict.fromkeys(("test", "testing"), Part.TEST),
+    **dict.fromkeys(("train", "training", "trainval", "labeled", "labelled", "unlabeled", "unlabelled"), Part.TRAIN),
+    **dict.fromkeys(("val", "valid", "validation", "validate", "dev"), Part.VAL),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation", "holdout", "heldout"), Part.TEST),
 }
 
 
 def part_named(name: str) -> Part | None:
-    return _PART_NAMES.get(name.strip().lower())
+    return _PART_NAMES.get(name.strip().lower().replace("_", "").replace("-", ""))
 
 
 class Source(Protocol):
@@ -47,6 +48,10 @@ class Source(Protocol):
     def read(self, index: int) -> Content: ...
 
     def name(self, index: int) -> str: ...
+
+    def file(self, index: int) -> str | None:
+        """Its absolute path, if it is one file of its own."""
+        return None
 
 
 @dataclass(frozen=True)
@@ -59,8 +64,25 @@ class Names:
     def __len__(self) -> int:
         return len(self.ends)
 
-    def __getitem__(self, index: int) -> str:
+    def __getitem__(self, index: int | np.integer[Any]) -> str:
         return os.fsdecode(self.text[self.ends[index - 1] if index else 0 : self.ends[index]].tobytes())
+
+    def __iter__(self) -> Iterator[str]:
+        for first in range(0, len(self), 2**16):  # far quicker than one by one
+            start = int(self.ends[first - 1]) if first else 0
+            ends = (self.ends[first : first + 2**16] - start).tolist()
+            text = self.text[start : start + ends[-1]].tobytes()
+            yield from (os.fsdecode(text[begin:end]) for begin, end in pairwise([0, *ends]))
+
+    @classmethod
+    def of(cls, names: Iterable[str]) -> "Names":
+        builder = NamesBuilder()
+        for name in names:
+            builder.append(name)
+        return builder.build()
+
+    def take(self, rows: NDArray[np.int64]) -> "Names":
+        return Names.of(map(self.__getitem__, rows))
 
 
 class NamesBuilder:
@@ -83,6 +105,37 @@ def fingerprint(*arrays: NDArray[Any]) -> str:
 
 
 @dataclass(frozen=True)
+class Tags:
+    """Labels of which an image has any number."""
+
+    names: Sequence[str]
+    sets: NDArray[np.bool_]  # [combination, tag]
+    set_of: NDArray[np.int32]  # each image's combination, or NO_LABEL
+
+    def of(self, indices: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """[n, tag]; an image without labels has none."""
+        return self.sets[self.set_of[indices]] & (self.set_of[indices, None] != NO_LABEL)
+
+
+@dataclass(frozen=True)
+class _Subset:
+    whole: Source
+    rows: NDArray[np.int64]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def read(self, index: int) -> Content:
+        return self.whole.read(int(self.rows[index]))
+
+    def name(self, index: int) -> str:
+        return self.whole.name(int(self.rows[index]))
+
+    def file(self, index: int) -> str | None:
+        return self.whole.file(int(self.rows[index]))
+
+
+@dataclass(frozen=True)
 class Dataset:
     name: str
     source: Source
@@ -90,7 +143,30 @@ class Dataset:
     labels: NDArray[np.int32]  # into `classes`, or NO_LABEL
     classes: Sequence[str]
     fingerprint: str  # changes with the data, but not with its place; file sizes come after a slash
-    notes: Sequence[str] = field(default_factory=tuple)  # what the user should know about how it was read
+    notes: Sequence[str] = ()  # what was read as what, and what was left out
+    doubts: Sequence[str] = ()  # what may have been read wrongly, each with the flag that settles it
+    tags: Tags | None = None  # in place of classes
+    groups: NDArray[np.int32] | None = None  # into `group_names`, or -1. No split that we make divides a group
+    group_names: Sequence[str] = ()
+    packed_bands: tuple[int, ...] | None = None  # those that `moco pack` kept; empty if it did not record them
+    origin: str = ""  # for a table of names, the data that they were found in
+
+    def label_name(self, index: int) -> str:
+        """Its class, or its tags with bars between them; or else empty."""
+        if self.tags is not None:
+            return "|".join(compress(self.tags.names, self.tags.of(np.array([index]))[0]))
+        return "" if self.labels[index] == NO_LABEL else self.classes[self.labels[index]]
+
+    def subset(self, rows: NDArray[np.int64]) -> "Dataset":
+        return replace(
+            self,
+            source=_Subset(self.source, rows),
+            parts=self.parts[rows],
+            labels=self.labels[rows],
+            fingerprint=f"{fingerprint(rows)}{self.fingerprint}",
+            tags=self.tags and replace(self.tags, set_of=self.tags.set_of[rows]),
+            groups=None if self.groups is None else self.groups[rows],
+        )
 
     @cached_property
     def train(self) -> NDArray[np.int64]:
@@ -109,7 +185,7 @@ class Dataset:
             val = np.flatnonzero((self.parts == part) & (self.labels != NO_LABEL))
             if np.isin(self.labels[val], known).any():
                 return Labelled(train, val, part.name.lower())
-        train, val = hold_out(train, self.labels)
+        train, val = hold_out(train, self.labels, self.groups)
         return Labelled(train, val, "held out") if len(val) else None
 
 
@@ -131,11 +207,23 @@ def stratified(indices: NDArray[np.int64], labels: NDArray[np.int32], share: flo
     return chosen
 
 
-def hold_out(indices: NDArray[np.int64], labels: NDArray[np.int32]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Split into images to keep and images held out. A class of one image is kept."""
-    held = stratified(indices, labels, min(HELD_OUT_SHARE, HELD_OUT_MOST / len(indices)), "hold out")
-    held &= np.bincount(labels[indices])[labels[indices]] > 1
-    return indices[~held], indices[held]
+def hold_out(
+    indices: NDArray[np.int64], labels: NDArray[np.int32], groups: NDArray[np.int32] | None = None
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Split into images to keep and images held out, in whole groups. A class of one image or group is kept."""
+    firsts, unit_of = units(indices, groups)
+    held = stratified(firsts, labels, min(HELD_OUT_SHARE, HELD_OUT_MOST / len(indices)), "hold out")
+    held &= np.bincount(labels[firsts])[labels[firsts]] > 1
+    return indices[~held[unit_of]], indices[held[unit_of]]
+
+
+def units(indices: NDArray[np.int64], groups: NDArray[np.int32] | None) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """A unit is a group, or an image that is in none. Returns each unit's first image, and each image's unit."""
+    if groups is None:
+        return indices, np.arange(len(indices))
+    keys = np.where(groups[indices] < 0, indices, len(groups) + groups[indices].astype(np.int64))
+    _, firsts, unit_of = np.unique(keys, return_index=True, return_inverse=True)
+    return indices[firsts], unit_of
 
 
 def sample(indices: NDArray[np.int64], most: int, purpose: str) -> NDArray[np.int64]:

@@ -1,19 +1,21 @@
-"""From a file's bytes, whatever its name, to the upright 8-bit RGB picture that a viewer would show."""
+"""From a file's bytes, whatever its name, to the upright picture that a viewer would show, or to its bands."""
 
 import io
 import sys
 import warnings
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, TiffImagePlugin
+from PIL import ExifTags, Image
 
-from common.errors import CommandError
-from moco.config.options import InputOptions
+from common.errors import CommandError, UsageError
+from moco.config.options import RULES, InputOptions
+from moco.data import scientific
 from moco.data.dataset import Content, Source
+from moco.data.raw import NeedsAdvice, Raw, UnreadableImage, check_size, top_of, upright
 
 try:
     import simplejpeg  # Pillow's pixels, but without holding the GIL to copy them
@@ -33,74 +35,79 @@ _FORMATS: list[str] = [
 ]
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
-Pixels = NDArray[np.uint8]  # [height, width, 3]
+DEEP_TOP = 2**15 - 1  # white in pixels of int16, which PyTorch supports better than uint16
+WINDOWS = (0.0, 1.0)  # as the value range of DICOM files: each one's own window
+
+Pixels = NDArray[Any]  # [height, width, channels] of uint8 or int16
 
 
 def hide_pillow_warnings() -> None:
     """They are about what is handled here: damaged EXIF, and very large images. Call it within `catch_warnings`."""
-    warnings.filterwarnings("ignore", module=r"PIL\.")
-
-
-class UnreadableImage(Exception):
-    """This one image is skipped. The message says why."""
-
-
-class NeedsAdvice(UnreadableImage):
-    """The user could make this image readable. Found before a run, that stops it; found later, it is skipped."""
-
-
-@dataclass(frozen=True)
-class Raw:
-    """An image's samples as stored, upright: [height, width, bands] of any number type."""
-
-    samples: NDArray[Any]
-    mode: str
-    size: tuple[int, int]  # width and height before any shrinking
-    has_alpha: bool = False
-
-    @property
-    def is_deep(self) -> bool:
-        return bool(self.samples.dtype != np.uint8)
+    warnings.filterwarnings("ignore", module=r"PIL\.|pydicom")
 
 
 @dataclass(frozen=True)
 class Decoder:
     least_side: int | None = None  # halve an image for as long as its shorter side keeps this many pixels
     max_pixels: int = 150_000_000
-    value_range: tuple[float, ...] | None = None  # black and white, for images deeper than 8 bits
+    value_range: tuple[float, ...] | None = (
+        None  # black and white of all bands or of each, in images deeper than 8 bits
+    )
     bands: tuple[int, ...] | None = None  # from 1
+    channels: int | None = None  # None makes RGB
+    rules: int = RULES
 
     @classmethod
-    def of(cls, options: InputOptions) -> "Decoder":
-        return cls(options.least_side(), options.max_pixels, options.value_range, options.bands)
+    def of(cls, options: InputOptions, packed_bands: tuple[int, ...] | None = None) -> "Decoder":
+        """A packed copy holds only the `packed_bands` of the original's; if those are unknown, the chosen ones."""
+        bands = options.bands
+        if packed_bands is not None and bands is not None:
+            if packed_bands and not set(bands) <= set(packed_bands):
+                raise UsageError(f"--bands: this packed copy holds only the bands {' '.join(map(str, packed_bands))}")
+            bands = tuple(packed_bands.index(band) + 1 for band in bands) if packed_bands else None
+        return cls(
+            least_side=options.least_side(),
+            max_pixels=options.max_pixels,
+            value_range=options.value_range,
+            bands=bands,
+            channels=options.channels,
+            rules=options.pixel_rules,
+        )
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.int16 if self.value_range is not None and self.rules > 1 else np.uint8)
 
     def load(self, source: Source, index: int) -> Pixels:
-        return self.to_rgb(self.load_raw(source, index))
+        return self.pixels(self.load_raw(source, index))
 
     def load_raw(self, source: Source, index: int) -> Raw:
         try:
-            raw = self.open(source.read(index))
+            return self.open(source.read(index))
         except (UnreadableImage, CommandError, MemoryError):
             raise
         except Exception as error:  # decoders raise nearly every type there is
             raise UnreadableImage(getattr(error, "strerror", None) or str(error) or type(error).__name__) from error
-        count = raw.samples.shape[2] - raw.has_alpha
-        if (count not in (1, 3)) if self.bands is None else (1 < count < max(self.bands)):
-            raise NeedsAdvice(
-                f"it has {count} bands: choose red, green and blue among them, or one as grey, "
-                f"such as --bands {'3 2 1' if count > 2 else '1'}"
-            )
-        return raw
 
     def open(self, content: Content) -> Raw:
+        if isinstance(content, list):
+            return scientific.from_band_files([replace(self, least_side=None).open(band) for band in content])
         if isinstance(content, np.ndarray):
-            samples = content.reshape(*content.shape[:2], -1)
-            has_alpha = samples.shape[2] == 4 and self._is_alpha(samples)
-            return Raw(samples, f"{content.dtype} array", (content.shape[1], content.shape[0]), has_alpha)
+            raw = Raw.of(content, "array")
+            return replace(raw, has_alpha=raw.bands == 4 and self._is_alpha(raw.samples))
         if isinstance(content, Image.Image):
             return self._from_pillow(content, b"")
-        if content.startswith(_TIFF_SIGNATURES) and (raw := self._from_scientific_tiff(content)) is not None:
+        if content.startswith(b"\x93NUMPY"):
+            return self.open(scientific.from_npy(content))
+        if content[128:132] == b"DICM":
+            raw = scientific.from_dicom(content, self.max_pixels, windowed=self.value_range in (None, WINDOWS))
+            if self.value_range == WINDOWS and raw.is_deep and not raw.is_windowed:
+                return replace(raw, samples=(raw.samples - raw.samples.min()) / max(np.ptp(raw.samples), 1e-6))
             return raw
+        if content.startswith(_TIFF_SIGNATURES) and not self._suits_pillow(content):
+            raw, may_have_alpha = scientific.from_tiff(content, self.max_pixels, stacks=self.rules > 1)
+            nodata = raw.nodata if self.rules > 1 else None
+            return replace(raw, has_alpha=may_have_alpha and self._is_alpha(raw.samples), nodata=nodata)
         return self._from_pillow(self.header(content), content)
 
     def header(self, content: bytes) -> Image.Image:
@@ -113,39 +120,64 @@ class Decoder:
             raise UnreadableImage(f"it has more than --max-pixels {self.max_pixels:,}") from None
         except Image.UnidentifiedImageError:
             raise UnreadableImage(_why_unknown(content)) from None
-        self._check_size(*image.size)
+        check_size(*image.size, self.max_pixels)
         return image
 
     def shrink_factor(self, width: int, height: int) -> int:
         return 1 << max(0, (min(width, height) // self.least_side).bit_length() - 1) if self.least_side else 1
 
-    def to_rgb(self, raw: Raw) -> Pixels:
-        samples = raw.samples
-        colour = samples[..., :-1] if raw.has_alpha else samples
-        if self.bands is not None and colour.shape[2] > 1:
-            colour = colour[..., [band - 1 for band in self.bands]]
-        if raw.is_deep:
-            low, high = self.value_range or (0, _opaque(samples.dtype))
-            scaled = (np.nan_to_num(colour.astype(np.float32), nan=low) - low).clip(0, high - low) * (
-                255 / (high - low)
+    def chosen(self, raw: Raw) -> NDArray[Any]:
+        """The samples of the bands that are used."""
+        count, wanted = raw.bands, (self.channels,) if self.channels else (1, 3)
+        if self.bands is not None and count > 1:
+            if count < max(self.bands):
+                raise NeedsAdvice(f"it has {count} bands, and --bands asks for band {max(self.bands)}")
+            return raw.samples[..., [band - 1 for band in self.bands]]
+        if count not in wanted and self.channels:
+            raise NeedsAdvice(f"it has {count} bands, where the network takes {self.channels}: choose with --bands")
+        if count not in wanted:
+            raise NeedsAdvice(
+                f"it has {count} bands, where the network takes RGB: choose red, green and blue among them, or one as "
+                f"grey, such as --bands {'3 2 1' if count > 2 else '1'}"
             )
-            colour = scaled.round().astype(np.uint8)
+        return raw.samples[..., :count]
+
+    def pixels(self, raw: Raw) -> Pixels:
+        values, top = self.chosen(raw), 255 if self.dtype == np.uint8 else DEEP_TOP
+        if raw.is_deep or top != 255:
+            ends = self.value_range if raw.is_deep and self.value_range else (0, top_of(values.dtype))
+            low, span = np.array(ends[::2], np.float32), np.subtract(ends[1::2], ends[::2])
+            scaled = np.nan_to_num(values.astype(np.float32) - low, copy=False).clip(0, np.float32(span))
+            scaled *= np.float32(top / span)
+            if raw.nodata is not None and raw.is_deep:
+                scaled[values == raw.nodata] = 0
+            values = scaled.round().astype(self.dtype)
         if raw.has_alpha:  # over white: what lies under a transparent pixel is often garbage
-            alpha = (samples[..., -1:] / np.float32(_opaque(samples.dtype))).clip(0, 1)
-            colour = (255 + alpha * (colour - np.float32(255))).round().astype(np.uint8)
-        if colour.shape[2] == 1:
-            colour = colour.repeat(3, axis=2)
-        factor = self.shrink_factor(*colour.shape[:2])
-        return np.asarray(Image.fromarray(np.ascontiguousarray(colour)).reduce(factor)) if factor > 1 else colour
+            alpha = (raw.samples[..., -1:] / np.float32(top_of(raw.samples.dtype))).clip(0, 1)
+            values = (top + alpha * (values - np.float32(top))).round().astype(self.dtype)
+        if values.shape[2] == 1 and not self.channels:
+            values = values.repeat(3, axis=2)
+        return _reduced(values, self.shrink_factor(*values.shape[:2]))
 
     def _is_alpha(self, samples: NDArray[Any]) -> bool:
         """Programs tag any fourth band as alpha, near-infrared too. Real alpha is mostly clear or opaque."""
-        last = samples[..., -1]
-        return self.bands is None and bool(((last == 0) | (last == _opaque(samples.dtype))).mean() >= 0.5)
+        is_clear, is_opaque = samples[..., -1] == 0, samples[..., -1] == top_of(samples.dtype)
+        is_band = self.bands is not None or self.channels == samples.shape[2]
+        return not is_band and bool((is_clear | is_opaque).mean() >= 0.5 and (is_opaque.any() or self.rules == 1))
 
-    def _check_size(self, width: int, height: int) -> None:
-        if width * height > self.max_pixels:
-            raise UnreadableImage(f"{width} x {height} is more than --max-pixels {self.max_pixels:,}")
+    def _suits_pillow(self, content: bytes) -> bool:
+        """Pillow would cut other TIFFs to 8 bits, 3 bands or one page, or refuse them."""
+        tags = scientific.tiff_tags(content)
+        bits, bands = max(tags.get(258, (1,))), tags.get(277, 1)
+        is_stack = tags.next != 0 and scientific.describes_a_stack(tags.get(scientific.DESCRIPTION))
+        if bands > 6 or (self.rules > 1 and (is_stack or scientific.NODATA in tags)):
+            return False
+        try:
+            self.header(content)
+        except UnreadableImage:
+            return False
+        signed_bytes, has_other_bands = 2 in tags.get(339, ()) and bits == 8, 0 in tags.get(338, ())
+        return (bands == 1 or bits <= 8) and not (has_other_bands or signed_bytes or (self.bands and bands > 3))
 
     def _from_pillow(self, image: Image.Image, content: bytes) -> Raw:
         (width, height), mode, is_tiff = image.size, image.mode, image.format == "TIFF"
@@ -166,8 +198,8 @@ class Decoder:
         samples = samples.reshape(*samples.shape[:2], -1)
         turn = orientation(image)
         size = (height, width) if turn > 4 else (width, height)
-        has_alpha = samples.shape[2] in (2, 4) and (not is_tiff or self._is_alpha(samples))
-        return Raw(_upright(samples, turn), mode, size, has_alpha)
+        has_alpha = samples.shape[2] in (2, 4) and (self._is_alpha(samples) if is_tiff else self.channels not in (2, 4))
+        return Raw(upright(samples, turn), mode, size, has_alpha, frames=_pages(image) if is_tiff and content else 1)
 
     def _from_jpeg(self, image: Image.Image, content: bytes) -> Pixels | None:
         """None leaves the file to Pillow. Both shrink by skipping fine frequencies, which saves decoding them."""
@@ -182,36 +214,11 @@ class Decoder:
             image.draft(None, (width // factor, height // factor))
         return None
 
-    def _from_scientific_tiff(self, content: bytes) -> Raw | None:
-        """None for a TIFF that Pillow reads faithfully. It would cut others to 8 bits or 3 bands, or refuse them."""
-        with suppress(UnreadableImage):
-            image = self.header(content)
-            assert isinstance(image, TiffImagePlugin.TiffImageFile)
-            bits, extras = image.tag_v2.get(258, (1,)), image.tag_v2.get(338, ())
-            bands = image.tag_v2.get(277, 1)
-            signed_bytes = 2 in image.tag_v2.get(339, ()) and max(bits) == 8
-            if (
-                (bands == 1 or max(bits) <= 8)
-                and 0 not in extras
-                and not signed_bytes
-                and not (self.bands and bands > 3)
-            ):
-                return None
-        import tifffile
 
-        with tifffile.TiffFile(io.BytesIO(content)) as file:
-            page = file.pages.first
-            self._check_size(page.imagewidth, page.imagelength)
-            try:
-                samples = page.asarray(squeeze=False)  # [planes, depth, height, width, samples]
-            except (ValueError, ImportError) as error:
-                if "imagecodecs" not in str(error):
-                    raise
-                raise NeedsAdvice("a compressed TIFF needs imagecodecs: run pip install '.[tiff]'") from None
-            samples = np.concatenate(list(samples[:, 0]), axis=2)
-            has_alpha = tuple(page.extrasamples) in ((1,), (2,)) and self._is_alpha(samples)
-            samples = _upright(samples, int(page.tags.valueof("Orientation", 1)))
-        return Raw(samples, f"{samples.shape[2]} x {samples.dtype}", (samples.shape[1], samples.shape[0]), has_alpha)
+def as_picture(pixels: Pixels) -> Image.Image:
+    """Of three channels."""
+    in_bytes = pixels if pixels.dtype == np.uint8 else (pixels * np.float32(255 / DEEP_TOP)).round().astype(np.uint8)
+    return Image.fromarray(np.ascontiguousarray(in_bytes))
 
 
 def orientation(image: Image.Image) -> int:
@@ -223,15 +230,22 @@ def orientation(image: Image.Image) -> int:
     return code if isinstance(code, int) and 1 <= code <= 8 else 1
 
 
-def _upright(samples: NDArray[Any], code: int) -> NDArray[Any]:
-    if code > 4:
-        samples = samples.swapaxes(0, 1)
-    return samples[:: -1 if code in (3, 4, 7, 8) else 1, :: -1 if code in (2, 3, 6, 7) else 1]
+def _pages(image: Any) -> int:
+    """Smaller pages are only previews of the first."""
+    size = image.size
+    with suppress(Exception):
+        image.seek(1)
+        return image.n_frames if image.size == size else 1
+    return 1
 
 
-def _opaque(dtype: np.dtype[Any]) -> float:
-    """The top of a number type's usual range."""
-    return 1.0 if dtype.kind in "fb" else min(65535, np.iinfo(dtype).max)
+def _reduced(pixels: Pixels, factor: int) -> Pixels:
+    if factor == 1:
+        return pixels
+    if pixels.dtype == np.uint8 and pixels.shape[2] == 3:
+        return np.asarray(Image.fromarray(np.ascontiguousarray(pixels)).reduce(factor))
+    planes = [Image.fromarray(plane.astype(np.int32)).reduce(factor) for plane in pixels.transpose(2, 0, 1)]
+    return np.stack([np.asarray(plane) for plane in planes], 2).astype(pixels.dtype)
 
 
 def _is_deep_colour_png(image: Any) -> bool:

@@ -17,6 +17,7 @@ from common.errors import RunError
 from moco.data.order import PADDING, Order, padded
 from moco.data.pixels import Loaded, PixelStore
 from moco.data.views import ViewPlan, centre_crops
+from moco.kernels.bands import render_any
 from moco.kernels.choose import Render
 from moco.kernels.views import Canvas, Images, Views
 
@@ -60,8 +61,12 @@ class Feed:
             for number, plan in enumerate(plans):
                 rows = key_order if key_order is not None and plan.shuffled else np.arange(len(indices))
                 images, key = loaded.images[rows], (order.seed, step // order.steps_per_epoch, number)
-                drawn = plan.augmentation.draw(key, indices[rows], images.sizes, plan.size)
-                views.append(self._render(images, drawn, plan.size))
+                augmentation, gains = plan.augmentation, None
+                if self.canvas.has_bands:
+                    gains = augmentation.gains(key, indices[rows], self.canvas.channels)
+                    augmentation = augmentation.for_bands()
+                drawn = augmentation.draw(key, indices[rows], images.sizes, plan.size)
+                views.append(self._render(images, drawn, plan.size, gains))
             return Batch(views, indices, loaded.unreadable)
 
         def make(step: int) -> Batch:
@@ -132,12 +137,12 @@ class Feed:
         index, reason = next(iter(unreadable.items()))
         raise RunError(f"hardly any image can be read, such as {self.store.source.name(index)}: {reason}")
 
-    def _render(self, images: Images, views: Views, size: int) -> Tensor:
+    def _render(self, images: Images, views: Views, size: int, gains: NDArray[np.float32] | None = None) -> Tensor:
         canvas = replace(self._workbench, size=size)
         if not images.pixels.is_cuda:
-            return self._kernel(images, views, canvas)
+            return render_any(self._kernel, images, views, canvas, gains)
         with self._render_lock:
-            return self._kernel(images, views, canvas)
+            return render_any(self._kernel, images, views, canvas, gains)
 
     def _ahead(self, make: Callable[[int], Batch], items: Iterable[int], depth: int) -> Iterator[Batch]:
         if self._pool is None:

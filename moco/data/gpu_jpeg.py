@@ -13,7 +13,8 @@ from PIL import Image
 from torch import Tensor
 
 from moco.data.dataset import Source
-from moco.data.decode import Decoder, UnreadableImage, orientation
+from moco.data.decode import Decoder, orientation
+from moco.data.raw import UnreadableImage
 
 _TOLERANCE = 2.0  # mean grey levels; nvJPEG rounds and upsamples colour a little differently from libjpeg
 
@@ -51,7 +52,8 @@ class GpuJpeg:
                 image = self.decoder.header(content)
                 plain = image.mode == "RGB" and not image.info.get("progressive") and "adobe" not in image.info
                 unchanged = orientation(image) == 1 and self.decoder.shrink_factor(*image.size) == 1
-                return content if plain and unchanged and self.decoder.bands is None else None
+                as_it_is = not (self.decoder.bands or self.decoder.channels or self.decoder.dtype != np.uint8)
+                return content if plain and unchanged and as_it_is else None
         return None
 
     def _decode_what_works(self, jpegs: dict[int, bytes]) -> dict[int, Tensor]:

@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 
 from common import hardware
 from moco.data.dataset import Source
-from moco.data.decode import Decoder, Pixels, UnreadableImage
+from moco.data.decode import Decoder, Pixels
 from moco.data.gpu_jpeg import GpuJpeg
 from moco.data.order import PADDING
+from moco.data.raw import UnreadableImage
+from moco.kernels.bands import in_threes
 from moco.kernels.views import Images
 
-_BLANK = np.zeros((1, 1, 3), np.uint8)
 _JOBS_A_THREAD = 2
 
 
@@ -53,18 +54,22 @@ class PixelStore:
         unreadable: dict[int, str] = {}
         on_gpu = self.gpu_jpeg.decode(self.source, indices.tolist(), self._pool) if self.gpu_jpeg else {}
 
+        channels = self.decoder.channels or 3
+        blank = np.zeros((1, 1, channels), self.decoder.dtype)
+
         def decode(index: int) -> Pixels:
             try:
-                return _BLANK if index == PADDING or index in on_gpu else self.decoder.load(self.source, index)
+                return blank if index == PADDING or index in on_gpu else self.decoder.load(self.source, index)
             except UnreadableImage as error:
                 unreadable[index] = str(error)
-                return _BLANK
+                return blank
 
         jobs = np.array_split(np.arange(len(indices)), max(_JOBS_A_THREAD * self.threads, len(indices) // 256))
-        decoded = self._pool.map(lambda rows: [decode(index) for index in indices[rows].tolist()], jobs)
+        decoded = self._pool.map(lambda rows: [in_threes(decode(index)) for index in indices[rows].tolist()], jobs)
         pictures = [picture for part in decoded for picture in part]
-        table = table_of([picture.shape[:2] for picture in pictures])
-        buffer = torch.empty(sum(picture.size for picture in pictures), dtype=torch.uint8, pin_memory=pinned)
+        table = table_of([picture.shape[1:3] for picture in pictures], channels=channels)
+        dtype = torch.from_numpy(blank).dtype
+        buffer = torch.empty(sum(picture.size for picture in pictures), dtype=dtype, pin_memory=pinned)
         flat = buffer.numpy()
 
         def pack(rows: NDArray[np.int64]) -> None:
@@ -82,6 +87,10 @@ class PixelStore:
         return Loaded(Images(pixels, table), unreadable)
 
 
-def table_of(sizes: Sequence[Sequence[int]], start: int = 0) -> NDArray[np.int64]:
-    lengths = 3 * np.prod(sizes, axis=1, dtype=np.int64)
+def alone(picture: Pixels) -> Images:
+    return Images(torch.from_numpy(np.array(in_threes(picture), order="C")).flatten(), table_of([picture.shape[:2]]))
+
+
+def table_of(sizes: Sequence[Sequence[int]], start: int = 0, channels: int = 3) -> NDArray[np.int64]:
+    lengths = (channels + -channels % 3) * np.prod(sizes, axis=1, dtype=np.int64)
     return np.column_stack([start + lengths.cumsum() - lengths, sizes])

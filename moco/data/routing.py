@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 
 import torch
 
@@ -14,6 +15,7 @@ from moco.data.decode import Decoder
 from moco.data.feed import Feed
 from moco.data.gpu_jpeg import GpuJpeg
 from moco.data.pixels import PixelStore
+from moco.kernels.bands import as_colours
 from moco.kernels.choose import choose_render
 from moco.kernels.views import Canvas
 
@@ -32,8 +34,9 @@ def open_feed(
     device, place = dist.device(), dist.placement()
     precision = hardware.choose_precision(options.precision, device)
     dtype, layout = hardware.DTYPES[precision], hardware.memory_format(device, precision)
-    canvas = Canvas(options.image_size, options.mean, options.std, device, dtype, layout)
-    renderer, decoder = choose_render(canvas, options.fast_path), Decoder.of(options)
+    decoder = data.decoder(options)
+    canvas = replace(canvas_for(options, decoder), device=device, dtype=dtype, memory_format=layout)
+    renderer = choose_render(as_colours(canvas), options.fast_path)
     home = device if renderer.is_fast else torch.device("cpu")
     cores = hardware.cores_for(place)
     threads = max(1, min(cores, _MOST_THREADS if options.workers is None else options.workers // place.local_size))
@@ -60,6 +63,12 @@ def open_feed(
         if resident:
             store.keep_resident()
         yield feed
+
+
+def canvas_for(options: InputOptions, decoder: Decoder) -> Canvas:
+    """On the CPU, in float32."""
+    facts = {"has_bands": decoder.channels is not None, "is_deep": decoder.dtype.itemsize > 1}
+    return Canvas(options.image_size, options.mean, options.std, torch.device("cpu"), **facts)  # type: ignore[arg-type]
 
 
 def _describe_devices(precision: str, canvas: Canvas) -> None:

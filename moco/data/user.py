@@ -18,16 +18,17 @@ from torch.utils.data import DataLoader
 from common import dist, seeded
 from common.errors import RunError, UsageError
 from moco.data.dataset import Content, Dataset, Part, Source, fingerprint
-from moco.data.decode import Decoder, UnreadableImage
+from moco.data.decode import Decoder, as_picture
 from moco.data.feed import STAND_IN_TRIES, Batch, Feed
 from moco.data.layouts.arrays import number_labels
 from moco.data.order import Order
+from moco.data.raw import UnreadableImage
 from moco.data.views import ViewPlan
 
 Transform = Callable[[Image.Image], Tensor]
 
 
-class _OwnSource:
+class _OwnSource(Source):
     """Items are images, or tuples that begin with one: Pillow images, arrays, tensors, encoded bytes or paths."""
 
     def __init__(self, train: Any, val: Any) -> None:
@@ -89,7 +90,7 @@ class _Views(torch.utils.data.Dataset[Any]):
         (step, position, index), unreadable = item, {}
         for attempt in range(STAND_IN_TRIES):
             try:
-                image = Image.fromarray(np.ascontiguousarray(self.decoder.load(self.source, index)))
+                image = as_picture(self.decoder.load(self.source, index))
                 break
             except UnreadableImage as error:
                 unreadable[index], index = str(error), self.order.stand_in(step, position, attempt)
@@ -124,6 +125,10 @@ class TransformFeed:
 
     def __init__(self, feed: Feed, transform: Transform, workers: int | None) -> None:
         self.feed, self.transform, self.workers = feed, transform, 0 if workers == 0 else feed.store.threads
+        if feed.canvas.channels != 3:
+            raise UsageError(
+                f"a transform takes RGB pictures, and these have {feed.canvas.channels} bands: choose 3 with `bands`"
+            )
         if self.workers:
             _check_picklable(transform, feed.store.source)
 

@@ -1,6 +1,6 @@
 """Drawing each view's random parameters on the host, distributed as torchvision's transforms draw them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,6 +56,16 @@ class Augmentation:
         views["amount"][:, jitter_slots] = np.take_along_axis(low + shares * (high - low), order, 1)
         views["colour"][:, grey_slot] = np.where(grey < self.grey, Colour.SATURATION, Colour.NONE)
         return views
+
+    def for_bands(self) -> "Augmentation":
+        """Without what mixes colours. `gains` takes its place."""
+        return replace(self, strengths=(self.strengths[0], 0.0, 0.0, 0.0), grey=0.0, solarise=0.0)
+
+    def gains(self, key: tuple[int | str, ...], samples: NDArray[np.int64], bands: int) -> NDArray[np.float32]:
+        """[n, bands]. Each band's varies by half of the contrast's strength."""
+        draws = seeded.uniform((*key, "gains"), samples, 1 + bands)
+        spread = min(1.0, self.strengths[1] / 2) * (draws[:, :1] < self.jitter)
+        return (1 + spread * (2 * draws[:, 1:] - 1)).astype(np.float32)
 
     def _boxes(self, draws: NDArray[np.float64], sizes: Sizes) -> NDArray[np.float64]:
         """The first of ten tries that fits, or else the centre at the nearest allowed aspect."""

@@ -13,9 +13,11 @@ from common.log import log_row
 from common.options import Given, flag
 from moco.checkpoints import files
 from moco.checkpoints.format import KINDS, PRETRAIN, Checkpoint, DataRecord, Lineage
+from moco.config import released
 from moco.config.options import TrainingOptions
 from moco.config.resolve import Derive, Facts, Origin, Resolved, derive_nothing, resolve
 from moco.data.dataset import Dataset
+from moco.data.layouts import data_name
 
 O = TypeVar("O", bound=TrainingOptions)  # noqa: E741
 _OUR_FILES = ("*.pth.tar", run_folder.CONFIG, run_folder.SUMMARY, "metrics.jsonl")
@@ -47,7 +49,19 @@ class Request(Generic[O]):
     def names_the_run_of(self, checkpoint: Checkpoint | None) -> bool:
         return bool(checkpoint and self.resumed and _same(self.resumed.path.parent, checkpoint.path.parent))
 
-    def folder(self, dataset: Dataset) -> Path:
+    def to_open(self, dataset: Dataset | None) -> O:
+        """The settings to open the data with. If the run has begun already, they have the rules that it began with."""
+        options = self.resolve().options
+        folder = self.folder(dataset.name if dataset else data_name(options.data or ""))
+
+        def its_rules() -> dict[str, Any]:
+            if not (files.is_run_folder(folder) and (stored := run_folder.read_settings(folder))):
+                return {}
+            return {name: stored.get(name, first) for name, first in released.RULES.items()}
+
+        return replace(options, **dist.from_rank_zero(its_rules, "to look at the run folder"))
+
+    def folder(self, data: str) -> Path:
         asked, weights, resumed = self.resolve(), self.weights, self.resumed
 
         def choose() -> Path:
@@ -56,7 +70,7 @@ class Request(Generic[O]):
             if resumed is not None and resumed.is_ours and run_folder.is_ours(resumed.path.parent):
                 return resumed.path.parent
             identity = [asked.naming(), weights and weights.digest, resumed and resumed.digest]
-            return run_folder.default_folder(self.kind, dataset.name, identity)
+            return run_folder.default_folder(self.kind, data, identity)
 
         return dist.from_rank_zero(choose, "to name the run")
 
@@ -99,7 +113,7 @@ def load_resumed(location: str | None, kind: str) -> Checkpoint | None:
 @contextmanager
 def start_run(request: Request[O], dataset: Dataset, facts: Facts) -> Iterator[Start[O]]:
     """Hold the run's folder. If a run is there already, it must be this one, and goes on."""
-    folder, dry_run, resumed = request.folder(dataset), request.resolve().options.dry_run, request.resumed
+    folder, dry_run, resumed = request.folder(dataset.name), request.resolve().options.dry_run, request.resumed
     with ExitStack() as stack:
 
         def claim() -> Checkpoint | None:

@@ -42,6 +42,8 @@ class Run:
         self.options = start.resolved.options
         if self.options.data is not None:  # absolute, so that the probe finds the data from anywhere
             self.options = replace(self.options, data=os.path.abspath(os.path.expanduser(self.options.data)))
+        tables = tuple(os.path.abspath(name) if os.path.isfile(name) else name for name in self.options.labels)
+        self.options = replace(self.options, labels=tables)
         self.state = State(step=self.options.start_epoch * steps_per_epoch)
         if start.checkpoint is not None:
             self.state = State(**start.checkpoint.state(steps_per_epoch))

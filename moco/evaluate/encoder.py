@@ -10,7 +10,7 @@ from torch import nn
 
 from common.options import Given, Scope, pick
 from moco.checkpoints.format import Checkpoint
-from moco.config.options import ENCODER_SETTINGS, InputOptions
+from moco.config.options import ENCODER_SETTINGS, PIXEL_SETTINGS, InputOptions
 from moco.config.resolve import resolve
 from moco.data.account import Data
 from moco.data.routing import open_feed
@@ -42,7 +42,9 @@ class Encoder:
     @classmethod
     def beside(cls, run: InputOptions, weights: Checkpoint, **settings: Any) -> "Encoder":
         """With its own size and normalisation, unless `settings` say otherwise. The files are read as the run does."""
-        shared = pick(InputOptions, run.settings(Scope.RUN)) | {"value_range": run.value_range, "bands": run.bands}
+        shared = pick(InputOptions, run.settings(Scope.RUN)) | {name: getattr(run, name) for name in PIXEL_SETTINGS}
+        if run.channels != weights.settings.get("channels"):  # their normalisation is for other channels
+            shared |= {"mean": run.mean, "std": run.std}
         its_own = {name: weights.settings.get(name) for name in ENCODER_SETTINGS if name not in shared}
         return cls(weights, resolve(InputOptions, Given(shared | settings, its_own)).options)
 

@@ -13,12 +13,14 @@ from torchvision.utils import make_grid
 
 from moco.config.options import InputOptions
 from moco.data.dataset import NO_LABEL, Dataset, sample
+from moco.data.decode import Pixels, as_picture
 from moco.data.feed import Feed, TrainingFeed
 from moco.data.order import Order
 from moco.data.pixels import PixelStore, table_of
 from moco.data.views import ViewPlan, centre_crops
 from moco.evaluate.features import Features
 from moco.evaluate.knn import nearest
+from moco.kernels.bands import composite, render_any
 from moco.kernels.views import Canvas, Images, render
 
 _PAIRS, _COLUMNS = 16, 8
@@ -27,9 +29,9 @@ _AGREES, _DIFFERS = (40, 170, 90), (220, 50, 50)
 
 
 def to_bytes(views: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
-    """Undo the normalisation."""
-    scale, shift = (torch.tensor(values).view(3, 1, 1) for values in (std, mean))
-    return (255 * (views.float().cpu() * scale + shift)).round().clamp(0, 255).byte()
+    """Undo the normalisation, and make RGB of bands."""
+    scale, shift = (torch.tensor(values).view(-1, 1, 1) for values in (std, mean))
+    return (255 * composite(views.float().cpu() * scale + shift)).round().clamp(0, 255).byte()
 
 
 def sheet(pictures: Tensor, columns: int, padding: int = 2) -> NDArray[np.uint8]:
@@ -54,7 +56,7 @@ def view_sheet(feed: Feed, dataset: Dataset, order: Order, plans: Sequence[ViewP
     page = Image.new("RGB", (cell[0] * columns, cell[1] * -(-len(images) // columns)), "white")
     for number, index in enumerate(images.tolist()):
         left, top = cell[0] * (number % columns), cell[1] * (number // columns)
-        whole = Image.fromarray(np.ascontiguousarray(feed.store.decoder.load(dataset.source, index)))
+        whole = _whole(feed.store.decoder.load(dataset.source, index))
         shown = [whole, *(Image.fromarray(view[number].permute(1, 2, 0).contiguous().numpy()) for view in views)]
         for place, picture in enumerate(shown):
             page.paste(
@@ -65,16 +67,23 @@ def view_sheet(feed: Feed, dataset: Dataset, order: Order, plans: Sequence[ViewP
     return page
 
 
+def _whole(pixels: Pixels) -> Image.Image:
+    colours = composite(torch.from_numpy(pixels.astype(np.float32)).permute(2, 0, 1)[None])[0].permute(1, 2, 0)
+    return as_picture(colours.round().numpy().astype(pixels.dtype))
+
+
 def thumbnails(store: PixelStore, indices: NDArray[np.int64], size: int) -> Tensor:
     """[n, 3, size, size] bytes."""
-    parts = []
+    parts, channels = [], store.decoder.channels or 3
+    canvas = Canvas(size, (0,) * channels, (1,) * channels, torch.device("cpu"), has_bands=channels != 3)
     for start in range(0, len(indices), _LOADED_AT_ONCE):
         images = store.load(indices[start : start + _LOADED_AT_ONCE]).images
         if images.pixels.is_cuda:  # only these images' pixels, for the store may hold a whole data set
-            spans = [images.pixels[offset : offset + 3 * h * w] for offset, h, w in images.table.tolist()]
-            images = Images(torch.cat(spans).cpu(), table_of(images.sizes.tolist()))
-        canvas = Canvas(size, (0, 0, 0), (1, 1, 1), torch.device("cpu"))
-        parts.append(to_bytes(render(images, centre_crops(images.sizes, size, 1.0), canvas), canvas.mean, canvas.std))
+            stored = channels + -channels % 3
+            spans = [images.pixels[offset : offset + stored * h * w] for offset, h, w in images.table.tolist()]
+            images = Images(torch.cat(spans).cpu(), table_of(images.sizes.tolist(), channels=channels))
+        views = render_any(render, images, centre_crops(images.sizes, size, 1.0), canvas)
+        parts.append(to_bytes(views, canvas.mean, canvas.std))
     return torch.cat(parts)
 
 

@@ -113,7 +113,8 @@ def render_error(kernel: Kernel, canvas: Canvas, count: int = 0) -> float:
     canvas = replace(canvas, mean=(0.5, 0.4, 0.3), std=(1.0, 1.1, 1.2))
     plain = replace(canvas, device=torch.device("cpu"), dtype=torch.float32)
     # From floats, the twin does not round its resized pixels to bytes.
-    ours, theirs = Images(pixels.to(canvas.device), table), Images(pixels.float(), table)
+    stored = (pixels * ((2**15 - 1) / 255)).round().short() if canvas.is_deep else pixels
+    ours, theirs = Images(stored.to(canvas.device), table), Images(pixels.float(), table)
     errors = []
     for half in (np.arange(0, count, 2), np.arange(1, count, 2)):  # a batch without blur takes other kernels
         got = kernel(ours[half], rows[half], canvas).cpu()

@@ -50,9 +50,9 @@ Operation = Callable[[Tensor, Tensor], Tensor]  # images and an amount for each;
 
 @dataclass(frozen=True)
 class Images:
-    """RGB images of any sizes, in one buffer."""
+    """Images of any sizes, in one buffer."""
 
-    pixels: Tensor  # flat uint8; each image is [height, width, 3]
+    pixels: Tensor  # flat uint8 or int16; each image is [height, width, 3], or several of those in a row for its bands
     table: NDArray[np.int64]  # [n, 3]: offset, height and width
 
     def __getitem__(self, rows: NDArray[np.int64]) -> "Images":
@@ -61,6 +61,10 @@ class Images:
     @property
     def sizes(self) -> NDArray[np.int64]:
         return self.table[:, 1:]
+
+    @property
+    def white(self) -> int:
+        return 2**15 - 1 if self.pixels.dtype == torch.int16 else 255
 
     def with_rows(self, rows: NDArray[np.int64], others: "Images") -> "Images":
         """A copy in which these rows are the other images."""
@@ -79,9 +83,15 @@ class Canvas:
     device: torch.device
     dtype: torch.dtype = torch.float32
     memory_format: torch.memory_format = torch.contiguous_format
+    has_bands: bool = False  # and no colours
+    is_deep: bool = False  # its pixels come as int16
+
+    @property
+    def channels(self) -> int:
+        return len(self.mean)
 
     def empty(self, count: int) -> Tensor:
-        shape = (count, 3, self.size, self.size)
+        shape = (count, self.channels, self.size, self.size)
         return torch.empty(shape, dtype=self.dtype, device=self.device, memory_format=self.memory_format)
 
 
@@ -97,7 +107,7 @@ def render(images: Images, views: Views, canvas: Canvas) -> Tensor:
         # Grey pictures stay grey whatever is done to them, so one channel can stand for all three.
         is_grey = torch.equal(x[:, 0], x[:, 1]) and torch.equal(x[:, 0], x[:, 2])
         x = to_device(x[:, :1] if is_grey else x, canvas.device)
-        x = x.to(torch.float32, memory_format=torch.contiguous_format).mul_(1 / 255)
+        x = x.to(torch.float32, memory_format=torch.contiguous_format).mul_(1 / images.white)
         for name, turn in _TURNS.items():
             _apply(turn, x, part[name] > 0, part[name])
         for slot in range(COLOUR_SLOTS):
@@ -115,6 +125,7 @@ def _crop(pixels: Tensor, table: NDArray[np.int64], views: Views, size: int) -> 
         x, y, w, h, resized_w, resized_h, left, top = row
         box = pixels.as_strided((1, 3, h, w), (3 * width * h, 1, 3 * width, 3), offset + 3 * (y * width + x))
         # On bytes in channels-last order, this takes the same vectorised route as Pillow-SIMD.
+        box = box.float() if box.dtype == torch.int16 else box
         resized = F.interpolate(box, (resized_h, resized_w), mode="bilinear", antialias=True)
         is_whole = resized_w == resized_h == size
         crops.append(resized if is_whole else resized[:, :, top : top + size, left : left + size])

@@ -111,7 +111,13 @@ def _contrast_slot(row: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _crop(
-    pixels: tl.tensor, table: tl.tensor, rows: tl.tensor, planes: tl.tensor, grey_sums: tl.tensor, SIZE: tl.constexpr
+    pixels: tl.tensor,
+    table: tl.tensor,
+    rows: tl.tensor,
+    planes: tl.tensor,
+    grey_sums: tl.tensor,
+    SIZE: tl.constexpr,
+    WHITE: tl.constexpr,
 ) -> None:
     view, pixel, inside = _position(SIZE)
     row = rows + view * COLUMNS
@@ -142,7 +148,7 @@ def _crop(
             weight = tl.where(exists, weight_y * tl.maximum(1 - tl.abs(tap_x - centre_x) / reach_x, 0.0), 0.0)
             tap_r, tap_g, tap_b = _load_planes(box + 3 * (tap_y * stride + tap_x), exists, 1)
             r, g, b, total = r + weight * tap_r, g + weight * tap_g, b + weight * tap_b, total + weight
-    total = 255 * tl.maximum(total, 1e-12)
+    total = WHITE * tl.maximum(total, 1e-12)
     r, g, b = r / total, g / total, b / total
 
     for slot in range(_contrast_slot(row)):
@@ -206,7 +212,7 @@ def render(images: Images, views: Views, canvas: Canvas) -> Tensor:
     out = torch.empty(count, size, size, 3, dtype=canvas.dtype, device=device)
 
     blurred = bool(views["blur"].any())
-    _crop[grid](images.pixels, table, rows, planes, grey_sums, size)
+    _crop[grid](images.pixels, table, rows, planes, grey_sums, size, images.white)
     _finish_colour[grid](planes, rows, grey_sums.sum(1), normal, planes if blurred else out, size, not blurred)
     if blurred:
         across = torch.empty_like(planes)

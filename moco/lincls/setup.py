@@ -48,7 +48,7 @@ def _probe(given: Given, dataset: Dataset | None, backbone: nn.Module | None) ->
     request = _request_for(given if backbone is None else given.with_typed(arch=CUSTOM))
     if given.settings.get("evaluate"):
         return _evaluate(request, dataset, backbone)
-    asked = request.resolve().options
+    asked = request.to_open(dataset)
     data = open_data(asked, dataset)
     labelled = labelled_images(data, asked)
     if asked.batch_size % dist.world_size():
@@ -125,7 +125,7 @@ def _evaluate(
     dataset, labelled = data.dataset, labelled_images(data, options)
     trained = request.resumed or (weights if weights and weights.kind == LINCLS else None)
     if trained is None:
-        folder = request.folder(dataset)
+        folder = request.folder(dataset.name)
         if not dist.from_rank_zero(lambda: files.is_run_folder(folder), "to find the probe"):
             raise UsageError(
                 f"-e needs a trained probe, and {options.pretrained} is only a backbone: train one first, or "

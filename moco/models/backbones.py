@@ -17,6 +17,7 @@ from common.extras import require
 from common.options import did_you_mean
 from moco.config.options import CUSTOM, VIT_PATCHES, VIT_WIDTHS, InputOptions
 from moco.models import transformers
+from moco.models.bands import take_channels
 from moco.models.heads import get_head, without_head
 from moco.models.norm import running_statistics
 from moco.models.transformers import HUGGING_FACE
@@ -39,6 +40,7 @@ class Architecture:
     image_size: int = 224
     vit_heads: int | None = None
     custom: nn.Module | None = None  # a user's own backbone, for the arch "custom"
+    channels: int = 3
 
     def __post_init__(self) -> None:
         if self.arch == CUSTOM and self.custom is None:
@@ -53,7 +55,7 @@ class Architecture:
 
     @classmethod
     def of(cls, options: InputOptions, custom: nn.Module | None = None) -> "Architecture":
-        return cls(options.arch, options.stem, options.image_size, options.vit_heads, custom)
+        return cls(options.arch, options.stem, options.image_size, options.vit_heads, custom, options.channels or 3)
 
     @property
     def patch(self) -> int:
@@ -65,14 +67,23 @@ class Architecture:
 
     def build(self, num_classes: int) -> nn.Module:
         if self.custom is not None:
-            return Headed(copy.deepcopy(self.custom), self.image_size, num_classes)
+            return self._headed(copy.deepcopy(self.custom), num_classes)
         if self.arch.startswith(TIMM):
             timm, name = require("timm", "timm"), self.arch.removeprefix(TIMM)
             if not timm.is_model(name):
                 raise UsageError(f"timm has no model {name}{did_you_mean(name, timm.list_models())}")
-            return Headed(timm.create_model(name, num_classes=0), self.image_size, num_classes)
+            return self._headed(timm.create_model(name, num_classes=0), num_classes)
         if self.arch.startswith(HUGGING_FACE):
-            return Headed(transformers.build(self.arch.removeprefix(HUGGING_FACE)), self.image_size, num_classes)
+            return self._headed(transformers.build(self.arch.removeprefix(HUGGING_FACE)), num_classes)
+        network = self._ours(num_classes)
+        take_channels(network, self.channels)
+        return network
+
+    def _headed(self, body: nn.Module, num_classes: int) -> nn.Module:
+        take_channels(body, self.channels)
+        return Headed(body, (self.channels, self.image_size, self.image_size), num_classes)
+
+    def _ours(self, num_classes: int) -> nn.Module:
         if self.arch in VIT_WIDTHS:
             return VisionTransformer(VIT_WIDTHS[self.arch], self.heads, self.image_size, self.patch, num_classes)
         if self.arch == "convnet":
@@ -111,14 +122,14 @@ class ConvNet(nn.Module):
 class Headed(nn.Module):
     """Any module that turns images into features, with a head put after it."""
 
-    def __init__(self, body: nn.Module, image_size: int, num_classes: int) -> None:
+    def __init__(self, body: nn.Module, image_shape: tuple[int, int, int], num_classes: int) -> None:
         super().__init__()
         self.body = body.eval()
         try:
             with torch.no_grad():
-                features = self.body(torch.zeros(2, 3, image_size, image_size)).flatten(1)
+                features = self.body(torch.zeros(2, *image_shape)).flatten(1)
         except (RuntimeError, AssertionError, AttributeError, TypeError, ValueError) as error:
-            raise UsageError(f"the backbone must turn {image_size} px RGB images into one tensor: {error}") from None
+            raise UsageError(f"the backbone must turn images of {list(image_shape)} into one tensor: {error}") from None
         self.fc = nn.Linear(features.shape[1], num_classes)
         self.train()
 

@@ -33,7 +33,7 @@ def footprint(architecture: Architecture) -> Footprint:
             return tensor.detach()
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            network(torch.zeros(2, 3, architecture.image_size, architecture.image_size))
+            network(torch.zeros(2, architecture.channels, architecture.image_size, architecture.image_size))
     for weight in network.parameters():
         saved.pop(weight.untyped_storage().data_ptr(), None)
     return Footprint(sum(weight.numel() for weight in network.parameters()), sum(saved.values()) // 8)
@@ -47,7 +47,7 @@ def needed_bytes(options: PretrainOptions, network: Footprint, precision: str, d
     pixels = sum(plan.size**2 for plan in method.view_plans(options))
     whole = options.micro_batches == 1
     held_images = images * queries if whole else images // options.micro_batches
-    views = (5 if whole else 3) * images * 3 * pixels  # the feed works ahead
+    views = (5 if whole else 3) * images * (options.channels or 3) * pixels  # the feed works ahead
     logits = queries * images * negatives
     in_fp32 = _WEIGHT_COPIES * network.weights + _LOGIT_COPIES * logits
     return number * (_BACKWARD_SHARE * held_images * network.activations + views) + 4 * in_fp32 + _RESERVE

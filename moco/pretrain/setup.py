@@ -40,7 +40,7 @@ def pretrain(
     given: Given, dataset: Dataset | None = None, backbone: nn.Module | None = None, transform: Transform | None = None
 ) -> dict[str, Any]:
     request, teacher_weights = request_for(given if backbone is None else given.with_typed(arch=CUSTOM))
-    asked = request.resolve().options
+    asked = request.to_open(dataset)
     if not asked.auto:  # fails before the data is listed, which can take minutes
         Architecture.of(asked, backbone)
     if asked.own_transform and transform is None:

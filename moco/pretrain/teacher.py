@@ -19,8 +19,8 @@ from common.log import log_row
 from common.options import Scope
 from moco.data.account import Data
 from moco.data.dataset import sample
-from moco.data.decode import Decoder, UnreadableImage
 from moco.data.layouts.cache import cache_folder
+from moco.data.raw import UnreadableImage
 from moco.data.skipped import Skipped
 from moco.evaluate.comparison import seconds_an_image
 from moco.evaluate.encoder import Encoder, frozen_backbone
@@ -67,7 +67,9 @@ def teacher_features(teacher: Encoder, data: Data, images: NDArray[np.int64], *,
     log_row("teacher", f"{teacher.weights.path} at {size} px; its features of {len(images):,} images {state} {path}")
     if dry_run:
         with torch.no_grad():
-            features = frozen_backbone(teacher.weights, teacher.options)(torch.ones(1, 3, size, size))
+            features = frozen_backbone(teacher.weights, teacher.options)(
+                torch.ones(1, len(teacher.options.mean), size, size)
+            )
         return TeacherFeatures(np.broadcast_to(features.numpy(), (len(images), features.shape[1])), images)
     if done < len(images):
         _compute(teacher, data, images, path, done)
@@ -81,7 +83,7 @@ def _path(teacher: Encoder, data: Data, images: NDArray[np.int64]) -> Path:
     digest = hashlib.sha256(f"{teacher.weights.digest} {data.dataset.fingerprint} {len(images)} {settings}".encode())
     for index in sample(data.dataset.train, 32, "teacher").tolist():
         with suppress(UnreadableImage):
-            digest.update(Decoder.of(teacher.options).load(data.dataset.source, index).tobytes())
+            digest.update(data.decoder(teacher.options).load(data.dataset.source, index).tobytes())
     return cache_folder() / "teacher" / f"{digest.hexdigest()[:24]}.f16"
 
 

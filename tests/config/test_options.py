@@ -143,5 +143,5 @@ def test_missing_and_empty_data(tmp_path, capsys):
     assert "no data given" in refusal(capsys, "pretrain")
     assert "no such folder or file: fotos; did you mean photos?" in refusal(capsys, "pretrain", "fotos")
     assert "no images in" in refusal(capsys, "pretrain", "photos")
-    assert "put the data before this flag" in refusal(capsys, "pretrain", "--schedule", 1, "photos")
+    assert "no images in" in refusal(capsys, "pretrain", "--schedule", 1, "photos")
     assert "did you mean pretrain?" in refusal(capsys, "pretrian")

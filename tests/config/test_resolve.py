@@ -13,7 +13,7 @@ from moco.config.resolve import Derived, Facts, Origin, Stored, resolve
 from moco.methods.table import PretrainOptions
 from moco.pretrain.settings import derive, unused_flags
 
-FACTS = Facts(images=5000, side=32, mean=(0.5,) * 3, std=(0.2,) * 3, value_range=(0.0, 9.0))
+FACTS = Facts(images=5000, side=32, mean=(0.5,) * 3, std=(0.2,) * 3, pixels={"value_range": (0.0, 9.0)})
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ def test_only_settings_that_say_something_name_a_run():
 @pytest.mark.parametrize("cls", [PretrainOptions, LinclsOptions])
 def test_no_default_has_changed_since_the_first_release(cls):
     """One may, but then --help, the docs and the reference's flags are at stake: decide, and change this test."""
-    assert cls().settings(Scope.RECIPE) == released.defaults(cls)
+    assert cls(**released.RULES).settings(Scope.RECIPE) == released.defaults(cls)
     assert len(fields(cls)) > len(released.defaults(cls))
 
 

@@ -28,8 +28,9 @@ from PIL import Image, ImageOps
 from common.errors import UsageError
 from moco import api
 from moco.data import decode
-from moco.data.decode import Decoder, UnreadableImage
+from moco.data.decode import Decoder
 from moco.data.layouts import open_dataset
+from moco.data.raw import UnreadableImage
 from moco.data.survey import survey
 
 ODD = SHARED / "data/odd-images"
@@ -43,7 +44,9 @@ def read_alone(path, **settings):
     Path("alone").mkdir()
     shutil.copy(path, "alone")
     data = open_dataset("alone")
-    return Decoder(value_range=survey(data, Decoder(**settings)).value_range, **settings).load(data.source, 0)
+    seen = survey(data, Decoder(**settings))
+    pixels = Decoder(value_range=seen.value_range, channels=seen.channels, **settings).load(data.source, 0)
+    return pixels if seen.channels else np.asarray(decode.as_picture(pixels))
 
 
 def encoded(image, kind, **options):
@@ -53,17 +56,18 @@ def encoded(image, kind, **options):
 
 
 def decoded(content, **settings):
-    return Decoder(**settings).to_rgb(Decoder(**settings).open(content))
+    return Decoder(**settings).pixels(Decoder(**settings).open(content))
 
 
 @needs_shared
 @pytest.mark.parametrize("name", OUTCOMES)
 def test_odd_images(name):
     outcome = OUTCOMES[name]
+    if "bands" in outcome["expect"]:
+        assert read_alone(ODD / name).shape[2] not in (1, 3)
+        return
     if outcome["expect"] != "read":
-        with pytest.raises(
-            UsageError, match="--bands" if "bands" in outcome["expect"] else f"can't be read, such as {name}"
-        ):
+        with pytest.raises(UsageError, match=f"can't be read, such as {name}"):
             read_alone(ODD / name)
         return
     pixels = read_alone(ODD / name)
@@ -115,8 +119,9 @@ def test_bands_are_chosen_by_number(tmp_path, planar):
         planarconfig=planar,
     )
     assert np.array_equal(read_alone("four.tif", bands=(4, 3, 2)), PICTURE)
+    assert np.array_equal(Decoder(channels=4).load(open_dataset("alone").source, 0), bands)
     with pytest.raises(UsageError, match=r"four\.tif: it has 4 bands"):
-        survey(open_dataset("alone"), Decoder())
+        survey(open_dataset("alone"), Decoder(rules=1))
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
@@ -125,6 +130,7 @@ def test_a_fourth_band_is_alpha_only_if_it_looks_like_it(dtype):
     tifffile.imwrite("opaque.tif", np.dstack([PICTURE, np.full(PICTURE.shape[:2], top)]).astype(dtype))
     assert np.array_equal(read_alone("opaque.tif"), PICTURE)
     tifffile.imwrite("alone/infrared.tif", np.dstack([PICTURE, PICTURE[..., 1]]).astype(dtype))
+    shutil.copy("opaque.tif", "alone/opaque too.tif")
     with pytest.raises(UsageError, match=r"infrared\.tif: it has 4 bands"):
         survey(open_dataset("alone"), Decoder())
 

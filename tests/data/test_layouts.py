@@ -18,7 +18,7 @@ from helpers import fashion, succeed, write_folder
 from common.errors import UsageError
 from moco.data.dataset import Part
 from moco.data.decode import Decoder
-from moco.data.layouts import cache, folders, open_dataset
+from moco.data.layouts import cache, open_dataset, rules
 
 GROUPS = fashion(3, 4, 2)
 CLASSES = sorted({name for _, name in GROUPS})
@@ -298,9 +298,9 @@ def test_a_list_keeps_commas_and_spaces_in_paths_and_sorts_numbers_by_value(root
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("path,split\n{0},train\n{0},dev\n", "line 3: the split is 'dev'"),
-        ("path,label,subset\n{0},a,train\n{0},b,dev\n", "line 3: the split is 'dev'"),
-        ("{0},a,b\n{0},c,d\n", "3 columns and no header"),
+        ("path,split\n{0},train\n{0},spare\n", "line 3: the split is 'spare'"),
+        ("path,label,subset\n{0},a,train\n{0},b,spare\n", "line 3: the split is 'spare'"),
+        ("{0},a,b\n{0},c,d\n{0},c,b\n", "3 columns and no header"),
         ("path,label\n{0},a\n{0},b,c\n", "line 3: 3 cells, not 2"),
         ("elsewhere/1.png\nelsewhere/2.png\n", "don't exist, such as 'elsewhere/1.png'"),
         ("\n", "lists no images"),
@@ -322,9 +322,9 @@ def test_an_archive_cut_short_is_refused(root, kind):
 
 
 def test_the_index_is_cached_outside_the_data_and_noticed_when_stale(root, monkeypatch):
-    scans, index = [], folders.index
+    scans, index = [], rules.index
     monkeypatch.setattr(cache, "SMALL", 0)
-    monkeypatch.setattr(folders, "index", lambda path: scans.append(path) or index(path))
+    monkeypatch.setattr(rules, "index", lambda *args: scans.append(args) or index(*args))
     before = {path: path.stat().st_mtime_ns for path in (root, *root.rglob("*"))}
     assert contents(root) == contents(root) == EXPECTED
     assert len(scans) == 1

@@ -13,7 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.errors import UsageError
-from moco.data.dataset import NO_LABEL, Dataset, Part, fingerprint, part_named
+from moco.config.options import RULES
+from moco.data.dataset import NO_LABEL, Dataset, Names, Part, Source, Tags, fingerprint, part_named
+from moco.data.layouts.files import Files
+from moco.data.layouts.first_release import builder as first_release
+from moco.data.layouts.listed import root_of
+from moco.data.layouts.masks import is_mask_name
+from moco.data.layouts.roles import as_path
+from moco.data.scientific import has_channels_first
 
 _IMAGE_WORDS = {"x", "images", "image", "imgs", "data"}
 _LABEL_WORDS = {"y", "labels", "label", "targets", "target"}
@@ -21,7 +28,7 @@ _CLASS_KEYS = ("classes", "class_names", "label_names")
 _FINGERPRINT_BYTES = 2**28  # beyond this, evenly spaced images stand for the rest
 
 
-class ArraySource:
+class ArraySource(Source):
     """Several [n, height, width(, channels)] arrays, end to end."""
 
     def __init__(self, arrays: Mapping[str, NDArray[Any]]) -> None:
@@ -46,7 +53,7 @@ def is_arrays(path: Path) -> bool:
     return path.suffix.lower() in (".npz", ".npy")
 
 
-def read(path: Path) -> Dataset:
+def read(path: Path, rules: int) -> Dataset:
     try:
         if path.suffix.lower() == ".npz":
             with np.load(path) as archive:
@@ -58,35 +65,77 @@ def read(path: Path) -> Dataset:
         objects = "object" in str(error).lower().split(".")[0]
         cause = "it holds Python objects, which are never loaded" if objects else "it is damaged, or not NumPy's"
         raise UsageError(f"can't read {path}: {cause}") from None
-    return from_arrays(path, arrays)
+    return from_arrays(path, arrays, rules)
 
 
-def from_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> Dataset:
-    unlabelled = [key for key in arrays if "unlabel" in key.lower() and _meaning(key)[1] == "images"]
-    keys = {_meaning(key): key for key in arrays if "unlabel" not in key.lower()}
+def from_arrays(path: Path, arrays: Mapping[str, NDArray[Any]], rules: int = RULES) -> Dataset:
+    unlabelled = [key for key in arrays if "unlabel" in key.lower() and _meaning(key, rules)[1] == "images"]
+    keys = {_meaning(key, rules): key for key in arrays if "unlabel" not in key.lower()}
     if not unlabelled and not any(
         role == "images" for _, role in keys
     ):  # unnamed, as np.savez(file, images, labels) leaves them
-        stacks = [key for key, values in arrays.items() if values.ndim >= 3]
+        stacks = [key for key, values in arrays.items() if values.ndim >= 3 or _lists_paths(values)]
         if len(stacks) != 1:
             found = ", ".join(f"{key} {values.shape}" for key, values in arrays.items()) or "nothing"
             raise UsageError(f"{path} holds {found}: expected x_train as [n, height, width, channels], and y_train")
         keys = {(Part.TRAIN, "images"): stacks[0], (Part.TRAIN, "labels"): keys.get((Part.TRAIN, "labels"), "arr_1")}
 
-    images, parts, texts = {}, [], []
     named = [(part, keys[part, "images"], keys.get((part, "labels"), "")) for part in Part if (part, "images") in keys]
-    for part, key, label_key in named + [(Part.TRAIN, key, "") for key in unlabelled]:
-        images[key] = _channels_last(path, key, arrays[key])
-        parts.append(np.full(len(images[key]), part, np.int8))
-        texts.append(_label_texts(path, label_key, arrays, len(images[key])))
-    source = ArraySource(images)
+    named += [(Part.TRAIN, key, "") for key in unlabelled]
+    source: Source
+    if all(_lists_paths(arrays[key]) for _, key, _ in named):
+        source = files = _listed(path, [as_path(cell) for _, key, _ in named for cell in arrays[key].astype(str)])
+        contents: list[NDArray[Any]] = [files.names.text]
+    else:
+        images = {key: _channels_last(path, key, arrays[key], rules) for _, key, _ in named}
+        source = ArraySource(images)
+        contents = [stack[:: max(1, stack.nbytes // _FINGERPRINT_BYTES)] for stack in images.values()]
     if not len(source):
         raise UsageError(f"no images in {path}")
+    parts = [np.full(len(arrays[key]), part, np.int8) for part, key, _ in named]
     names = next(([str(name) for name in arrays[key].astype(str)] for key in _CLASS_KEYS if key in arrays), [])
+    labelling = [(label_key, len(arrays[key])) for _, key, label_key in named]
+    tags = _tags([(arrays.get(key), count) for key, count in labelling], names)
+    texts = [_label_texts(path, "" if tags else key, arrays, count) for key, count in labelling]
     labels, classes = number_labels(np.concatenate(texts), names)
-    samples = [stack[:: max(1, stack.nbytes // _FINGERPRINT_BYTES)] for stack in images.values()]
-    identity = fingerprint(*samples, *parts, labels)
-    return Dataset(path.name.partition(".")[0], source, np.concatenate(parts), labels, classes, identity)
+    identity = fingerprint(*contents, *parts, labels, *((tags.sets, tags.set_of) if tags else ()))
+    unused = sorted(arrays.keys() - {key for _, *pair in named for key in pair} - set(_CLASS_KEYS))
+    doubts = [
+        f"the array {key} {arrays[key].shape} is not used: name it like x_train, x_val or x_test, if it holds images"
+        for key in unused
+        if arrays[key].ndim >= 3 and not is_mask_name(key)
+    ]
+    notes = [f"not used: the arrays {', '.join(unused)}"] if unused and not doubts else []
+    name = path.name.partition(".")[0]
+    return Dataset(name, source, np.concatenate(parts), labels, classes, identity, notes, doubts, tags)
+
+
+def _lists_paths(values: NDArray[Any]) -> bool:
+    return values.ndim == 1 and values.dtype.kind in "US" and bool(len(values)) and "." in str(values[0])
+
+
+def _listed(path: Path, paths: list[str]) -> Files:
+    if (root := root_of(path / "images" if path.is_dir() else path, paths[:200])) is None:
+        raise UsageError(f"most files listed in {path} don't exist, such as {paths[0]!r}")
+    return Files.loose(root, Names.of(paths))
+
+
+def _tags(splits: Sequence[tuple[NDArray[Any] | None, int]], names: Sequence[str]) -> Tags | None:
+    """From each split's labels and length, if those are columns of yes and no that are not one-hot."""
+    given = [labels for labels, _ in splits if labels is not None]
+    if not given or any(labels.ndim != 2 or labels.shape[1:] != given[0].shape[1:] for labels in given):
+        return None
+    whole, is_given = (
+        np.concatenate(given),
+        np.repeat([labels is not None for labels, _ in splits], [n for _, n in splits]),
+    )
+    is_binary = whole.dtype.kind in "buif" and len(whole) == is_given.sum() and np.isin(whole, (0, 1)).all()
+    if not is_binary or whole.shape[1] == 1 or (whole.sum(1) == 1).all():
+        return None
+    sets, codes = np.unique(whole.astype(bool), axis=0, return_inverse=True)
+    set_of = np.full(len(is_given), NO_LABEL, np.int32)
+    set_of[is_given] = codes
+    return Tags(names if len(names) == whole.shape[1] else list(map(str, range(whole.shape[1]))), sets, set_of)
 
 
 def number_labels(texts: NDArray[np.str_], names: Sequence[str]) -> tuple[NDArray[np.int32], list[str]]:
@@ -105,23 +154,27 @@ def number_labels(texts: NDArray[np.str_], names: Sequence[str]) -> tuple[NDArra
     return np.array([number.get(text, NO_LABEL) for text in distinct], np.int32)[inverse], list(names)
 
 
-def _meaning(key: str) -> tuple[Part, str | None]:
+def _meaning(key: str, rules: int = RULES) -> tuple[Part, str | None]:
     """'x_train', 'trainX' and 'train_images' all mean the training split's images."""
     words = {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", key)}
-    splits = [word for word in words if part_named(word) is not None]
+    named = part_named if rules > 1 else first_release.part_named
+    splits = [word for word in words if named(word) is not None]
     rest = words - set(splits)
     role = "images" if rest and rest <= _IMAGE_WORDS else "labels" if rest and rest <= _LABEL_WORDS else None
     return (part_named(splits[0]) if splits else None) or Part.TRAIN, role
 
 
-def _channels_last(path: Path, key: str, stack: NDArray[Any]) -> NDArray[Any]:
+def _channels_last(path: Path, key: str, stack: NDArray[Any], rules: int) -> NDArray[Any]:
     if stack.ndim not in (3, 4) or stack.dtype.kind not in "buif":
         raise UsageError(f"{path}: {key} is {stack.dtype} {stack.shape}; expected [n, height, width, channels] numbers")
-    return stack.transpose(0, 2, 3, 1) if stack.ndim == 4 and stack.shape[1] < stack.shape[3] > 4 else stack
+    is_first = stack.ndim == 4 and (
+        has_channels_first(stack.shape[1:]) if rules > 1 else stack.shape[1] < stack.shape[3] > 4
+    )
+    return stack.transpose(0, 2, 3, 1) if is_first else stack
 
 
 def _label_texts(path: Path, key: str, arrays: Mapping[str, NDArray[Any]], count: int) -> NDArray[np.str_]:
-    if key not in arrays:
+    if key not in arrays or arrays[key].ndim > 2:  # those are masks
         return np.full(count, "")
     labels = arrays[key]
     if labels.ndim == 2 and 1 in labels.shape:

@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from moco.data.dataset import Names
-from moco.data.layouts.index import Index, stamp
+from moco.config.options import LAYOUT_SETTINGS, LayoutOptions
+from moco.data.dataset import Names, Tags
+from moco.data.layouts.files import Files, stamp
+from moco.data.layouts.index import Index
 
 SMALL = 20_000  # images; a smaller data set is listed anew each time, which sees every change
-_VERSION = 2
-_ARRAYS = ("parts", "labels", "sizes", "places")
-_FACTS = ("root", "classes", "containers", "notes", "stamps")
-_SPILL = "images"
+_VERSION = 3
+_FACTS = ("classes", "group_names", "packed_bands", "notes", "doubts", "stamps")
 
 
 def cache_folder() -> Path:
@@ -27,9 +27,11 @@ def cache_folder() -> Path:
     return Path(os.environ.get("MOCO_CACHE") or default).absolute()
 
 
-def cached(data: Path, build: Callable[[Path], Index]) -> Index:
-    """`build` gets the path of a file that it may fill with images."""
-    entry = cache_folder() / hashlib.sha256(os.fsencode(f"{_VERSION} {data}")).hexdigest()[:24]
+def cached(data: object, options: LayoutOptions, build: Callable[[Path], Index]) -> Index:
+    """`build` gets a folder for copies of what can't be read in place."""
+    settings = [getattr(options, name) for name in ("layout_rules", *LAYOUT_SETTINGS)]
+    tables = [os.path.abspath(name) for name in options.labels if os.path.isfile(name)]
+    entry = cache_folder() / hashlib.sha256(os.fsencode(f"{_VERSION} {data} {settings} {tables}")).hexdigest()[:24]
     if (index := _load(entry)) is not None:
         return index
     try:
@@ -38,8 +40,8 @@ def cached(data: Path, build: Callable[[Path], Index]) -> Index:
     except OSError:  # a read-only home: the index lasts as long as this process
         scratch = Path(tempfile.mkdtemp(prefix="moco-"))
     atexit.register(shutil.rmtree, scratch, ignore_errors=True)
-    index = build(scratch / _SPILL)
-    if len(index) < SMALL and not (scratch / _SPILL).exists():
+    index = build(scratch)
+    if len(index) < SMALL and not any(scratch.iterdir()):
         scratch.rmdir()
         return index
     try:
@@ -55,13 +57,25 @@ def cached(data: Path, build: Callable[[Path], Index]) -> Index:
 
 
 def _save(index: Index, folder: Path) -> None:
-    arrays: dict[str, Any] = {"text": index.names.text, "ends": index.names.ends} | {
-        name: getattr(index, name) for name in _ARRAYS
+    files, tags = index.files, index.tags
+    arrays: dict[str, Any] = {
+        "parts": index.parts,
+        "labels": index.labels,
+        "sizes": files.sizes,
+        "places": files.places,
     }
+    arrays |= {"text": files.names.text, "ends": files.names.ends}
+    if len(index) != len(files):
+        arrays |= {"sample_text": index.names.text, "sample_ends": index.names.ends}
+    if index.groups is not None:
+        arrays["groups"] = index.groups
+    if tags is not None:
+        arrays |= {"sets": tags.sets, "set_of": tags.set_of}
     for name, values in arrays.items():
         np.save(folder / f"{name}.npy", values)
-    facts = {name: getattr(index, name) for name in _FACTS}
-    (folder / "facts.json").write_text(json.dumps(facts | {"spill": str(folder / _SPILL)}))
+    facts = {name: getattr(index, name) for name in _FACTS} | {"arrays": [*arrays], "tags": tags and tags.names}
+    places = {"root": files.root, "containers": files.containers, "built_in": str(folder)}
+    (folder / "facts.json").write_text(json.dumps(facts | places))
 
 
 def _load(folder: Path, check: bool = True) -> Index | None:
@@ -70,11 +84,19 @@ def _load(folder: Path, check: bool = True) -> Index | None:
         facts = json.loads((folder / "facts.json").read_text())
         if check and any(stamp(seen[0]) != tuple(seen) for seen in facts["stamps"]):
             return None
-        arrays: dict[str, Any] = {
-            name: np.asarray(np.load(folder / f"{name}.npy", "r")) for name in ("text", "ends", *_ARRAYS)
-        }
+        arrays: dict[str, Any] = {name: np.asarray(np.load(folder / f"{name}.npy", "r")) for name in facts["arrays"]}
     except (OSError, ValueError, EOFError):
         return None
-    spill = facts.pop("spill")
-    facts["containers"] = [str(folder / _SPILL) if name == spill else name for name in facts["containers"]]
-    return Index(names=Names(arrays.pop("text"), arrays.pop("ends")), **arrays, **facts)
+    containers = [name.replace(facts["built_in"], str(folder)) for name in facts["containers"]]
+    files = Files(facts["root"], Names(arrays["text"], arrays["ends"]), arrays["sizes"], arrays["places"], containers)
+    if facts["packed_bands"] is not None:
+        facts["packed_bands"] = tuple(facts["packed_bands"])
+    return Index(
+        files=files,
+        names=Names(arrays["sample_text"], arrays["sample_ends"]) if "sample_text" in arrays else files.names,
+        parts=arrays["parts"],
+        labels=arrays["labels"],
+        groups=arrays.get("groups"),
+        tags=Tags(facts["tags"], arrays["sets"], arrays["set_of"]) if facts["tags"] else None,
+        **{name: facts[name] for name in _FACTS},
+    )

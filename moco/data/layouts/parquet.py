@@ -1,52 +1,68 @@
-"""Parquet files as Hugging Face stores images. A row can't be read alone, so the images are copied out once."""
+"""Parquet files, as Hugging Face writes them: tables of paths, or tables that hold the images themselves."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from common.errors import UsageError
 from common.extras import require
-from moco.data.dataset import NO_LABEL, Part
-from moco.data.layouts import tree
-from moco.data.layouts.index import Index, IndexBuilder, Packing, sorted_classes, stamp
-
-_LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "category", "target")
+from common.text import Open, opener
+from moco.data.layouts.masks import is_mask_name
+from moco.data.layouts.tables import Row, Table, as_text
 
 
-def index(root: Path, files: Sequence[str], spill: Path) -> Index:
+@contextmanager
+def _opened(name: str, open_: Open) -> Iterator[Any]:
     arrow, parquet = require("pyarrow", "parquet"), require("pyarrow.parquet", "parquet")
-    builder, names = IndexBuilder(), list[str]()
-    with spill.open("wb") as out:
-        for file in files:
-            part = tree.part_in_file_name(file) or Part.TRAIN
-            try:
-                table = parquet.ParquetFile(root / file)
-                image, label, names = _columns(root / file, table.schema_arrow)
-                batches = table.iter_batches(256, columns=[image, label] if label else [image])
-                for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
-                    cell, value = row[image], row.get(label)
-                    content = (cell["bytes"] if isinstance(cell, dict) else cell) or b""
-                    known = isinstance(value, int) and 0 <= value < len(names)
-                    text = names[value] if known else None if value in (None, NO_LABEL) else str(value)
-                    builder.add(f"{file}[{number}]", (part, text), len(content), (0, out.tell(), Packing.PLAIN))
-                    out.write(content)
-            except arrow.ArrowException as error:
-                raise UsageError(f"{root / file} is not a readable Parquet file ({error})") from None
-    if not len(builder):
-        raise UsageError(f"no images in {root / files[0]}")
-    meanings: list[tuple[Part, str | None]] = list(builder.groups)  # type: ignore[arg-type]
-    classes = sorted_classes(meanings, as_numbers=True)
-    found = builder.build(root, meanings, list(dict.fromkeys(names)) if set(classes) <= set(names) else classes)
-    found.containers, found.stamps = [str(spill)], [stamp(root / file) for file in files]
-    return found
+    try:
+        with open_() as file:
+            yield parquet.ParquetFile(file)
+    except arrow.ArrowException as error:
+        raise UsageError(f"{name} is not a readable Parquet file ({error})") from None
 
 
-def _columns(path: Path, schema: Any) -> tuple[str, str | None, list[str]]:
-    """The image column, the label column, and the class names that Hugging Face keeps in the metadata."""
-    images = [column.name for column in schema if "binary" in str(column.type)]
-    if not images:
-        raise UsageError(f"{path} has no column of image bytes; its columns are {', '.join(schema.names)}")
-    label = next((name for wanted in _LABEL_COLUMNS for name in schema.names if name.lower() == wanted), None)
-    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-    return images[0], label, features.get(label, {}).get("names", [])
+def _cells(file: Any, column: str) -> Iterator[bytes | None]:
+    for batch in file.iter_batches(256, columns=[column]):
+        yield from (cell.get("bytes") if isinstance(cell, dict) else cell for cell in batch.column(0).to_pylist())
+
+
+def _embedded(file: Any) -> list[str]:
+    """The columns that hold files, with those of masks last."""
+    binary = [column.name for column in file.schema_arrow if "binary" in str(column.type)]
+    return sorted((name for name in binary if isinstance(next(_cells(file, name), None), bytes)), key=is_mask_name)
+
+
+def image_columns(path: Path) -> list[str]:
+    with _opened(str(path), opener(path)) as file:
+        return _embedded(file)
+
+
+def images(path: Path, column: str) -> Iterator[bytes]:
+    with _opened(str(path), opener(path)) as file:
+        yield from (content or b"" for content in _cells(file, column))
+
+
+def table(name: str, open_: Open) -> Table:
+    """Without the columns that hold files."""
+    with _opened(name, open_) as file:
+        embedded, metadata = _embedded(file), file.schema_arrow.metadata or {}
+        heads, count = [head for head in file.schema_arrow.names if head not in embedded], file.metadata.num_rows
+    features = json.loads(metadata.get(b"huggingface", "{}")).get("info", {}).get("features", {})
+
+    def rows() -> Iterator[Row]:
+        with _opened(name, open_) as file:
+            batches = file.iter_batches(4096, columns=heads)
+            records = (record for batch in batches for record in batch.to_pylist()) if heads else [{}] * count
+            yield from (Row(line, [as_text(record[h]) for h in heads]) for line, record in enumerate(records, 1))
+
+    declared = {number: _class_names(features.get(head)) for number, head in enumerate(heads)}
+    return Table(name, heads, rows, {number: names for number, names in declared.items() if names})
+
+
+def _class_names(feature: Any) -> list[str]:
+    """Of a ClassLabel, or of a list of them."""
+    if isinstance(feature, list):
+        return _class_names(feature[0])
+    return (feature.get("names") or _class_names(feature.get("feature"))) if isinstance(feature, dict) else []

@@ -5,21 +5,11 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from moco.data.layouts import tree
-from moco.data.layouts.index import (
-    HEAD_BYTES,
-    Index,
-    IndexBuilder,
-    Stamp,
-    is_hidden,
-    is_image_head,
-    is_image_name,
-    sorted_classes,
-    stamp,
-    suffix_of,
-)
+from moco.data.layouts.files import Stamp, is_hidden, is_image_head, stamp, suffix_of
+from moco.data.layouts.first_release import tree
+from moco.data.layouts.first_release.builder import HEAD_BYTES, IndexBuilder, is_image_name, sorted_classes
+from moco.data.layouts.index import Index
 
-STRAY_IMAGES = 3
 _WITNESS_FILES = 1000  # folders show a file added, removed or renamed; this many files are watched for rewriting
 _KEPT_OTHERS = 100_000
 

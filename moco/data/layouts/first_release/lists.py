@@ -11,9 +11,11 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from common.errors import UsageError
-from common.text import encoding_of
-from moco.data.dataset import NO_LABEL, Part, part_named
-from moco.data.layouts.index import IMAGE_SUFFIXES, Index, IndexBuilder, sorted_classes, stamp, suffix_of
+from common.text import encoding_of, opener
+from moco.data.dataset import NO_LABEL, Part
+from moco.data.layouts.files import stamp, suffix_of
+from moco.data.layouts.first_release.builder import IMAGE_SUFFIXES, IndexBuilder, part_named, sorted_classes
+from moco.data.layouts.index import Index
 
 _SAMPLE_LINES = 200
 _SPACES = " "  # as a separator: a path, then words after its extension
@@ -37,7 +39,7 @@ class _Columns:
 
 
 def index(file: Path) -> Index:
-    with file.open(encoding=encoding_of(file), newline=None) as text:
+    with file.open(encoding=encoding_of(opener(file), file), newline=None) as text:
         sample = list(islice(text, _SAMPLE_LINES))
         separator = _separator(file, sample)
         rows = list(_rows(file, sample, separator))

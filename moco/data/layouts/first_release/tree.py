@@ -4,7 +4,8 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-from moco.data.dataset import Part, part_named
+from moco.data.dataset import Part
+from moco.data.layouts.first_release.builder import part_named
 
 Folder = tuple[str, ...]
 
