@@ -67,9 +67,13 @@ class Plan:
         name = choose.BATCHED_MUON
         yield self._speed(name, f"the same without {name}", 25, "ours-muon", self.small, beside="muon", without=name)
         yield self._speed("adapt", "the same network with a teacher and frozen BatchNorm", 35, "ours-adapt", self.small)
+        yield self._speed("sce", f"`sce`, batch {self.main.batch}", 45, "ours-sce", self.main)
         if self.cifar is not None:
             yield self._accuracy("cifar10", 220)
             yield self._accuracy("cifar10-fast", 100)
+            yield self._accuracy("cifar10-sce", 260)
+            yield from map(self._linear, ("cifar10-fast", "cifar10-sce"))
+        yield self._speed("crops", f"`sce-multicrop`, batch {self.main.batch}", 70, "ours-crops", self.main)
         work = "MoCo v2 the stock way, with compiled blocks"
         yield self._speed("compiled", work, 150, "compiled", self.rival, beside="ours")
 
@@ -107,6 +111,16 @@ class Plan:
             return f"kNN {summary['knn_top1']:.1f} after {summary['step']:,} steps"
 
         return Part(recipe, f"`--config {recipe}`", seconds, ["-m", "moco", "pretrain", *flags], read)
+
+    def _linear(self, recipe: str) -> Part:
+        """Of the run that the part of that recipe made."""
+        folder = self.scratch / f"{recipe}-linear"
+        flags = ["--pretrained", str(self.scratch / recipe), "--cache-features", "--output-dir", str(folder)]
+
+        def read(output: str) -> str:
+            return f"linear {run_folder.read_summary(folder)['top1']:.1f}"
+
+        return Part(folder.name, f"the solved probe of `{recipe}`", 60, ["-m", "moco", "lincls", *flags], read)
 
 
 def run(part: Part, seconds: float, log: Path, env: dict[str, str]) -> tuple[bool, str]:
@@ -165,8 +179,9 @@ def main() -> int:
         for part in parts:
             began = time.monotonic()
             limit = _SECONDS if args.rehearse else min(part.seconds, deadline - began)
-            if limit < part.seconds / 2:
-                result = f"no time left: run it with --only {part.name}"
+            run_needed = part.name.removesuffix("-linear")
+            if limit < part.seconds / 2 or (run_needed != part.name and not Path(scratch, run_needed).exists()):
+                result = f"no time left: run it with --only {' '.join(dict.fromkeys([run_needed, part.name]))}"
             else:
                 ended_well, result = run(part, limit, args.output_dir / f"{part.name}.log", env)
                 all_well &= ended_well

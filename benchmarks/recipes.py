@@ -110,7 +110,7 @@ def main() -> None:
     if len(recipes) < len(args.recipes):
         parser.error("two recipes have the same name")
     try:  # before hours of training
-        files = {name: find_config(recipe, RECIPES) for name, recipe in recipes.items()}
+        files = {name: find_config(PretrainOptions, recipe, RECIPES) for name, recipe in recipes.items()}
         settings = {name: ["--config", str(file), *shortened(file, args.share), *flags] for name, file in files.items()}
     except UsageError as error:
         parser.error(str(error))

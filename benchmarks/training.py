@@ -38,6 +38,8 @@ WAYS = {
     "ours-plain": "--no-fast-path",
     "ours": "the defaults",
     "ours-muon": "--config cifar10-fast",
+    "ours-sce": "--config sce: both views are queries",
+    "ours-crops": "the same with four extra crops",
     "ours-adapt": "adapt's step, from memory: frozen BatchNorm, a teacher, and half of the contrast",
     "ours-taught": "the same with the teacher alone",
 }
@@ -47,6 +49,8 @@ _OUR_SETTINGS: dict[str, dict[str, Any]] = {
     "ours-plain": {"fast_path": False},
     "ours": {},
     "ours-muon": {"config": "cifar10-fast", "keep_decoded": 4096},
+    "ours-sce": {"config": "sce"},
+    "ours-crops": {"config": "sce-multicrop"},
     "ours-adapt": _ADAPT,
     "ours-taught": _ADAPT | {"contrast": 0},
 }
@@ -102,7 +106,7 @@ def link_tree(photos: Path, root: Path, count: int) -> Path:
         name = source.name(number % len(source))
         link = root / str(number % 2) / f"{number}{Path(name).suffix}"
         link.parent.mkdir(parents=True, exist_ok=True)
-        link.symlink_to(Path(source.root, name))
+        link.symlink_to(source.file(number % len(source)))
     return root
 
 
@@ -129,6 +133,8 @@ def time_one_way(way: str, work: Work, images: Path) -> Timing:
             hardware.keep_freed_memory()  # as the commands do
         settings: dict[str, Any] = {"config": "mocov2", "keep_decoded": 0, "knn_freq": 0} | _OUR_SETTINGS[way]
         settings |= {"arch": work.arch, "image_size": work.size, "batch_size": work.batch}
+        if way == "ours-crops":
+            settings["extra_crops"] = [work.size * sevenths // 7 for sevenths in (6, 5, 4, 3)]
         if "teacher_size" in settings:  # random weights serve as well as any, and need no download
             weights = images.parent / f"{work.arch}.pth"
             torch.save(torchvision.models.get_model(work.arch).state_dict(), weights)
@@ -161,6 +167,7 @@ def main() -> None:
     on_gpu = device.type == "cuda"
     unusual = {
         "ours-muon",
+        "ours-crops",
         "ours-adapt",
         "ours-taught",
         *(("lightly-fp32", "ours-fp32") if on_gpu else ("ours-plain",)),

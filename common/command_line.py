@@ -38,7 +38,11 @@ class Command:
             raise UsageError(f"unexpected argument {extra[0]!r}; put quotes around a path with spaces")
         typed = vars(namespace)
         config = typed.pop("config", None)
-        recipe = read_config(self.options, find_config(config, self.recipes)) if config and self.recipes else {}
+        recipe = (
+            read_config(self.options, find_config(self.options, config, self.recipes))
+            if config and self.recipes
+            else {}
+        )
         return Given({name: convert(specs[name], value) for name, value in typed.items() if value is not None}, recipe)
 
     def _numbers_joined(self, argv: Sequence[str]) -> list[str]:

@@ -3,6 +3,7 @@
 import logging
 import sys
 import time
+import unicodedata
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,11 +14,18 @@ from tqdm import tqdm
 from common.ranks import find_placement
 
 _QUIET_SECONDS = 30.0  # without a terminal, long work says how far it is this often
+_CONTROLS = ("Cc", "Cf", "Zl", "Zp")
+
+
+def as_text(text: str) -> str:
+    """On one line, and with nothing that a terminal would obey: a file's name may hold anything."""
+    return "".join(ascii(char)[1:-1] if unicodedata.category(char) in _CONTROLS else char for char in text)
 
 
 def _write(line: str, stream: TextIO) -> None:
     with suppress(OSError):  # a closed terminal or pipe must not cost the run its checkpoint
         encoding = stream.encoding or "utf-8"
+        line = "\n".join(map(as_text, line.split("\n")))
         tqdm.write(line.encode(encoding, "backslashreplace").decode(encoding) + "\n", stream, end="")
         stream.flush()
 
@@ -35,7 +43,7 @@ logger.addHandler(_StandardOutput())
 
 
 def error(message: str) -> None:
-    _write(f"error: {message}", sys.stderr)
+    _write(f"error: {as_text(message)}", sys.stderr)
 
 
 @contextmanager
@@ -45,7 +53,7 @@ def plain_warnings(plain: type[Warning]) -> Iterator[None]:
 
     def show(message: Warning | str, category: type[Warning], *args: Any, **kwargs: Any) -> None:
         if issubclass(category, plain):
-            _write(f"warning: {message}", sys.stderr)
+            _write(f"warning: {as_text(str(message))}", sys.stderr)
         else:
             original(message, category, *args, **kwargs)
 

@@ -22,15 +22,21 @@ def writing(path: Path) -> Iterator[None]:
         ) from None
 
 
-def write_atomically(path: Path, content: bytes | memoryview, *, keep_old_as: Path | None = None) -> None:
-    """The path holds its old content or all of the new, whenever the process or the machine dies."""
+def write_atomically(
+    path: Path, content: bytes | memoryview, *, keep_old_as: Path | None = None, same_as: Path | None = None
+) -> None:
+    """The path holds its old content or all of the new, whenever the process or the machine dies.
+
+    `same_as` holds that content already, and shares its place on the disk if the file system can link files.
+    """
     partial = path.with_name(f".{path.name}{PARTIAL}")
     try:
         with writing(path):
-            with partial.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
+            if same_as is None or not _link(same_as, partial):
+                with partial.open("wb") as file:
+                    file.write(content)
+                    file.flush()
+                    os.fsync(file.fileno())
             if keep_old_as is not None and path.exists():
                 os.replace(path, keep_old_as)
             os.replace(partial, path)
@@ -63,10 +69,12 @@ def creating(path: Path) -> Iterator[Path]:
             partial.unlink()
 
 
-def check_output(output: str, data: str | None) -> None:
-    """A picture written among the data would become one of its images."""
-    if data is not None and Path(output).resolve().is_relative_to(Path(data).expanduser().resolve()):
-        raise UsageError(f"{output} would lie inside the data, which is never written to: name a place elsewhere")
+def _link(existing: Path, new: Path) -> bool:
+    try:
+        os.link(existing, new)
+    except OSError:
+        return False
+    return True
 
 
 def digest(path: Path) -> str:

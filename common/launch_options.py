@@ -13,11 +13,11 @@ class LaunchOptions(Options):
     """devices and processes"""
 
     device: str = _option("auto", "where to compute", choices=("auto", "cuda", "mps", "cpu"))
-    gpu: int | None = _option(None, "use this one CUDA device", low=0)
+    gpu: int | None = _option(None, "use this one CUDA device", low=0, most=127)
     multiprocessing_distributed: bool = _option(False, "start one process for each GPU of this node")
-    nprocs: int | None = _option(None, "start this many processes on this node, also on a CPU", low=1)
-    world_size: int = _option(-1, "number of nodes; -1 asks the launcher", low=-1)
+    nprocs: int | None = _option(None, "start this many processes on this node, also on a CPU", low=1, most=256)
+    world_size: int = _option(-1, "number of nodes; -1 asks the launcher", low=-1, most=65536)
     rank: int = _option(-1, "number of this node, from 0; -1 asks the launcher", low=-1)
     dist_url: str | None = _option(None, "tcp://HOST:PORT, file://PATH or env:// (default: a loopback port)")
     dist_backend: str | None = _option(None, "nccl or gloo (default: nccl on CUDA, else gloo)")
-    dist_timeout: float = _option(1800.0, "seconds that a rank waits for the others", above=0)
+    dist_timeout: float = _option(1800.0, "seconds that a rank waits for the others", above=0, least=0.001, most=10**7)

@@ -55,7 +55,7 @@ def find_placement(env: Mapping[str, str] = os.environ) -> Placement:
             "Open MPI",
         )
     # sbatch sets SLURM_PROCID and SLURM_NTASKS for the lone batch script too; only srun starts a step.
-    if number("SLURM_STEP_NUM_TASKS", 1) > 1:
+    if number("SLURM_STEP_NUM_TASKS", 1) > 1 and not _was_typed_at_a_shell(env):
         local_rank = number("SLURM_LOCALID", 0)
         tasks = _tasks_per_node(env.get("SLURM_STEP_TASKS_PER_NODE", ""))
         node = number("SLURM_NODEID", 0)
@@ -80,6 +80,20 @@ def find_address(placement: Placement, env: Mapping[str, str] = os.environ) -> s
     job = " ".join(env.get(name, "") for name in names)
     port = env.get("MASTER_PORT") or 20000 + zlib.crc32(job.encode()) % 10000
     return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
+
+
+def _was_typed_at_a_shell(env: Mapping[str, str]) -> bool:
+    """`srun --pty bash` gives its first task a terminal, and no other task runs what is typed there.
+
+    An srun that is typed there inherits the variable, but its tasks read from no terminal.
+    """
+    task = env.get("SLURM_TASK_PID")
+    if not env.get("SLURM_PTY_PORT") or env.get("SLURM_PROCID", "0") != "0" or task == str(os.getpid()):
+        return False
+    try:
+        return os.readlink(f"/proc/{task}/fd/0").startswith(("/dev/pts", "/dev/tty"))
+    except OSError:
+        return True
 
 
 def _tasks_per_node(text: str) -> list[int]:

@@ -63,7 +63,9 @@ def locked(folder: Path) -> Iterator[None]:
 
 def write_config(folder: Path, options: Options) -> None:
     def dump(*scopes: Scope) -> str:
-        return yaml.safe_dump(options.settings(*scopes), sort_keys=False, allow_unicode=True, default_flow_style=False)
+        settings = options.settings(*scopes)  # what can't be printed is escaped, so that it reads back as it is
+        is_plain = json.dumps(settings, ensure_ascii=False).isprintable()
+        return yaml.safe_dump(settings, sort_keys=False, allow_unicode=is_plain, default_flow_style=False)
 
     # As comments, so that the file serves another machine or a changed recipe as it is.
     launch = "".join(f"# {line}\n" for line in dump(Scope.LAUNCH).splitlines())

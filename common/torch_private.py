@@ -39,3 +39,10 @@ def release_abandoned_pool(device: int, pool: tuple[int, int]) -> None:
         with suppress(RuntimeError):  # some releases have done this much
             torch._C._cuda_endAllocateToPool(device, pool)
         torch._C._cuda_releasePool(device, pool)
+
+
+# What a pickle calls to put a tensor together from its storage. They build nothing else.
+TENSOR_REBUILDERS = {
+    f"torch._utils.{name}": getattr(torch._utils, name)
+    for name in ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_parameter")
+}

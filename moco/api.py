@@ -21,7 +21,8 @@ from common.launch_options import LaunchOptions
 from common.options import Given, Options, did_you_mean, find_config, pick, read_config
 from moco.commands.encoder import Asked
 from moco.commands.frame import explained
-from moco.commands.table import EncoderOptions
+from moco.commands.predict import predictions
+from moco.commands.table import EncoderOptions, PredictOptions
 from moco.config.lincls import LinclsOptions
 from moco.config.options import RECIPES
 from moco.data.dataset import Dataset
@@ -36,7 +37,7 @@ from moco.lincls import setup as lincls_setup
 from moco.methods.table import PretrainOptions
 from moco.pretrain import setup as pretrain_setup
 
-__all__ = ["RunError", "UsageError", "lincls", "load", "pretrain"]
+__all__ = ["RunError", "UsageError", "lincls", "load", "predict", "pretrain"]
 
 Location = str | os.PathLike[str]
 
@@ -68,9 +69,22 @@ def lincls(
         return lincls_setup.lincls(given, dataset, backbone)
 
 
-def load(checkpoint: Location, *, backbone: nn.Module | None = None) -> tuple[nn.Module, "Preprocess"]:
+def predict(
+    probe: Location, data: Any = None, *, backbone: nn.Module | None = None, **settings: Any
+) -> list[dict[str, Any]]:
+    """The rows that `moco predict` writes. `data` is a path, a list of image files, or a PyTorch Dataset."""
+    if isinstance(data, list | tuple) and data and all(isinstance(item, str | os.PathLike) for item in data):
+        data, settings = data[0], settings | {"files": [os.fspath(item) for item in data[1:]]}
+    given, dataset = _given(PredictOptions, settings | {"checkpoint": probe}, data, None)
+    with _as_a_guest(given):
+        return list(predictions(Asked.of(PredictOptions, given, backbone), dataset))
+
+
+def load(checkpoint: Location, *, backbone: nn.Module | None = None, **settings: Any) -> tuple[nn.Module, "Preprocess"]:
     """A checkpoint's backbone, in eval mode on the CPU, and the function that prepares an image for it."""
-    asked = Asked.of(EncoderOptions, Given({"checkpoint": os.fspath(checkpoint)}), backbone)
+    asked = Asked.of(
+        EncoderOptions, _given(EncoderOptions, settings | {"checkpoint": checkpoint}, None, None)[0], backbone
+    )
     network = asked.backbone(options := asked.options())
     decoder = Decoder.of(options)
     return network, Preprocess(decoder, canvas_for(options, decoder), options.centre_crop)
@@ -102,7 +116,7 @@ class Preprocess:
 
 def _given(cls: type[Options], settings: Mapping[str, Any], data: Any, val: Any) -> tuple[Given, Dataset | None]:
     typed = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in settings.items()}
-    recipe = read_config(cls, find_config(config, RECIPES)) if (config := typed.pop("config", None)) else {}
+    recipe = read_config(cls, find_config(cls, config, RECIPES)) if (config := typed.pop("config", None)) else {}
     names = [spec.name for spec in fields(cls)]
     for name in typed.keys() - names:
         raise UsageError(f"unknown setting {name!r}{did_you_mean(name, names)}")

@@ -1,10 +1,13 @@
-"""A backbone in other libraries' plain forms. Each writer returns its part of the notes that go beside the file."""
+"""A network in other libraries' plain forms. Each file holds its own notes, which also go beside it as JSON."""
 
+import json
 import logging
 import pickle
 import re
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,151 +16,172 @@ from torch import nn
 
 from common.errors import UsageError
 from common.extras import require
-from moco.checkpoints.format import Weights
-from moco.config.options import VIT_WIDTHS, InputOptions
-from moco.models.backbones import TIMM, Architecture, Headed
-from moco.models.transformers import HUGGING_FACE
+from moco.checkpoints import loaders
+from moco.checkpoints.foreign import Weights
+from moco.config.options import ENCODER_SETTINGS, VIT_WIDTHS, InputOptions
+from moco.models.backbones import Architecture, Headed
 
-_RESNETS = ("resnet", "resnext", "wide_resnet")
-_SMALL_STEM = {
-    "resnet": "set conv1 = Conv2d(3, 64, 3, padding=1, bias=False) and maxpool = Identity()",
-    "regnet": "set stem[0].stride = (1, 1)",
-    "shufflenet": "set conv1[0].stride = (1, 1) and maxpool = Identity()",
-}
+NOTES = "written by moco export"  # the notes' key inside each file
 
 Notes = dict[str, Any]
 
 
-def describe(backbone: nn.Module, options: InputOptions) -> Notes:
-    """What the notes say whatever the format."""
-    with torch.no_grad():
-        width = backbone(torch.zeros(1, len(options.mean), options.image_size, options.image_size)).shape[1]
-    preprocessing = {
-        "resize_shorter_side": round(options.image_size / options.centre_crop),
-        "interpolation": "bilinear, antialiased",
-        "centre_crop": options.image_size,
-        "channels": f"{f'{options.channels} bands' if options.channels else 'RGB'}, scaled to 0..1",
-        **{name: getattr(options, name) for name in ("mean", "std", "value_range", "bands")},
+@dataclass(frozen=True)
+class Export:
+    network: nn.Module  # whose weights are written: a backbone, or a network with its head
+    options: InputOptions
+    classifier: Any = None  # the same network with the step to chances
+
+    @property
+    def outputs(self) -> int:
+        return len(self.classifier.names) if self.classifier else 0
+
+    def example(self, count: int) -> torch.Tensor:
+        return torch.zeros(count, len(self.options.mean), self.options.image_size, self.options.image_size)
+
+    def weights(self) -> Weights:
+        module = self.network.body if isinstance(self.network, Headed) and not self.outputs else self.network
+        return {name: tensor.contiguous() for name, tensor in module.state_dict().items()}
+
+    def load_line(self, library: str, read: str) -> str:
+        line = loaders.load_line(self.network, self.options, library, read, self.outputs)
+        if not self.classifier:
+            return line
+        step = "sigmoid()" if self.classifier.has_tags else "softmax(1)"
+        return f"{line}; logits = model; model = lambda images: logits(images).{step}"
+
+    def notes(self, kind: str) -> Notes:
+        """What they say whatever the format."""
+        options = self.options
+        preprocessing = {
+            "resize_shorter_side": round(options.image_size / options.centre_crop),
+            "interpolation": "bilinear, antialiased",
+            "centre_crop": options.image_size,
+            "channels": f"{f'{options.channels} bands' if options.channels else 'RGB'}, scaled to 0..1",
+            **{name: getattr(options, name) for name in ("mean", "std", "value_range", "bands")},
+        }
+        notes: Notes = {"format": kind, "arch": options.arch, "preprocessing": preprocessing, "stem": options.stem}
+        if self.classifier:
+            notes |= {"class_names": self.classifier.names, "multi_label": self.classifier.has_tags}
+        else:
+            with torch.no_grad():
+                notes["features"] = self.network(self.example(1)).shape[1]
+        if changes := loaders.stem_changes(self.network, options):
+            notes["stem_change"] = f"set {' and '.join(changes)}"
+        if options.arch in VIT_WIDTHS:
+            notes["vit_heads"] = Architecture.of(options).heads
+        return notes | {"settings": {name: getattr(options, name) for name in ENCODER_SETTINGS}}
+
+
+def settings_in(notes: Any) -> dict[str, Any]:
+    """Empty for anything but an export's notes. The first release's have only what other libraries need."""
+    try:
+        if "settings" in notes:
+            return {name: notes["settings"][name] for name in ENCODER_SETTINGS if name in notes["settings"]}
+        steps = notes["preprocessing"]
+        size = {"image_size": steps["centre_crop"], "centre_crop": steps["centre_crop"] / steps["resize_shorter_side"]}
+        built = {"arch": notes["arch"], "stem": notes["stem"], "vit_heads": notes.get("vit_heads"), "pixel_rules": 1}
+        return built | size | {name: steps[name] for name in ("mean", "std", "value_range", "bands")}
+    except (KeyError, TypeError, ZeroDivisionError):
+        return {}
+
+
+def _save_state_dict(export: Export, notes: Notes, path: Path) -> None:
+    state: Any = OrderedDict(export.weights())
+    state._metadata = {NOTES: json.dumps(notes)}  # where torch keeps a state dict's own notes; loaders ignore these
+    torch.save(state, path)
+
+
+def _torchvision(export: Export, notes: Notes, path: Path) -> None:
+    if not loaders.is_torchvisions(export.options.arch):
+        raise UsageError(f"torchvision has no {export.options.arch}: choose another --format, such as onnx")
+    notes["load"] = export.load_line("torchvision", "torch.load(FILE)")
+    _save_state_dict(export, notes, path)
+
+
+def _timm(export: Export, notes: Notes, path: Path) -> None:
+    if (model := loaders.timm_model(export.options, export.outputs)) is None:
+        raise UsageError(f"timm has no model that takes {export.options.arch}'s weights: choose another --format")
+    notes |= {"timm": model, "load": export.load_line("timm", "torch.load(FILE)")}
+    _save_state_dict(export, notes, path)
+
+
+def _as_metadata(notes: Notes) -> dict[str, str]:
+    return {name: json.dumps(notes[name]) for name in ("preprocessing", "class_names") if name in notes} | {
+        NOTES: json.dumps(notes)
     }
-    notes: Notes = {
-        "arch": options.arch,
-        "features": width,
-        "preprocessing": preprocessing,
-        "stem": options.stem,
-    }
-    family = "resnet" if options.arch.startswith(_RESNETS) else options.arch.partition("_")[0]
-    if options.stem == "small" and family in _SMALL_STEM:
-        notes["stem_change"] = _SMALL_STEM[family]
-    if options.arch in VIT_WIDTHS:
-        notes["vit_heads"] = Architecture.of(options).heads
-    return notes
 
 
-def _weights(backbone: nn.Module) -> Weights:
-    module = backbone.body if isinstance(backbone, Headed) else backbone
-    return {name: tensor.contiguous() for name, tensor in module.state_dict().items()}
+def _safetensors(export: Export, notes: Notes, path: Path) -> None:
+    line = export.load_line("torchvision", "safetensors.torch.load_file(FILE)")
+    notes |= {"timm": loaders.timm_model(export.options, export.outputs), "load": f"import safetensors.torch; {line}"}
+    path.write_bytes(
+        require("safetensors.torch", "export").save(export.weights(), {"format": "pt"} | _as_metadata(notes))
+    )
 
 
-def _torchvision(backbone: nn.Module, options: InputOptions, path: Path) -> Notes:
-    if options.arch in VIT_WIDTHS or options.arch == "convnet" or options.arch.startswith((TIMM, HUGGING_FACE)):
-        raise UsageError(f"torchvision has no {options.arch}: choose another --format, such as onnx")
-    torch.save(_weights(backbone), path)
-    return {
-        "load": (
-            f"model = torchvision.models.{options.arch}(); model.fc = Identity(); "
-            "model.load_state_dict(torch.load(FILE))"
-        )
-    }
-
-
-def _timm_model(options: InputOptions) -> Notes | None:
-    """The name and arguments for timm.create_model. timm's RegNets have other keys, and it has no ShuffleNet."""
-    if options.arch in VIT_WIDTHS:
-        architecture = Architecture.of(options)
-        arguments = {"num_heads": architecture.heads, "img_size": options.image_size, "patch_size": architecture.patch}
-        return {"model_name": f"{options.arch}_patch16_224", "num_classes": 0, **arguments}
-    if options.arch.startswith((*_RESNETS, TIMM)):
-        return {"model_name": options.arch.removeprefix(TIMM), "num_classes": 0}
-    return None
-
-
-def _timm(backbone: nn.Module, options: InputOptions, path: Path) -> Notes:
-    if (model := _timm_model(options)) is None:
-        raise UsageError(f"timm has no model that takes {options.arch}'s weights: choose another --format")
-    torch.save(_weights(backbone), path)
-    return {
-        "timm": model,
-        "load": "model = timm.create_model(**notes['timm']); model.load_state_dict(torch.load(FILE))",
-    }
-
-
-def _safetensors(backbone: nn.Module, options: InputOptions, path: Path) -> Notes:
-    path.write_bytes(require("safetensors.torch", "export").save(_weights(backbone), metadata={"format": "pt"}))
-    return {"timm": _timm_model(options), "load": "model.load_state_dict(safetensors.torch.load_file(FILE))"}
-
-
-def _onnx(backbone: nn.Module, options: InputOptions, path: Path) -> Notes:
+def _onnx(export: Export, notes: Notes, path: Path) -> None:
     require("onnxscript", "export")
-    example = torch.zeros(2, len(options.mean), options.image_size, options.image_size)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):  # the exporter's own deprecations
         program = torch.onnx.export(
-            backbone,
-            (example,),
+            export.classifier or export.network,
+            (export.example(2),),
             input_names=["images"],
-            output_names=["features"],
+            output_names=["probabilities" if export.classifier else "features"],
             dynamic_shapes=({0: torch.export.Dim("batch")},),
             dynamo=True,
             verbose=False,
         )
     assert program is not None
-    path.write_bytes(program.model_proto.SerializeToString())
-    return {"load": "onnxruntime.InferenceSession(FILE).run(None, {'images': preprocessed_batch})"}
+    notes["load"] = (
+        "import numpy, onnxruntime; session = onnxruntime.InferenceSession(FILE); "
+        "model = lambda images: session.run(None, {'images': numpy.asarray(images)})[0]"
+    )
+    model = program.model_proto
+    for key, value in _as_metadata(notes).items():
+        model.metadata_props.add(key=key, value=value)
+    path.write_bytes(model.SerializeToString())
 
 
-def _detectron2(backbone: Any, options: InputOptions, path: Path) -> Notes:
-    if not options.arch.startswith(_RESNETS) or options.stem != "standard":
-        raise UsageError("Detectron2 takes a ResNet, ResNeXt or Wide ResNet with the standard stem")
-    weights = {
-        _detectron2_name(name): tensor.numpy()
-        for name, tensor in _weights(backbone).items()
-        if "num_batches" not in name
-    }
-    path.write_bytes(pickle.dumps({"model": weights, "__author__": "moco", "matching_heuristics": True}, protocol=4))
+def _detectron2(export: Export, notes: Notes, path: Path) -> None:
+    options, backbone = export.options, export.network
+    if not options.arch.startswith(loaders.RESNETS) or options.stem != "standard" or export.classifier:
+        raise UsageError("Detectron2 takes the backbone of a ResNet, ResNeXt or Wide ResNet with the standard stem")
     depth = int(re.findall(r"\d+", options.arch)[0])
     resnets = {
         "DEPTH": depth,
         "NUM_GROUPS": backbone.groups,
         "WIDTH_PER_GROUP": backbone.base_width,
         "STRIDE_IN_1X1": False,
+        "RES2_OUT_CHANNELS": 64 if depth < 50 else 256,
     }
     mean, std = ([round(255 * value, 4) for value in values] for values in (options.mean, options.std))
-    model = {
-        "PIXEL_MEAN": mean,
-        "PIXEL_STD": std,
-        "RESNETS": resnets | {"RES2_OUT_CHANNELS": 64 if depth < 50 else 256},
+    notes["detectron2"] = {
+        "INPUT": {"FORMAT": "RGB"},
+        "MODEL": {"PIXEL_MEAN": mean, "PIXEL_STD": std, "RESNETS": resnets},
     }
-    return {
-        "detectron2": {"INPUT": {"FORMAT": "RGB"}, "MODEL": model},
-        "load": "merge notes['detectron2'] into the config, and set MODEL.WEIGHTS",
-    }
+    notes["load"] = "merge notes['detectron2'] into the config, and set MODEL.WEIGHTS"
+    weights = {_detectron2_name(n): tensor.numpy() for n, tensor in export.weights().items() if "num_batches" not in n}
+    content = {"model": weights, "__author__": "moco", "matching_heuristics": True, NOTES: json.dumps(notes)}
+    path.write_bytes(pickle.dumps(content, protocol=4))
 
 
 def _detectron2_name(name: str) -> str:
     """Detectron2 numbers stages from 2, and keeps each norm inside its convolution."""
-    name = (
-        re.sub(r"^layer(\d)", lambda stage: f"res{int(stage[1]) + 1}", name)
-        if name.startswith("layer")
-        else f"stem.{name}"
-    )
-    return (
-        re.sub(r"\bbn(\d)", r"conv\1.norm", name)
-        .replace("downsample.0", "shortcut")
-        .replace("downsample.1", "shortcut.norm")
-    )
+    name = re.sub(r"^layer(\d)", lambda stage: f"res{int(stage[1]) + 1}", name) if "layer" in name else f"stem.{name}"
+    name = re.sub(r"\bbn(\d)", r"conv\1.norm", name)
+    return name.replace("downsample.0", "shortcut").replace("downsample.1", "shortcut.norm")
 
 
-WRITERS: dict[str, Callable[[nn.Module, InputOptions, Path], Notes]] = {
+def torchvision_name(name: str) -> str:
+    """Back from Detectron2's."""
+    name = re.sub(r"^res(\d)", lambda stage: f"layer{int(stage[1]) - 1}", name).removeprefix("stem.")
+    name = re.sub(r"conv(\d)\.norm", r"bn\1", name)
+    return name.replace("shortcut.norm", "downsample.1").replace("shortcut", "downsample.0")
+
+
+WRITERS: dict[str, Callable[[Export, Notes, Path], None]] = {  # each adds to the notes
     "torchvision": _torchvision,
     "timm": _timm,
     "safetensors": _safetensors,

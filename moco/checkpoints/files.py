@@ -1,10 +1,10 @@
 """Checkpoint files: their names in a run folder, and reading them, damaged or foreign, without running any code."""
 
+import json
 import pickle
-import re
 import warnings
 import zipfile
-from argparse import Namespace
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,10 @@ from common.dist import rank_zero_warn
 from common.errors import UsageError
 from common.extras import require
 from common.files import digest
+from moco.checkpoints import exports
 from moco.checkpoints.format import Checkpoint
+from moco.checkpoints.unpickling import load_tensors
+from moco.data.layouts.cifar import unpickle_arrays
 
 LAST, PREVIOUS = "last.pth.tar", "previous.pth.tar"
 EPOCH, EPOCHS = "checkpoint_{:04d}.pth.tar", "checkpoint_[0-9][0-9][0-9][0-9]*.pth.tar"
@@ -64,37 +67,54 @@ def load_newest(folder: Path) -> Checkpoint | None:
 
 def load_file(path: Path) -> Checkpoint:
     try:
-        return Checkpoint.of(path, _read(path), digest(path))
+        content, notes = _read(path)
+        return Checkpoint.of(path, content, digest(path), exports.settings_in(notes or _notes_beside(path, content)))
     except FileNotFoundError:
         raise UsageError(f"no such checkpoint: {path}") from None
     except OSError as error:
         raise UsageError(f"can't read {path}: {error.strerror}") from None
 
 
-def _read(path: Path) -> Any:
+def _read(path: Path) -> tuple[Any, Any]:
+    """Its content, and its notes if it is one of our exports."""
     with path.open("rb") as file:
         head = file.read(64)
     if head.startswith(b"PK"):
         _verify(path)
-    elif head[8:9] == b"{":
-        try:
-            return require("safetensors.torch", "export").load_file(path)
-        except UsageError:
-            raise
-        except Exception as error:
-            raise DamagedCheckpoint(f"{path} is damaged ({error})") from None
-    elif not head.startswith(b"\x80"):  # a pickle, as PyTorch wrote before 1.6
+    elif head[8:9] != b"{" and not head.startswith(b"\x80"):  # safetensors; a pickle, as PyTorch wrote before 1.6
         raise DamagedCheckpoint(f"{path} is not a checkpoint: {_what_else(head)}")
     try:
-        # Only tensors and plain containers are ever built, so a file can't run code.
-        with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals([Namespace]):
-            return torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # a damaged pickle can raise any type
-        if isinstance(error, pickle.UnpicklingError) and (named := re.search(r"GLOBAL (\S+)", str(error))):
-            raise UsageError(
-                f"{path} holds a Python object ({named[1]}); loading it could run code, so it is refused"
-            ) from None
+        if head[8:9] == b"{" and not head.startswith(b"PK"):
+            with require("safetensors", "export").safe_open(path, "pt") as file:
+                content, metadata = {name: file.get_tensor(name) for name in file.offset_keys()}, file.metadata()
+        elif head.startswith(b"\x80\x04") and b"\x8c\x05model" in head:  # as we write it for Detectron2
+            metadata = unpickle_arrays(path.read_bytes())
+            content = {exports.torchvision_name(name): torch.tensor(array) for name, array in metadata["model"].items()}
+        else:
+            content = _unpickle(path)
+            metadata = getattr(content, "_metadata", None)
+        return content, json.loads((metadata or {}).get(exports.NOTES, "null"))
+    except UsageError:
+        raise
+    except Exception:  # a damaged file can raise any type
         raise DamagedCheckpoint(f"{path} is cut short or is not a PyTorch file") from None
+
+
+def _unpickle(path: Path) -> Any:
+    """Only tensors and plain containers are ever built, so a file can't run code."""
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            return torch.load(path, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError:
+            return load_tensors(path)
+
+
+def _notes_beside(path: Path, content: Any) -> Any:
+    """The first release's exports have their notes only there."""
+    is_bare = isinstance(content, dict) and all(isinstance(value, torch.Tensor) for value in content.values())
+    with suppress(OSError, ValueError, RecursionError):
+        return json.loads(path.with_suffix(".json").read_bytes()) if is_bare else None
+    return None
 
 
 def _verify(path: Path) -> None:
@@ -115,4 +135,6 @@ def _what_else(head: bytes) -> str:
         return "it is a web page, perhaps from a failed download"
     if head.startswith(b"version https://git-lfs"):
         return "it is a Git LFS pointer; run git lfs pull"
+    if b"pytorch" in head:
+        return "it is an ONNX model, whose layers are fused; export as safetensors to read it back"
     return "it is not a PyTorch file"

@@ -2,21 +2,25 @@
 
 import io
 import math
-import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from common.errors import UsageError
+from common.options import flag
+from moco.checkpoints import foreign
+from moco.checkpoints.foreign import Weights
 from moco.config import released
-from moco.config.options import VIT_WIDTHS
+from moco.config.options import InputOptions
 from moco.config.resolve import Stored
-from moco.models.backbones import NAMES, Architecture, Headed
+from moco.data.copies import HASH, Hashes
+from moco.models.backbones import VIT_HEADS, Headed
 from moco.models.bands import widened
 from moco.models.heads import HEAD_NAMES, head_name, without_head
 from moco.models.vit import resized_positions
@@ -28,8 +32,15 @@ KINDS = {PRETRAIN: "a pretraining checkpoint", LINCLS: "a linear probe's checkpo
 _WRAPPER = "module."  # DistributedDataParallel's, which the reference's files all have
 _PRETRAINED_ENCODERS = ("encoder_q", "base_encoder")
 _FIRST_METRICS = {PRETRAIN: ["loss", "contrastive_top1"], LINCLS: ["loss", "train_top1"]}  # before they were stored
-
-Weights = dict[str, Tensor]
+# moco-v3's --resume can't load an empty one.
+_FRESH_SCALER = {
+    "scale": 65536.0,
+    "growth_factor": 2.0,
+    "backoff_factor": 0.5,
+    "growth_interval": 2000,
+    "_growth_tracker": 0,
+}
+_BUILT_IN = ("arch", "stem", "vit_heads", "vit_patch", "stem_padding")
 
 
 class DataRecord(NamedTuple):
@@ -54,6 +65,13 @@ class Sweep(NamedTuple):
     heads: list[Tensor]
 
 
+class Taught(NamedTuple):
+    """The images whose labels a classifier has seen."""
+
+    hashes: Hashes
+    groups: list[str]
+
+
 class Trained(NamedTuple):
     """A task's part of a checkpoint."""
 
@@ -64,6 +82,9 @@ class Trained(NamedTuple):
     extra: Mapping[str, Tensor] = {}  # a method's, under names of its own
     best_top1: float | None = None
     sweep: Sweep | None = None
+    taught: Taught | None = None
+    sharpness: float | None = None  # the factor that calibrates a probe's logits
+    has_tags: bool = False
 
 
 def serialise(
@@ -79,7 +100,7 @@ def serialise(
         "state_dict": {_WRAPPER + name: tensor for name, tensor in trained.model.items()},
         "encoder": trained.encoder,
         "optimizer": trained.optimizer,
-        "scaler": trained.scaler,
+        "scaler": trained.scaler or _FRESH_SCALER,
         "settings": settings,
         "origins": {name: str(origin) for name, origin in lineage.origins.items()},
         "step": state["step"],
@@ -93,6 +114,10 @@ def serialise(
         content["best_acc1"] = torch.tensor(trained.best_top1)
     if trained.sweep is not None:
         content["sweep"] = trained.sweep._asdict()
+    if trained.taught is not None:
+        hashes = torch.from_numpy(trained.taught.hashes.view(np.uint8).copy())
+        content["taught"] = {"hashes": hashes, "groups": trained.taught.groups}
+        content |= {"sharpness": trained.sharpness, "has_tags": trained.has_tags}
     buffer = io.BytesIO()
     torch.save(_portable(content), buffer)
     return buffer.getbuffer()
@@ -115,38 +140,63 @@ class Checkpoint:
     _content: dict[str, Any]
     _weights: Weights  # without the wrapper's prefix
     digest: str
+    _values: dict[str, Any] | None = None  # of another program's file: all that it holds, by dotted path
+    _known: Mapping[str, Any] | None = None  # settings that came with the weights
+    _key: str = ""  # --weights-key
 
     @classmethod
-    def of(cls, path: Path, content: Any, digest: str) -> "Checkpoint":
-        weights = content
-        if isinstance(content, Mapping):
-            if (version := content.get("format_version", 0)) > FORMAT_VERSION:
-                raise UsageError(
-                    f"{path} has checkpoint format {version}; this release reads up to {FORMAT_VERSION}: upgrade"
-                )
-            weights = content.get("state_dict", content.get("model", content))
-        if not (
-            isinstance(weights, Mapping) and weights and all(isinstance(value, Tensor) for value in weights.values())
-        ):
+    def of(cls, path: Path, content: Any, digest: str, known: Mapping[str, Any] | None = None) -> "Checkpoint":
+        top = dict(content) if isinstance(content, Mapping) else {}
+        if isinstance(version := top.get("format_version"), int) and version > FORMAT_VERSION:
+            raise UsageError(
+                f"{path} has checkpoint format {version}; this release reads up to {FORMAT_VERSION}: upgrade"
+            )
+        if not (isinstance(version, int) and "settings" in top and top.get("kind") in KINDS):
+            top.pop("format_version", None)
+        values = None if "format_version" in top else foreign.flattened(content)
+        state = top.get("state_dict", top.get("model", content))
+        weights = {name: value for name, value in foreign.flattened(state).items() if isinstance(value, Tensor)}
+        if not weights and not any(isinstance(value, Tensor) for value in (values or {}).values()):
             raise UsageError(f"{path} is a PyTorch file, but holds no model weights")
-        bare = {re.sub(r"^(module\.|_orig_mod\.)+", "", name): tensor for name, tensor in weights.items()}
-        return cls(path, {} if weights is content else dict(content), bare, digest)
+        return cls(path, {} if state is content else top, weights, digest, values, known)
 
     @classmethod
     def of_public(cls, name: str, weights: Weights, digest: str, settings: Mapping[str, Any]) -> "Checkpoint":
-        return cls(Path(name), {"settings": settings}, weights, digest)
+        return cls(Path(name), {}, weights, digest, _known=settings)
+
+    def with_key(self, key: str) -> "Checkpoint":
+        return replace(self, _key=key)
+
+    def forget_tensors(self) -> None:
+        """Its settings and its lineage stay."""
+        _ = self.settings, self.kind
+        for name in (
+            "state_dict",
+            "optimizer",
+            "sweep",
+            *(k for k, v in self._content.items() if isinstance(v, Tensor)),
+        ):
+            self._content.pop(name, None)
+        for held in (self._weights, self._values or {}):
+            held.clear()
+        for name in ("encoder", "_found"):
+            vars(self).pop(name, None)
 
     @property
     def is_ours(self) -> bool:
         return "format_version" in self._content
 
-    @property
+    @cached_property
     def kind(self) -> str:
         if self.is_ours:
             return str(self._content["kind"])
         if any(name.partition(".")[0] in _PRETRAINED_ENCODERS for name in self._weights):
             return PRETRAIN
         return LINCLS if "best_acc1" in self._content else WEIGHTS
+
+    @property
+    def has_v3_keys(self) -> bool:
+        return any(name.startswith("base_encoder.") for name in self._weights)
 
     @property
     def step(self) -> int:
@@ -188,6 +238,10 @@ class Checkpoint:
         return self._content.get("optimizer")
 
     @property
+    def last_lr(self) -> float | None:
+        return float(self.optimizer["param_groups"][0]["lr"]) if self.optimizer else None
+
+    @property
     def scaler(self) -> dict[str, Any] | None:
         return self._content.get("scaler")
 
@@ -202,74 +256,134 @@ class Checkpoint:
         return Sweep(self.optimizer, self.head)
 
     @property
+    def taught(self) -> Taught | None:
+        """A probe's, unless the first release or another program wrote it."""
+        if not self.is_ours or (record := self._content.get("taught")) is None:
+            return None
+        return Taught(record["hashes"].numpy().view(HASH), record["groups"])
+
+    @property
+    def sharpness(self) -> float | None:
+        return self._content.get("sharpness") if self.is_ours else None
+
+    @property
+    def has_tags(self) -> bool:
+        return self.is_ours and bool(self._content.get("has_tags"))
+
+    def class_names(self, otherwise: Sequence[str]) -> list[str]:
+        """A probe's. Another program does not store them."""
+        return list(self.lineage.data.classes if self.is_ours else otherwise)
+
+    @property
     def head(self) -> list[Tensor]:
         """A probe's weight and bias."""
         name = next(name for name in HEAD_NAMES if f"{name}.bias" in self._weights)
         return [self._weights[f"{name}.weight"], self._weights[f"{name}.bias"]]
 
     @cached_property
+    def _found(self) -> list[foreign.Found]:
+        """The backbones that it holds, where nothing else says what it holds. The first is the one that is used."""
+        if not self._key and (self.is_ours or self._known):
+            return []
+        tensors = {name: value for name, value in (self._values or self._weights).items() if isinstance(value, Tensor)}
+        found = foreign.backbones(tensors)
+        chosen = [foreign.choose(found, self._key, self.path)] if found else []
+        return chosen + [other for other in found if other is not chosen[0]]
+
+    @cached_property
     def encoder(self) -> Weights:
-        """The query encoder, or the one network that the file holds, with its head."""
-        for part in filter(None, (self._content.get("encoder"), *_PRETRAINED_ENCODERS, "backbone")):
-            prefix = f"{part}."
-            if found := {k.removeprefix(prefix): v for k, v in self._weights.items() if k.startswith(prefix)}:
+        """The query encoder, or the one network that the file holds. It may have its head."""
+        if self._found:
+            return self._found[0].weights
+        if self._key:  # of a network that is not one of ours, but that -a names
+            values = {n: value for n, value in (self._values or {}).items() if isinstance(value, Tensor)}
+            if found := foreign.under(self._weights, self._key) or foreign.under(values, self._key):
                 return found
-        return self._weights
+            raise UsageError(f"--weights-key {self._key}: {self.path} has no tensors there")
+        parts = filter(None, (self._content.get("encoder") if self.is_ours else "", *_PRETRAINED_ENCODERS, "backbone"))
+        return next(filter(None, (foreign.under(self._weights, part) for part in parts)), self._weights)
+
+    @property
+    def account(self) -> str:
+        """Which backbone is used, where there was a choice."""
+        if len(self._found) < 2:
+            return ""
+        others = ", ".join(other.key for other in self._found[1:])
+        return f"{self._found[0].key} of {self.path.name}; --weights-key would take another: {others}"
+
+    @property
+    def assumed(self) -> dict[str, tuple[int, str]]:
+        """Settings that no shape shows: each one's value, with a doubt unless the file proves it."""
+        if not self._found or self.is_ours or self._known:
+            return {}
+        return foreign.unseen_settings(self._found[0], self._values or {})
 
     @cached_property
     def settings(self) -> dict[str, Any]:
         """All of a run's settings if we wrote the file, or else those that its contents give away."""
-        if "settings" in self._content:
-            return (released.RULES if self.is_ours else {}) | dict(self._content["settings"])
-        found: dict[str, Any] = {}
-        stem = self.encoder.get("conv1.weight", self.encoder.get("patch_embed.proj.weight"))
-        if stem is not None:
-            found["stem"] = "small" if stem.shape[-1] < 7 else "standard"
-        if stem is not None and "pos_embed" in self.encoder:
-            found["image_size"] = stem.shape[-1] * math.isqrt(self.encoder["pos_embed"].shape[1] - 1)
-        if arch := self._content.get("arch") or self._recognise(found):
+        if self.is_ours:
+            return released.RULES | dict(self._content["settings"])
+        if self._known:
+            return dict(self._known)
+        found = dict(self._found[0].settings) if self._found else {}
+        found |= {name: value for name, (value, _) in self.assumed.items() if (name, value) != ("stem_padding", 1)}
+        if not found and isinstance(arch := self._content.get("arch"), str):
             found["arch"] = arch
-        if "queue" in self._weights:
+        if self.kind == PRETRAIN and "queue" in self._weights and self._weights["queue"].ndim == 2:
             found["moco_dim"], found["moco_k"] = self._weights["queue"].shape
-            found["mlp"] = "fc.0.weight" in self.encoder
-        if "predictor.0.weight" in self._weights:
+            found["mlp"] = "encoder_q.fc.0.weight" in self._weights
+        if self.has_v3_keys and "predictor.0.weight" in self._weights:
             found["method"] = "v3"
             found["moco_mlp_dim"], found["moco_dim"] = self._weights["predictor.0.weight"].shape
         return found
 
-    def _recognise(self, known: Mapping[str, Any]) -> str | None:
-        shapes = {name: tensor.shape for name, tensor in self.encoder.items()}
-        telltale = {"regnet": "stem.0.weight", "shuffl": "conv5.0.weight", "convne": "features.0.weight"}
-        for arch in NAMES:
-            if ("cls_token" if arch in VIT_WIDTHS else telltale.get(arch[:6], "conv1.weight")) not in shapes:
-                continue
-            with torch.device("cpu" if arch.startswith("regnet") else "meta"):  # RegNet computes its widths in tensors
-                backbone = without_head(Architecture(arch, **known).build(1))
-            if not any(_compare(backbone.state_dict(), self._backbone())):
-                return arch
-        return None
-
     def _backbone(self) -> Weights:
         return {name: value for name, value in self.encoder.items() if name.partition(".")[0] not in HEAD_NAMES}
 
-    def load_backbone(self, network: nn.Module, arch: str) -> int:
+    def load_backbone(self, network: nn.Module, options: InputOptions) -> int:
         """Load every weight of the network but its head's, or none. Returns how many tensors that was."""
+        self._check_built_alike(options)
         backbone, weights = without_head(network), self._backbone()
         if isinstance(network, Headed) and not all(name.startswith("body.") for name in weights):
-            backbone, weights = network.body, dict(self.encoder)  # the body's own state dict
-            if weights.keys() - backbone.state_dict().keys():
-                weights = self._backbone()
+            backbone, weights = network.body, self._of_a_body(network.body)
         wanted = backbone.state_dict()
-        if "pos_embed" in weights and "pos_embed" in wanted and head_name(network) == "head":
+        if (
+            "pos_embed" in weights
+            and "pos_embed" in wanted
+            and head_name(network) == "head"
+            and self.settings.get("image_size")
+        ):
             weights["pos_embed"] = resized_positions(weights["pos_embed"], math.isqrt(wanted["pos_embed"].shape[1] - 1))
         for name in weights.keys() & wanted.keys():
             if weights[name].ndim == wanted[name].ndim == 4 and weights[name].shape[1] == 3 != wanted[name].shape[1]:
                 weights[name] = widened(weights[name], wanted[name].shape[1])
-        self._load(backbone, weights, f"-a {arch}")
+        self._load(backbone, weights, f"-a {options.arch}")
         return len(weights)
 
-    def load_model(self, model: nn.Module) -> None:
+    def _of_a_body(self, body: nn.Module) -> Weights:
+        """Of a network that -a names, or that the user has built: wherever its tensors fit."""
+        shapes = {name: tensor.shape for name, tensor in body.state_dict().items()}
+        tensors = {name: value for name, value in (self._values or {}).items() if isinstance(value, Tensor)}
+        first, found = next(iter(shapes), ""), []
+        for key in [name.removesuffix(first).removesuffix(".") for name in tensors if f".{name}".endswith(f".{first}")]:
+            if (weights := foreign.fitting(foreign.under(tensors, key), shapes)) is not None:
+                found.append(foreign.Found(key, weights, {}))
+        if found:
+            return foreign.choose(found, self._key, self.path).weights
+        return self._backbone() if self.encoder.keys() - shapes.keys() else dict(self.encoder)
+
+    def load_model(self, model: nn.Module, options: InputOptions) -> None:
+        self._check_built_alike(options)
         self._load(model, self._weights, "the model that these settings describe")
+
+    def _check_built_alike(self, options: InputOptions) -> None:
+        """Other heads or another stride would load without a word, and give other features."""
+        usual = {"vit_heads": VIT_HEADS, "stem_padding": 1}
+        for name in _BUILT_IN if self.is_ours or "pixel_rules" in (self._known or {}) else ():
+            its, asked = (value or usual.get(name) for value in (self.settings.get(name), getattr(options, name)))
+            if its != asked:
+                spelling = "-a" if name == "arch" else flag(name)
+                raise UsageError(f"{self.path} does not fit {spelling} {asked}; it holds {its}: leave that flag out")
 
     def _load(self, module: nn.Module, weights: Weights, target: str) -> None:
         missing, surplus, reshaped = _compare(module.state_dict(), weights)
@@ -279,7 +393,11 @@ class Checkpoint:
             if names
         ]
         if faults:
-            holds = f"; it holds {self.settings['arch']}" if "arch" in self.settings else ""
+            holds = (
+                f"; it holds {self.settings['arch']}"
+                if "arch" in self.settings
+                else "; -a timm/NAME names other networks"
+            )
             raise UsageError(f"{self.path} does not fit {target}{holds} (weights: {'; '.join(faults)})")
         if not all(tensor.isfinite().all() for tensor in weights.values()):
             raise UsageError(f"{self.path} holds weights that are NaN or infinite")

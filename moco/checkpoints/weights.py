@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,11 @@ import torchvision
 from common import dist
 from common.errors import UsageError
 from common.extras import require
-from common.options import did_you_mean
+from common.log import log_row
+from common.options import did_you_mean, flag
 from moco.checkpoints import files
-from moco.checkpoints.format import Checkpoint, Weights
+from moco.checkpoints.foreign import Weights
+from moco.checkpoints.format import Checkpoint
 from moco.config.options import VIT_WIDTHS
 from moco.models import transformers
 from moco.models.backbones import NAMES, TIMM
@@ -28,9 +31,21 @@ class DownloadError(UsageError):
     """Public weights that can't be had."""
 
 
-def load_weights(location: str) -> Checkpoint | None:
-    """None for a random backbone. Only rank 0 reads or downloads, so the nodes need no shared file system."""
-    return dist.from_rank_zero(lambda: _load(location), "to read the weights")
+def load_weights(location: str, given: Mapping[str, Any] | None = None) -> Checkpoint | None:
+    """None for a random backbone. Only rank 0 reads or downloads, so the nodes need no shared file system.
+
+    `given` are the settings that the user gave for these weights.
+    """
+    weights, given = dist.from_rank_zero(lambda: _load(location), "to read the weights"), given or {}
+    if weights is None:
+        return None
+    weights = weights.with_key(given.get("weights_key", ""))
+    if weights.account:
+        log_row("backbone", weights.account)
+    for name, (_, doubt) in weights.assumed.items():
+        if doubt and name not in given:
+            dist.rank_zero_warn(f"{weights.path}: {doubt}; {flag(name)} settles it")
+    return weights
 
 
 def _load(location: str) -> Checkpoint | None:

@@ -1,7 +1,6 @@
 """`moco check`: read every image once, and say what training would meet."""
 
-import hashlib
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,16 +8,18 @@ from pathlib import Path
 import numpy as np
 
 from common import dist
-from common.errors import RunError
-from common.files import check_output, creating
+from common.errors import RunError, UsageError
+from common.files import creating
 from common.log import log_row
-from common.options import Given
-from moco.commands.each_image import for_each_image
+from common.options import Given, check_limits
+from moco.commands import duplicates, outputs
 from moco.commands.table import CheckOptions
 from moco.config.resolve import Origin
 from moco.data.account import Data, describe_data, open_data
+from moco.data.copies import HASH, LEAST_SIDE, Hashes, hash_of, is_known
 from moco.data.dataset import NO_LABEL, Dataset, Part
 from moco.data.decode import Decoder
+from moco.data.hashing import for_each_image
 from moco.data.layouts.manifest import write_manifest
 from moco.data.order import Order
 from moco.data.raw import UnreadableImage
@@ -35,7 +36,18 @@ _LISTED = 20
 def run(given: Given) -> None:
     request, teacher = request_for(given, CheckOptions)
     asked = request.resolve().options
-    check_output(asked.output, asked.data)
+    check_limits(CheckOptions, given.settings)
+    inputs = [asked.data, *asked.labels, asked.init_from, asked.teacher]
+    outputs.check_outside(asked.output, asked.data)
+    for path, is_ours in {
+        asked.output: outputs.is_sheet,
+        asked.manifest: outputs.csv_with("path,", ",split,group"),
+        asked.duplicates: outputs.csv_with(",".join(duplicates.HEADS)),
+    }.items():
+        if path and not asked.dry_run:
+            outputs.check(asked, path, is_ours, inputs)
+    if dist.world_size() > 1:
+        raise UsageError("this command runs in one process, on all cores: start it without a launcher or --nprocs")
     data = open_data(asked)
     resolved = request.resolve(facts_for(request, teacher, data, DeviceMemory(None)))
     options = resolved.options
@@ -48,7 +60,9 @@ def run(given: Given) -> None:
         with creating(Path(options.manifest)) as partial:
             write_manifest(partial, data.dataset, options.data)
         log_row("manifest", f"{options.manifest} has a row for each image; edit it, and give it as the data")
-    unreadable = _read_all(data.dataset, data.decoder(options))
+    hashes = _read_all(data.dataset, replace(data.decoder(options), least_side=LEAST_SIDE))
+    unreadable = int((~is_known(hashes)).sum())
+    _describe_copies(data.dataset, hashes, "" if options.dry_run else options.duplicates)
     if resolved.origins["image_size"] == Origin.DEFAULT:  # the same crops, without the blur of enlarging them
         options = replace(options, image_size=min(options.image_size, max(16, data.survey.typical_side)))
     if not options.dry_run:
@@ -75,26 +89,20 @@ def _describe_classes(dataset: Dataset) -> None:
     _list("classes", f"{len(lines):,}, of {sizes.min():,} to {sizes.max():,} images", lines)
 
 
-def _read_all(dataset: Dataset, decoder: Decoder) -> int:
-    def read(index: int) -> tuple[tuple[int, int], str, bytes]:
+def _read_all(dataset: Dataset, decoder: Decoder) -> Hashes:
+    def read(index: int) -> tuple[tuple[int, int], str, Hashes]:
         raw = decoder.load_raw(dataset.source, index)
-        decoder.chosen(raw)
-        samples = np.ascontiguousarray(raw.samples)
-        return (
-            raw.size,
-            raw.mode,
-            hashlib.blake2b(samples.data, digest_size=12, salt=str(raw.size).encode()[:16]).digest(),
-        )
+        return raw.size, raw.mode, hash_of(raw, decoder)
 
     sizes, modes, unreadable = Counter[tuple[int, int]](), Counter[str](), []
-    copies: dict[bytes, list[int]] = defaultdict(list)
+    hashes = np.zeros(len(dataset.source), HASH)
     for index, result in for_each_image(read, range(len(dataset.source)), "reading"):
         if isinstance(result, UnreadableImage):
             unreadable.append(f"{dataset.source.name(index)}: {result}")
         else:
             sizes[result[0]] += 1
             modes[result[1]] += 1
-            copies[result[2]].append(index)
+            hashes[index] = result[2]
 
     smallest, largest = (pick(sizes, key=lambda size: size[0] * size[1]) for pick in (min, max))
     (commonest, count), *_ = sizes.most_common(1)
@@ -104,11 +112,21 @@ def _read_all(dataset: Dataset, decoder: Decoder) -> int:
     )
     log_row("modes", ", ".join(f"{count:,} {mode}" for mode, count in modes.most_common()))
     _list("unreadable", f"{len(unreadable):,}", unreadable, most=len(unreadable))
-    groups = [indices for indices in copies.values() if len(indices) > 1]
-    across = [indices for indices in groups if len(set(dataset.parts[indices])) > 1]
-    heading = f"{len(groups):,} images occur more than once; {len(across):,} of them in different splits"
-    _list("duplicates", heading, [" = ".join(map(dataset.source.name, indices[:4])) for indices in across])
-    return len(unreadable)
+    return hashes
+
+
+def _describe_copies(dataset: Dataset, hashes: Hashes, output: str) -> None:
+    pairs, name = duplicates.find_pairs(dataset, hashes), dataset.source.name
+    near, across = sum(not pair.is_exact for pair in pairs), sum(pair.crosses_splits for pair in pairs)
+    heading = f"{len(pairs):,} images repeat another, {near:,} of them nearly; {across:,} in a different split"
+    heading += f", and {sum(pair.has_two_labels for pair in pairs):,} with another label"
+    troubling = [pair for pair in pairs if pair.crosses_splits or pair.has_two_labels]
+    lines = [f"{name(pair.first)} {'=' if pair.is_exact else '~'} {name(pair.copy)}" for pair in troubling]
+    _list("duplicates", heading if pairs else "none", lines)
+    if output:
+        with creating(Path(output)) as partial:
+            duplicates.write_pairs(partial, dataset, pairs)
+        log_row("", f"{output} lists them all")
 
 
 def _list(topic: str, heading: str, lines: Sequence[str], most: int = _LISTED) -> None:

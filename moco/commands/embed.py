@@ -14,6 +14,7 @@ from common.errors import UsageError
 from common.files import creating
 from common.options import Given
 from common.text import csv_rows
+from moco.commands import outputs
 from moco.commands.encoder import Asked
 from moco.commands.table import EmbedOptions
 from moco.data.dataset import Dataset, Part
@@ -29,8 +30,8 @@ def run(given: Given) -> None:
     write = {".npz": _write_npz, ".csv": _write_csv}.get(output.suffix.lower())
     if write is None:
         raise UsageError(f"-o {output}: the name must end in .npz or .csv")
-    if options.data and output.exists() and Path(options.data).exists() and output.samefile(options.data):
-        raise UsageError(f"-o {output} would overwrite the data")
+    is_ours = outputs.is_features if write is _write_npz else outputs.csv_with("path,label,split,f0")
+    outputs.check(options, output, is_ours, asked.inputs())
     with asked.open() as (backbone, extractor, data):
         batches = extractor.stream(backbone, np.arange(len(data.dataset.source)), "embedding")
         if dist.rank() != 0:

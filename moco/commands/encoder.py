@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Generic, TypeVar
 
 from torch import nn
 
 from common.errors import UsageError
-from common.options import Given
+from common.options import Given, check_limits
 from moco.checkpoints.format import Checkpoint
 from moco.checkpoints.weights import load_weights
 from moco.commands.table import EncoderOptions
@@ -38,11 +39,16 @@ class Asked(Generic[E]):
     def of(cls, options: type[E], given: Given, custom: nn.Module | None = None) -> "Asked[E]":
         if not given.settings.get("checkpoint"):
             raise UsageError("no checkpoint given: name one, or a run folder, as CKPT")
-        weights = load_weights(given.settings["checkpoint"])
+        weights = load_weights(given.settings["checkpoint"], given.settings)
+        check_limits(options, given.settings, exempt=weights.settings if weights else None)
         return cls(options, given if custom is None else given.with_typed(arch=CUSTOM), weights, custom)
 
     def options(self, facts: Facts | None = None) -> E:
         return resolve(self.cls, self.given, weights=self.weights.stored if self.weights else None, facts=facts).options
+
+    def inputs(self, *more: str) -> list[str | Path | None]:
+        options = self.options()
+        return [self.weights.path if self.weights else None, options.data, *options.labels, *more]
 
     def backbone(self, options: E) -> nn.Module:
         """In eval mode, on the CPU."""

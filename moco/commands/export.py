@@ -1,4 +1,4 @@
-"""`moco export`: the backbone in another library's plain form, with how to feed it in a JSON file beside it."""
+"""`moco export`: a backbone or a classifier in another library's plain form, with its notes as JSON beside it."""
 
 import json
 from pathlib import Path
@@ -8,20 +8,48 @@ from common.errors import UsageError
 from common.files import creating
 from common.options import Given
 from moco.checkpoints import exports
+from moco.checkpoints.format import LINCLS
+from moco.commands import outputs
 from moco.commands.encoder import Asked
 from moco.commands.table import EXPORT_SUFFIXES, ExportOptions
+from moco.evaluate.classifier import Classifier
 
 
 def run(given: Given) -> None:
     asked = Asked.of(ExportOptions, given)
-    backbone = asked.backbone(options := asked.options())
-    output, source = Path(options.output or f"backbone{EXPORT_SUFFIXES[options.format]}"), Path(options.checkpoint)
+    options = asked.options()
+    kind = options.format or _format_for(options)
+    output = Path(options.output or f"{'classifier' if options.classifier else 'backbone'}{EXPORT_SUFFIXES[kind]}")
     beside = output.with_suffix(".json")
-    if output == beside or (output.exists() and source.exists() and output.samefile(source)):
-        raise UsageError(f"-o {output} would overwrite the checkpoint or the JSON file: choose another name")
+    if output == beside:
+        raise UsageError(f"-o {output} would overwrite the JSON file that goes beside it: choose another name")
+
+    def is_an_export(path: Path) -> bool:
+        """Only the notes beside them tell the first release's, which lack `settings`."""
+        is_released = beside.is_file() and _are_notes(beside) and "settings" not in json.loads(beside.read_bytes())
+        return is_released or outputs.holding(exports.NOTES.encode())(path)
+
+    outputs.check(options, output, is_an_export, asked.inputs())
+    outputs.check(options, beside, _are_notes, asked.inputs())
+    if options.classifier:
+        classifier = Classifier(asked.weights, options, None)
+        export = exports.Export(classifier.network, options, classifier)
+    else:
+        export = exports.Export(asked.backbone(options), options)
     if dist.rank() == 0:
-        notes = {"format": options.format} | exports.describe(backbone, options)
         with creating(output) as partial, creating(beside) as partial_notes:
-            notes |= exports.WRITERS[options.format](backbone, options, partial)
+            exports.WRITERS[kind](export, notes := export.notes(kind), partial)
             partial_notes.write_text(json.dumps(notes, indent=2) + "\n")
     dist.rank_zero_info(f"wrote {output}, and {beside} with how to load it and prepare its input")
+    if asked.weights is not None and asked.weights.kind == LINCLS and not options.classifier:
+        dist.rank_zero_warn("the probe's head was left out, so this gives features: --classifier keeps it")
+
+
+def _format_for(options: ExportOptions) -> str:
+    if not options.classifier:
+        return "torchvision"
+    return {".safetensors": "safetensors", ".pth": "torchvision"}.get(Path(options.output or "").suffix, "onnx")
+
+
+def _are_notes(path: Path) -> bool:
+    return bool(exports.settings_in(json.loads(path.read_bytes())))

@@ -11,11 +11,12 @@ import torch
 from common import dist, hardware
 from common.errors import RunError
 from common.launch_options import LaunchOptions
-from common.options import Given, pick
+from common.options import Given, check_limits, pick
 
 
 def launch(name: str, given: Given) -> int:
     run = import_module(f"{__package__}.{name}").run
+    check_limits(LaunchOptions, given.settings)
     return dist.launch(partial(_on_each_rank, run, given), LaunchOptions(**pick(LaunchOptions, given.settings)))
 
 

@@ -2,26 +2,48 @@
 
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
 from common import dist
-from common.files import check_output, creating
+from common.errors import UsageError
+from common.files import creating
 from common.options import Given
+from moco.commands import outputs
 from moco.commands.encoder import Asked
 from moco.commands.table import NeighboursOptions
+from moco.data.account import open_data
 from moco.data.dataset import sample
-from moco.evaluate.pictures import neighbour_sheet
+from moco.data.layouts import of_files
+from moco.data.routing import open_feed
+from moco.data.skipped import Skipped
+from moco.evaluate.features import Extractor
+from moco.evaluate.pictures import Shown, neighbour_sheet, spread_queries
+
+_MOST_PICTURES = 5000
 
 
 def run(given: Given) -> None:
     asked = Asked.of(NeighboursOptions, given)
     options = asked.options()
-    check_output(options.output, options.data)
+    if (count := (len(options.query) or options.queries) * (1 + options.neighbours)) > _MOST_PICTURES:
+        raise UsageError(f"--queries and -k ask for {count:,} pictures, and a sheet holds at most {_MOST_PICTURES:,}")
+    outputs.check_outside(options.output, options.data)
+    outputs.check(options, options.output, outputs.is_sheet, asked.inputs(*options.query))
+    own = of_files(options.query) if options.query else None
     with asked.open() as (backbone, extractor, data):
         features = extractor.extract(backbone, sample(data.dataset.train, options.knn_images, "kNN"), "embedding")
-        picture = neighbour_sheet(features, data.dataset, extractor.feed.store, options.queries, options.neighbours)
+        bank = Shown(features, data.dataset, extractor.feed.store)
+        if own is None:
+            picture = neighbour_sheet(spread_queries(bank, options.queries), bank, options.neighbours)
+        else:
+            options = asked.options(data.facts)
+            with open_feed(open_data(options, own), options, reused=False, quiet=True) as feed:
+                theirs = Extractor(feed, Skipped(own.source, 1), options.batch_size)
+                queries = theirs.extract(backbone, np.arange(len(own.source)), "queries")
+                picture = neighbour_sheet(Shown(queries, own, feed.store), bank, options.neighbours)
     if dist.rank() == 0:
         with creating(Path(options.output)) as partial:
             Image.fromarray(picture).save(partial, "PNG")
-    key = "; green shares its query's class, and red does not" if data.dataset.labelled else ""
+    key = "; green shares its query's class, and red does not" if data.dataset.labelled and own is None else ""
     dist.rank_zero_info(f"wrote {options.output}: queries on the left{key}")

@@ -14,14 +14,15 @@ from PIL import Image
 
 from common import dist
 from common.errors import UsageError
-from common.files import PARTIAL, check_output
-from common.options import Given
-from moco.commands.each_image import for_each_image
+from common.files import PARTIAL
+from common.options import Given, check_limits
+from moco.commands import outputs
 from moco.commands.table import PackOptions
 from moco.config.resolve import resolve
 from moco.data.account import Data, describe_data, open_data
 from moco.data.dataset import NO_LABEL, Dataset, Part
 from moco.data.decode import Decoder, as_picture
+from moco.data.hashing import for_each_image
 from moco.data.layouts.rules import CLASS_NAMES, PACK_RECORD
 from moco.data.raw import Raw, UnreadableImage
 
@@ -35,7 +36,10 @@ def run(given: Given) -> None:
     out = Path(os.path.abspath(options.out))
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UsageError(f"{options.out} exists already: name a new folder")
-    check_output(options.out, options.data)
+    check_limits(PackOptions, given.settings)
+    outputs.check_outside(options.out, options.data)
+    if dist.world_size() > 1:
+        raise UsageError("this command runs in one process, on all cores: start it without a launcher or --nprocs")
     data = open_data(options)
     describe_data(data, resolve(PackOptions, given, facts=data.facts).options)
     partial = out.with_name(f".{out.name}{PARTIAL}")

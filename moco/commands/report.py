@@ -17,6 +17,7 @@ from common import dist, metrics, run_folder
 from common.errors import UsageError
 from common.files import creating
 from common.options import Given
+from moco.commands import outputs
 from moco.commands.table import ReportOptions
 from moco.evaluate.verdict import Verdict, judge
 
@@ -26,6 +27,7 @@ _CURVES = {
         "contrastive_top1": "Contrastive accuracy, %",
         "knn_top1": "kNN accuracy, %",
         "top1": "Linear probe's accuracy, %",
+        "mean_ap": "Linear probe's mean average precision, %",
         "lr": "Learning rate",
         "images_per_second": "Images a second",
     },
@@ -40,7 +42,12 @@ _CURVES = {
         "negative_similarity": "Similarity of different images",
     },
 }
-_PICTURES = {"views/pairs": "View pairs", "features/neighbours": "Nearest neighbours of the images on the left"}
+_PICTURES = {
+    "mistakes/confident": "The most confident errors",
+    "mistakes/labels": "The likeliest wrong labels; mistakes.csv in the run folder has more",
+    "views/pairs": "View pairs",
+    "features/neighbours": "Nearest neighbours of the images on the left",
+}
 _COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#dc2626", "#0891b2", "#a16207", "#db2777")
 _MOST_POINTS = 400
 
@@ -69,6 +76,8 @@ class _Run:
         return [[counts.get((true, predicted)) for predicted in classes] for true in classes]
 
     def few_labels_chart(self) -> str:
+        if curve := self.summary.get("top1_by_labels_a_class"):
+            return _line_chart([(self.colour, [(int(count), top1) for count, top1 in curve.items()])], "labels a class")
         few = [(float(share.rstrip("%")), top1) for share, top1 in self.summary["few_label_top1"].items()]
         return _line_chart([(self.colour, [*few, (100, self.summary["top1"])])], "% of the labels")
 
@@ -77,6 +86,7 @@ def run(given: Given) -> None:
     options = ReportOptions(**given.settings)
     if not options.runs:
         raise UsageError("name one or more run folders")
+    outputs.check(options, options.output, outputs.holding(b"<title>MoCo report</title>"), [])
     runs = [_read(number, folder) for number, folder in enumerate(_with_their_probes(map(Path, options.runs)))]
     compared = [run for run in runs if not run.is_probe] or runs
     names = list(dict.fromkeys(name for run in compared for name in run.settings))
@@ -132,11 +142,16 @@ def _charts(curves: Mapping[str, str], runs: Sequence[_Run]) -> list[tuple[str, 
     """A probe's steps and loss are not pretraining's, so where there are both kinds each chart shows one."""
     charts = []
     for name, caption in curves.items():
-        shown = [run for run in runs if run.is_probe == (name == "top1")] or runs
+        shown = [run for run in runs if run.is_probe == (name in ("top1", "mean_ap"))] or runs
         series = [(run.colour, [(row["step"], row[name]) for row in run.rows if name in row]) for run in shown]
-        if series := [(colour, points) for colour, points in series if points]:
+        if (series := [(colour, points) for colour, points in series if points]) and not _is_solved(shown):
             charts.append((caption, _line_chart(series, "step")))
     return charts
+
+
+def _is_solved(runs: Sequence[_Run]) -> bool:
+    """One point makes no curve."""
+    return all(run.summary.get("solver") == "logistic" for run in runs)
 
 
 def _line_chart(series: Iterable[tuple[str, Points]], x_label: str) -> str:

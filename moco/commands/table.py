@@ -23,6 +23,13 @@ EXPORT_SUFFIXES = {
 
 
 @dataclass(frozen=True)
+class WritingOptions(Options):
+    """writing"""
+
+    overwrite: bool = option(False, "replace a file that this command did not write; never an input")
+
+
+@dataclass(frozen=True)
 class EncoderOptions(InputOptions):
     """the encoder"""
 
@@ -39,11 +46,12 @@ class EncoderOptions(InputOptions):
 
 
 @dataclass(frozen=True)
-class CheckOptions(PretrainOptions):
+class CheckOptions(WritingOptions, PretrainOptions):
     """the check (pretraining's flags shape the views)"""
 
     output: str = option("views.png", "the contact sheet of view pairs", "-o")
     manifest: str = option("", "write the table of images, labels, splits and groups to this CSV file")
+    duplicates: str = option("", "write the exact and near copies to this CSV file")
 
 
 @dataclass(frozen=True)
@@ -67,32 +75,51 @@ class KnnOptions(EncoderOptions):
 
 
 @dataclass(frozen=True)
-class NeighboursOptions(EncoderOptions):
+class NeighboursOptions(WritingOptions, EncoderOptions):
     """the picture"""
 
     output: str = option("neighbours.png", "a PNG file", "-o")
-    queries: int = option(10, "rows", low=1)
+    query: tuple[str, ...] = option((), "a photo of your own to find neighbours for; repeatable", repeated=True)
+    queries: int = option(10, "rows, spread over the classes", low=1)
     neighbours: int = option(8, "images beside each query", "-k", low=1)
     knn_images: int = option(50_000, "images to look among, at most", low=2)
 
 
 @dataclass(frozen=True)
-class EmbedOptions(EncoderOptions):
+class EmbedOptions(WritingOptions, EncoderOptions):
     """the output"""
 
     output: str = option("features.npz", "an .npz or .csv file", "-o")
 
 
 @dataclass(frozen=True)
-class ExportOptions(EncoderOptions):
+class PredictOptions(WritingOptions, EncoderOptions):
+    """the predictions"""
+
+    checkpoint: str = option("", "a trained probe, or its run folder", scope=RUN, positional="PROBE")
+    data: str | None = option(None, "a folder, an image, or any other layout", scope=RUN, positional="DATA")
+    files: tuple[str, ...] = option((), "more images, after a first one", positional="FILE...", repeated=True)
+    output: str = option("predictions.csv", "a CSV file", "-o")
+    least_sure: int | None = option(None, "write only this many: the unlabelled images to label next", low=1)
+    batch_size: int = option(64, "images at a time", "-b", low=1, most=2**17)
+    precision: str = option("fp32", "the others are quicker", scope=RUN, choices=("auto", "fp32", "bf16", "fp16"))
+
+    def least_side(self) -> int:
+        """Only huge photos are shrunk first, so that an exported classifier gives the same answers."""
+        return max(1024, super().least_side())
+
+
+@dataclass(frozen=True)
+class ExportOptions(WritingOptions, EncoderOptions):
     """the output"""
 
-    format: str = option("torchvision", "the library to load it in", choices=tuple(EXPORT_SUFFIXES))
+    format: str | None = option(None, "(default: torchvision; for a classifier, onnx)", choices=tuple(EXPORT_SUFFIXES))
+    classifier: bool = option(False, "keep a probe's head: probabilities come out, and the file names the classes")
     output: str | None = option(None, "the file to write (default: backbone, with the format's suffix)", "-o")
 
 
 @dataclass(frozen=True)
-class ReportOptions(Options):
+class ReportOptions(WritingOptions):
     """the report"""
 
     runs: tuple[str, ...] = option((), "run folders, of pretraining or the probe", positional="RUN...")
@@ -100,9 +127,9 @@ class ReportOptions(Options):
 
 
 _LAYOUT = "include exclude labels label_column split_column group_column group_pattern channel_files"
-_READING = f"{_LAYOUT} bands value_range max_pixels max_skipped"
-_RUNNING = "batch_size precision workers device gpu multiprocessing_distributed"
-_ENCODING = f"arch image_size centre_crop mean std {_READING} {_RUNNING}"
+_READING = f"{_LAYOUT} bands value_range max_skipped"
+_RUNNING = "batch_size precision device multiprocessing_distributed"
+_ENCODING = f"arch weights_key vit_heads image_size {_READING} {_RUNNING}"
 
 COMMANDS = {
     "demo": Command(
@@ -115,7 +142,7 @@ COMMANDS = {
     "check": Command(
         "Read every image once, and show the views that pretraining would train on.",
         CheckOptions,
-        common="data output manifest crop_min colour_strength vertical_flip quarter_turns",
+        common="data output manifest duplicates crop_min colour_strength vertical_flip quarter_turns",
         more=f"method aug_plus blur image_size init_from seed dry_run {_READING}",
         recipes=RECIPES,
     ),
@@ -123,7 +150,7 @@ COMMANDS = {
         "Write resized tar shards, for huge photos or slow disks.",
         PackOptions,
         common="data out shorter_side",
-        more=f"quality shard_images {_LAYOUT} bands value_range max_pixels",
+        more=f"quality shard_images {_LAYOUT} bands",
     ),
     "pretrain": Command(
         "Pretrain an image encoder by momentum contrast (main_moco.py).",
@@ -146,17 +173,23 @@ COMMANDS = {
     "neighbours": Command(
         "Draw images beside their nearest neighbours.",
         NeighboursOptions,
-        common="checkpoint data output queries neighbours",
+        common="checkpoint data output query queries neighbours",
         more=f"knn_images {_ENCODING}",
     ),
     "report": Command("Write one HTML page about one or more runs.", ReportOptions, common="runs output"),
     "embed": Command(
         "Write each image's features to .npz or .csv.", EmbedOptions, common="checkpoint data output", more=_ENCODING
     ),
+    "predict": Command(
+        "Classify images with a trained probe, into a CSV file.",
+        PredictOptions,
+        common="checkpoint data files output least_sure",
+        more=f"overwrite include exclude channel_files {_RUNNING}",
+    ),
     "export": Command(
-        "Convert a backbone for torchvision, timm, ONNX and others.",
+        "Convert a backbone or a classifier for torchvision, timm, ONNX and others.",
         ExportOptions,
-        common="checkpoint format output",
-        more="arch stem vit_heads image_size centre_crop mean std",
+        common="checkpoint format output classifier",
+        more="overwrite arch weights_key stem_padding vit_heads image_size centre_crop mean std",
     ),
 }

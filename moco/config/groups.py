@@ -7,7 +7,7 @@ _IMAGES_A_GROUP = 32  # the published runs: 256 images on 8 GPUs
 
 def default_groups(batch_size: int, devices: int = 1) -> int:
     """The count that gives nearest 32 images each, or the one nearest to that which the devices can share."""
-    counts = [count for count in range(2, batch_size // 2 + 1) if batch_size % count == 0]
+    counts = [count for count in range(2, min(batch_size // 2, 2**20) + 1) if batch_size % count == 0]
     shared = [count for count in counts if count % devices == 0]
     if not shared:
         nearest = max(4, 2 * devices, batch_size - batch_size % (2 * devices))

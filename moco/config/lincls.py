@@ -6,10 +6,26 @@ from common.errors import UsageError
 from common.options import option
 from moco.config.options import LAUNCH, RUN, TrainingOptions
 
+LOGISTIC = "logistic"
+SGD_FLAGS = (
+    "lr",
+    "epochs",
+    "schedule",
+    "cos",
+    "momentum",
+    "weight_decay",
+    "batch_size",
+    "standardise",
+    "start_epoch",
+    "finetune",
+)
+
 
 @dataclass(frozen=True)
 class LinclsOptions(TrainingOptions):
     """the probe (data and backbone default to the checkpoint's)"""
+
+    recipe_suffix = "-lincls"
 
     pretrained: str = option(
         "",
@@ -19,11 +35,18 @@ class LinclsOptions(TrainingOptions):
     evaluate: bool = option(False, "only score a trained probe on the validation images", "-e", scope=LAUNCH)
     epochs: int = option(100, "passes over the training images", low=1)
     lr: float | None = option(None, "the learning rate (default: try 14 at once, and choose)", "--learning-rate", low=0)
+    scale_lr: bool = option(False, "multiply --lr by batch / 256, as moco-v3 does")
     standardise: bool = option(False, "with --lr: scale each feature to mean 0 and variance 1 first")
     schedule: tuple[int, ...] = option((60, 80), "epochs at which the learning rate falls tenfold", low=0)
     weight_decay: float = option(0.0, "on every trained parameter", "--wd", low=0)
-    crop_min: float = option(0.08, "least share of an image's area in a training crop", above=0, high=1)
+    crop_min: float = option(0.08, "least share of an image's area in a training crop", above=0, high=1, least=1e-6)
     cache_features: bool = option(False, "run the backbone once, without augmentation, and train on its features")
+    solver: str = option(
+        "sgd",
+        "logistic solves on cached features, and is what --cache-features means without SGD's flags",
+        choices=("sgd", LOGISTIC),
+    )
+    folds: int = option(5, "of the cross-validation, which also scores data without a validation split", low=2, most=20)
     finetune: bool = option(False, "train the backbone too (default --lr: 0.01)")
     knn_images: int = option(50_000, "training images that kNN looks among, at most; 0 turns it off", scope=RUN, low=0)
     baselines: tuple[str, ...] = option(
@@ -34,3 +57,5 @@ class LinclsOptions(TrainingOptions):
         super().__post_init__()
         if self.finetune and (self.cache_features or self.standardise):
             raise UsageError("--finetune changes the features, so it can't go with --cache-features or --standardise")
+        if self.finetune and self.solver == LOGISTIC:
+            raise UsageError("--finetune needs --solver sgd")

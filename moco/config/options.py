@@ -16,13 +16,24 @@ _PACKAGE = Path(__file__).parent.parent
 RECIPES = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"  # wheel, checkout
 
 RUN, LAUNCH = Scope.RUN, Scope.LAUNCH
-VIT_WIDTHS = {"vit_small": 384, "vit_base": 768}
+VIT_WIDTHS = {"vit_small": 384, "vit_base": 768, "vit_conv_small": 384, "vit_conv_base": 768}
 VIT_PATCHES = {"standard": 16, "small": 4}  # by stem
 CUSTOM = "custom"  # the arch of a backbone that was passed from Python
 # How a file's numbers become pixels.
 PIXEL_SETTINGS = ("value_range", "bands", "channels", "pixel_rules")
 # What a trained backbone brings along: how it is built, and how images must be prepared for it.
-ENCODER_SETTINGS = ("arch", "stem", "vit_heads", "image_size", "centre_crop", "mean", "std", *PIXEL_SETTINGS)
+ENCODER_SETTINGS = (
+    "arch",
+    "stem",
+    "vit_heads",
+    "vit_patch",
+    "stem_padding",
+    "image_size",
+    "centre_crop",
+    "mean",
+    "std",
+    *PIXEL_SETTINGS,
+)
 # Which files are samples, and where their splits, labels and groups come from. They go with the data's path.
 LAYOUT_SETTINGS = tuple(
     "include exclude labels label_column split_column group_column group_pattern channel_files".split()
@@ -79,22 +90,31 @@ class InputOptions(LayoutOptions):
     weights_flag: ClassVar[str] = "--pretrained"  # names the weights that a new run starts from
 
     data: str | None = option(None, "a folder, archive, array file or table of images", scope=RUN, positional="DIR")
-    arch: str = option("resnet50", "a torchvision ResNet, RegNet or ShuffleNet, vit_small, vit_base, convnet", "-a")
+    arch: str = option("resnet50", "a torchvision ResNet, RegNet or ShuffleNet, vit_[conv_]small|base, convnet", "-a")
     stem: str = option("standard", "small keeps full resolution, for tiny images", choices=("standard", "small"))
     vit_heads: int | None = option(None, "a ViT's attention heads (default: 12)", low=1)
-    image_size: int = option(224, "side of the square that the network sees, in pixels", low=4)
-    centre_crop: float = option(0.875, "share of the shorter side that evaluation sees", above=0, high=1)
-    mean: tuple[float, ...] = option((0.485, 0.456, 0.406), "of each channel, on a scale of 0 to 1", count=3)
-    std: tuple[float, ...] = option((0.229, 0.224, 0.225), "of each channel", count=3, above=0)
+    vit_patch: int | None = option(
+        None, "side of a ViT's patches (default: 16; 4 with the small stem)", low=1, most=256
+    )
+    stem_padding: int | None = option(None, "of a ResNet's small stem (default: 1; solo-learn has 2)", low=0, most=8)
+    weights_key: str = option("", "where the weights' file holds several backbones, the one to take, such as student")
+    image_size: int = option(224, "side of the square that the network sees, in pixels", low=4, most=4096)
+    centre_crop: float = option(0.875, "share of the shorter side that evaluation sees", above=0, high=1, least=0.1)
+    mean: tuple[float, ...] = option(
+        (0.485, 0.456, 0.406), "of each channel, on a scale of 0 to 1", count=3, least=-1, most=1
+    )
+    std: tuple[float, ...] = option((0.229, 0.224, 0.225), "of each channel", count=3, above=0, least=1e-6, most=2)
     value_range: tuple[float, ...] | None = option(
         None, "black and white in deep images, for all bands or for each (default: from the data)", count=2
     )
     bands: tuple[int, ...] | None = option(None, "the bands to use, from 1; three are RGB (default: all)", low=1)
-    channels: int | None = option(None, "images have this many bands, which are no colours (default: seen)", low=1)
+    channels: int | None = option(
+        None, "images have this many bands, which are no colours (default: seen)", low=1, most=4096
+    )
     pixel_rules: int = option(RULES, "1 reads pixels as the first release did, in 8 bits", low=1, high=RULES)
-    max_pixels: int = option(150_000_000, "skip larger images without decoding them", scope=RUN, low=1)
+    max_pixels: int = option(150_000_000, "skip larger images without decoding them", scope=RUN, low=1, most=10**12)
     max_skipped: float = option(0.1, "stop once this share of the images is unreadable", scope=RUN, low=0, high=1)
-    batch_size: int = option(256, "images in a step, over all devices of all nodes", "-b", low=1)
+    batch_size: int = option(256, "images in a step, over all devices of all nodes", "-b", low=1, most=2**17)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -131,7 +151,7 @@ class InputOptions(LayoutOptions):
 class TrainingOptions(InputOptions):
     """the run"""
 
-    seed: int = option(0, "decides the initial weights, the order of images and every view", low=0)
+    seed: int = option(0, "decides the initial weights, the order of images and every view", low=0, most=2**64 - 1)
     start_epoch: int = option(0, "begin at this epoch of the schedule; a checkpoint overrides it", low=0)
     momentum: float = option(0.9, "of SGD, LARS and Muon", low=0, high=1)
     cos: bool = option(False, "let the learning rate fall on a half cosine, instead of at --schedule")

@@ -27,8 +27,10 @@ class MonitorOptions(TrainingOptions):
 class ViewOptions(MonitorOptions):
     """views"""
 
-    crop_min: float = option(0.2, "least share of an image's area in a crop", above=0, high=1)
-    colour_strength: float = option(1.0, "scales the colour jitter; 0 also turns off grey and solarising", low=0)
+    crop_min: float = option(0.2, "least share of an image's area in a crop", above=0, high=1, least=1e-6)
+    colour_strength: float = option(
+        1.0, "scales the colour jitter; 0 also turns off grey and solarising", low=0, most=100
+    )
     blur: bool = option(True, "blur views, where the recipe does (default: on)")
     vertical_flip: bool = option(False, "also flip upside down, for aerial and microscope images")
     quarter_turns: bool = option(False, "also turn by multiples of 90 degrees")
@@ -42,7 +44,8 @@ class ContinuationOptions(ViewOptions):
     adapt: bool = option(False, "choose public weights for --init-from and --teacher, unless they are given")
     freeze_bn: bool = option(False, "keep the backbone's BatchNorm statistics as they are; it needs no groups then")
     head_warmup: int = option(0, "train only the new heads for this many steps", low=0)
-    head_lr_scale: float = option(1.0, "the heads' learning rate, as a multiple of the backbone's", above=0)
+    head_lr_scale: float = option(1.0, "the heads' learning rate, as a multiple of the backbone's", above=0, most=10**6)
+    anchor: float = option(0.0, "weight decay towards the weights that the backbone began with, instead of 0", low=0)
 
 
 @dataclass(frozen=True)
@@ -66,10 +69,10 @@ class SharedOptions(ContinuationOptions):
         "", "start the backbone from a checkpoint, torchvision/NAME, timm/NAME or a Hugging Face model", scope=RUN
     )
     auto: bool = option(False, "derive the settings that are not given from the data and the device")
-    moco_dim: int = option(128, "length of queries and keys", low=1)
+    moco_dim: int = option(128, "length of queries and keys", low=1, most=2**16)
     moco_m: float = option(0.999, "momentum of the key encoder", low=0, high=1)
     moco_m_cos: bool = option(False, "raise that momentum to 1 on a half cosine")
-    moco_t: float = option(0.07, "temperature", above=0)
+    moco_t: float = option(0.07, "temperature", above=0, least=1e-6)
     micro_batches: int = option(
         1, "pass a device's batch through the backbone in this many parts, to save memory", low=1
     )
@@ -78,7 +81,7 @@ class SharedOptions(ContinuationOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.stop_grad_conv1 and self.arch not in VIT_WIDTHS:
-            raise UsageError(f"--stop-grad-conv1 is for {' and '.join(VIT_WIDTHS)}, not {self.arch}")
+            raise UsageError(f"--stop-grad-conv1 is for a ViT, not {self.arch}")
         if self.start_epoch >= self.epochs and not self.resume and not self.auto:
             raise UsageError(f"--start-epoch {self.start_epoch} leaves nothing of --epochs {self.epochs}")
         if self.time and not (_DURATION.fullmatch(self.time) and self.seconds):

@@ -51,6 +51,6 @@ def naming(cls: type[Options], given: Mapping[str, Any]) -> dict[str, Any]:
     named = {n: value for n, value in given.items() if value != first[n] or (given.get("auto") and n in AUTO)}
     named = {name: value for name, value in named.items() if name not in RULES}
     with suppress(UsageError):
-        if named.get("bn_groups") == default_groups(given.get("batch_size", first["batch_size"])):
+        if "bn_groups" in named and named["bn_groups"] == default_groups(given.get("batch_size", first["batch_size"])):
             del named["bn_groups"]
     return named

@@ -4,6 +4,7 @@ import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from common.log import log_row
 from common.text import counted
 from moco.config.options import RULES, InputOptions
 from moco.config.resolve import Facts
-from moco.data.dataset import NO_LABEL, Dataset, Labelled, Part
+from moco.data.dataset import NO_LABEL, Dataset, Part
 from moco.data.decode import Decoder, hide_pillow_warnings
 from moco.data.layouts import open_dataset, with_flags
 from moco.data.layouts.samples import few
@@ -29,6 +30,11 @@ class Data:
         return Decoder.of(options, self.dataset.packed_bands)
 
     @property
+    def facts_for_trained(self) -> Facts:
+        """A classifier can't take other channels than it learned from."""
+        return replace(self.facts, pixels={"value_range": self.survey.value_range})
+
+    @property
     def facts(self) -> Facts:
         seen = self.survey
         return Facts(
@@ -42,7 +48,7 @@ class Data:
         )
 
 
-def open_data(options: InputOptions, dataset: Dataset | None = None) -> Data:
+def open_data(options: InputOptions, dataset: Dataset | None = None, *, may_be_unreadable: bool = False) -> Data:
     hide_pillow_warnings()  # until the job ends
     if dataset is None:
         if (location := options.data) is None:
@@ -54,7 +60,8 @@ def open_data(options: InputOptions, dataset: Dataset | None = None) -> Data:
     if others := [rank for rank, seen in enumerate(prints) if seen != prints[0]]:
         raise UsageError(f"{options.data} holds other images on rank {others[0]} than on rank 0")
     decoder = Decoder.of(options, dataset.packed_bands)
-    return Data(dataset, dist.from_rank_zero(lambda: survey(dataset, decoder), "to look at the data"))
+    look = partial(survey, dataset, decoder, is_strict=not may_be_unreadable)
+    return Data(dataset, dist.from_rank_zero(look, "to look at the data"))
 
 
 def _open(location: str, options: InputOptions) -> Dataset:
@@ -77,25 +84,14 @@ def _summary(dataset: Dataset) -> str:
     return f"{', '.join(sizes)}; {f'{len(dataset.classes):,}' if len(dataset.classes) > 1 else 'no'} classes"
 
 
-def labelled_images(data: Data, options: InputOptions) -> Labelled:
-    if data.dataset.labelled is None:
-        raise UsageError(
-            f"{options.data or 'the data'} has no labels to learn from: a classifier needs two or more classes, "
-            "such as train/cat/ and train/dog/"
-        )
-    return data.dataset.labelled
-
-
-def describe_data(data: Data, options: InputOptions) -> None:
+def describe_data(data: Data, options: InputOptions, *, with_knn: bool = True) -> None:
     dataset, labelled = data.dataset, data.dataset.labelled
     bands = f"; {counted(options.channels, 'band')}" if options.channels else ""
     log_row("data", f"{options.data or dataset.name}: {_summary(dataset)}; about {data.survey.typical_side} px{bands}")
     for note in dataset.notes:
         log_row("", note)
-    if labelled and labelled.val_name == "held out":
-        log_row(
-            "", f"no labelled validation split: {len(labelled.val):,} training images are held out from classifiers"
-        )
+    if labelled and labelled.val_name == "held out" and with_knn:
+        log_row("", f"no labelled validation split: {len(labelled.val):,} training images are held out from kNN")
     elif labelled and labelled.val_name == "test":
         log_row("", "no labelled val split: the test split validates")
     if labelled and (unlabelled := int((dataset.labels[dataset.train] == NO_LABEL).sum())):
@@ -117,6 +113,12 @@ def _in_words(ends: tuple[float, ...]) -> str:
 def _doubts(data: Data) -> Iterator[str]:
     dataset, labelled = data.dataset, data.dataset.labelled
     yield from dataset.doubts
+    if dataset.groups is not None:
+        trained, scored = (
+            dataset.groups[np.isin(dataset.parts, parts)] for parts in ([Part.TRAIN], [Part.VAL, Part.TEST])
+        )
+        if both := [dataset.group_names[group] for group in np.intersect1d(trained, scored) if group >= 0]:
+            yield f"groups cross the data's own splits, which flatters every score: {few(both)}"
     if data.survey.frames > 1:
         yield (
             f"a typical file has {data.survey.frames:,} pages or frames, and one is read: save the others as images of "

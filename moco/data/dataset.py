@@ -151,6 +151,19 @@ class Dataset:
     packed_bands: tuple[int, ...] | None = None  # those that `moco pack` kept; empty if it did not record them
     origin: str = ""  # for a table of names, the data that they were found in
 
+    @property
+    def outputs(self) -> Sequence[str]:
+        """A classifier's: the classes, or the tags."""
+        return self.classes if self.tags is None else self.tags.names
+
+    @property
+    def has_label(self) -> NDArray[np.bool_]:
+        return np.asarray((self.labels if self.tags is None else self.tags.set_of) != NO_LABEL)
+
+    def targets(self, indices: NDArray[np.int64]) -> NDArray[Any]:
+        """[n] class numbers, or [n, tag]."""
+        return self.labels[indices].astype(np.int64) if self.tags is None else self.tags.of(indices)
+
     def label_name(self, index: int) -> str:
         """Its class, or its tags with bars between them; or else empty."""
         if self.tags is not None:

@@ -1,6 +1,6 @@
 """Where a command's images are decoded, kept and rendered: chosen from the device and the data, and logged."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
@@ -25,18 +25,28 @@ _MOST_THREADS = 32  # for one rank, unless -j says otherwise
 
 @contextmanager
 def open_feed(
-    data: Data, options: InputOptions, *, reused: bool = True, quiet: bool = False, parts: int = 1
+    data: Data,
+    options: InputOptions,
+    *,
+    reused: bool = True,
+    quiet: bool = False,
+    parts: int = 1,
+    sizes: Collection[int] = (),
 ) -> Iterator[Feed]:
     """`reused` says that the images are needed more than once, so that keeping them decoded pays.
 
-    A training batch is decoded and rendered in this many `parts`.
+    A training batch is decoded and rendered in this many `parts`, with views of these `sizes`.
     """
     device, place = dist.device(), dist.placement()
     precision = hardware.choose_precision(options.precision, device)
     dtype, layout = hardware.DTYPES[precision], hardware.memory_format(device, precision)
     decoder = data.decoder(options)
     canvas = replace(canvas_for(options, decoder), device=device, dtype=dtype, memory_format=layout)
-    renderer = choose_render(as_colours(canvas), options.fast_path)
+    # The kernels are compiled for each size, and so checked for each.
+    choices = [
+        choose_render(replace(as_colours(canvas), size=size), options.fast_path) for size in {canvas.size, *sizes}
+    ]
+    renderer = min(choices, key=lambda choice: choice.is_fast)
     home = device if renderer.is_fast else torch.device("cpu")
     cores = hardware.cores_for(place)
     threads = max(1, min(cores, _MOST_THREADS if options.workers is None else options.workers // place.local_size))

@@ -42,15 +42,18 @@ class Survey:
         return float(pixel * np.mean([w * h / decoder.shrink_factor(w, h) ** 2 for w, h in self.sizes]))
 
 
-def survey(dataset: Dataset, decoder: Decoder) -> Survey:
+def survey(dataset: Dataset, decoder: Decoder, *, is_strict: bool = True) -> Survey:
+    """Unless it `is_strict`, images that can't be read as the decoder is set are no reason to stop."""
     decoder = replace(decoder, least_side=_KEPT_SIDE)
 
     def look(index: int) -> Raw | str:
         try:
             raw = decoder.load_raw(dataset.source, index)
-        except NeedsAdvice as error:
-            raise UsageError(f"{dataset.source.name(index)}: {error}") from None
+            if not is_strict:
+                decoder.chosen(raw)
         except UnreadableImage as error:
+            if is_strict and isinstance(error, NeedsAdvice):
+                raise UsageError(f"{dataset.source.name(index)}: {error}") from None
             return f"{dataset.source.name(index)}: {error}"
         step = max(1, min(raw.samples.shape[:2]) // (_KEPT_SIDE if raw.bands <= 16 else _KEPT_SIDE // 4))
         return replace(raw, samples=raw.samples[::step, ::step].copy())
@@ -59,7 +62,9 @@ def survey(dataset: Dataset, decoder: Decoder) -> Survey:
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
         looks = list(pool.map(look, indices))
     raws = [raw for raw in looks if isinstance(raw, Raw)]
-    if 2 * len(raws) < len(looks):
+    if not raws and not is_strict:
+        return Survey(((1, 1),), decoder.value_range, decoder.channels, frames=1, mean=(0.5,), std=(0.5,))
+    if is_strict and 2 * len(raws) < len(looks):
         reason = next(reason for reason in looks if isinstance(reason, str))
         raise UsageError(f"{len(looks) - len(raws)} of {len(looks)} images tried can't be read, such as {reason}")
 

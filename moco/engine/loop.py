@@ -22,12 +22,14 @@ from moco.engine.profiling import profiled
 from moco.engine.run import Run
 
 _ACCURACIES = ("contrastive_top1", "train_top1")  # a task has one of them
+_SHARE_FOR_SAVING = 0.05
 
 
 class Task(Protocol):
     """What is being trained."""
 
     section: str  # of TensorBoard
+    saves_sparingly: bool  # after an epoch, only if that leaves most of the time to training
     executor: Executor
 
     def batches(self, steps: range) -> Iterator[Batch]: ...
@@ -59,7 +61,7 @@ class Loop:
         self.last = self.total if self.options.max_steps is None else min(self.total, self.options.max_steps)
         self._on_device: list[Tensor] = []  # metrics of the steps that the host has not looked at yet
         self._meter = Meter()
-        self._saved_at = time.monotonic()
+        self._saved_at, self._saving_seconds = time.monotonic(), 0.0
         self._vote: Callable[[], list[int]] | None = None
 
     def train(self) -> dict[str, Any]:
@@ -112,7 +114,9 @@ class Loop:
                 if state.step % self.options.print_freq == 0 or state.step == self.total:
                     progress.report(self._log())
                 if self._at_an_end():
-                    save = run.epoch % self.options.save_freq == 0 or state.step == self.last
+                    save = state.step == self.last or (
+                        run.epoch % self.options.save_freq == 0 and self._can_afford_a_save()
+                    )
                     if save and self.task.evaluation_is_heavy(final=state.step >= self.total):
                         self._save()
                     self._close_epoch(save)
@@ -124,6 +128,12 @@ class Loop:
                     progress.report(self._log())
         if state.step < self.total:
             self._evaluate_at_pause()
+
+    def _can_afford_a_save(self) -> bool:
+        if not self.task.saves_sparingly:
+            return True
+        is_due = time.monotonic() - self._saved_at >= self._saving_seconds / _SHARE_FOR_SAVING
+        return bool(dist.start_host_max(is_due, purpose="to decide on a save")()[0])
 
     def _at_an_end(self) -> bool:
         """Of an epoch, or of a run that ends within one."""
@@ -159,7 +169,9 @@ class Loop:
             self._fetch_metrics()
             names = self._evaluate(final=self.state.step >= self.total)
             self.state.closed_step = self.state.step
-            if save or names:
+            if names and not save and self.task.saves_sparingly:
+                self.run.save_later(self.task.trained(), names)
+            elif save or names:
                 kept, outdated = self.task.names_to_keep() if save and self.state.step else ([], [])
                 self._save(names + kept, outdated)
 
@@ -207,6 +219,7 @@ class Loop:
         return line
 
     def _save(self, also_as: Sequence[str] = (), delete: Sequence[str] = ()) -> None:
+        began = time.monotonic()
         with self._meter.paused():
             self._fetch_metrics()
             trained = self.task.trained()
@@ -217,7 +230,7 @@ class Loop:
                 self.run.save(trained, also_as, delete)
 
             dist.from_rank_zero(write, "to save")
-        self._saved_at = time.monotonic()
+        self._saved_at, self._saving_seconds = time.monotonic(), time.monotonic() - began
 
     def _diverged(self, what: str) -> RunError:
         is_fp16 = hardware.choose_precision(self.options.precision, dist.device()) == "fp16"

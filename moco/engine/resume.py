@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 from common import dist, run_folder
 from common.errors import UsageError
 from common.log import log_row
-from common.options import Given, flag
+from common.options import Given, check_limits, flag
 from moco.checkpoints import files
 from moco.checkpoints.format import KINDS, PRETRAIN, Checkpoint, DataRecord, Lineage
 from moco.config import released
@@ -54,12 +54,12 @@ class Request(Generic[O]):
         options = self.resolve().options
         folder = self.folder(dataset.name if dataset else data_name(options.data or ""))
 
-        def its_rules() -> dict[str, Any]:
-            if not (files.is_run_folder(folder) and (stored := run_folder.read_settings(folder))):
-                return {}
-            return {name: stored.get(name, first) for name, first in released.RULES.items()}
+        def its_settings() -> dict[str, Any]:
+            return run_folder.read_settings(folder) if files.is_run_folder(folder) else {}
 
-        return replace(options, **dist.from_rank_zero(its_rules, "to look at the run folder"))
+        stored = dist.from_rank_zero(its_settings, "to look at the run folder")
+        check_limits(self.cls, self.given.settings, exempt=stored or (self.resumed.settings if self.resumed else {}))
+        return replace(options, **{name: stored.get(name, first) for name, first in released.RULES.items() if stored})
 
     def folder(self, data: str) -> Path:
         asked, weights, resumed = self.resolve(), self.weights, self.resumed
@@ -88,6 +88,11 @@ class Start(Generic[O]):
         resolved = replace(self.resolved, options=replace(self.resolved.options, **settings))
         origins = {**self.lineage.origins, **dict.fromkeys(settings, Origin.DERIVED)}
         return replace(self, resolved=resolved, lineage=self.lineage._replace(origins=origins))
+
+    def forget_tensors(self, request: Request[O]) -> None:
+        """Once the model has them, or a run would hold its checkpoints in memory to its end."""
+        for checkpoint in filter(None, (self.checkpoint, request.resumed, request.weights)):
+            checkpoint.forget_tensors()
 
     @property
     def in_place(self) -> bool:
@@ -155,7 +160,7 @@ def _lineage(request: Request[O], resolved: Resolved[O], dataset: Dataset) -> Li
     weights, resumed = request.weights, request.resumed
     inherited = resumed.lineage.weights if resumed and resumed.is_ours else None
     return Lineage(
-        data=DataRecord(dataset.fingerprint, len(dataset.source), list(dataset.classes)),
+        data=DataRecord(dataset.fingerprint, len(dataset.source), list(dataset.outputs)),
         weights=weights.digest if weights else inherited,
         resumed_from=resumed.digest if resumed else None,
         origins=resolved.origins,

@@ -1,5 +1,6 @@
 """A run in progress: how far it is, and the files that say so. Only rank 0 writes, but every rank keeps count."""
 
+import copy
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -13,7 +14,7 @@ from common.files import write_atomically, writing
 from common.metrics import MetricsLog
 from common.options import Scope
 from moco.checkpoints import files
-from moco.checkpoints.format import Trained, serialise
+from moco.checkpoints.format import LINCLS, Trained, serialise
 from moco.data.dataset import Source
 from moco.data.skipped import Skipped
 from moco.engine.resume import Start
@@ -54,6 +55,7 @@ class Run:
             self.state.recent_files = ["" if name == named else name for name in self.state.recent_files]
         self.skipped = Skipped(source, self.options.max_skipped, self.state.skipped)
         self._log: MetricsLog | None = None
+        self._waiting: dict[str, tuple[Trained, dict[str, Any]]] = {}
 
     @property
     def epoch(self) -> int:
@@ -90,19 +92,34 @@ class Run:
         if self._log is not None:
             self._log.add_picture(tag, self.state.step, pixels)
 
+    def save_later(self, trained: Trained, names: Sequence[str]) -> None:
+        """As it is now, but written with the next save, unless a newer one takes its place."""
+        if self._log is not None:
+            self._waiting |= dict.fromkeys(names, copy.deepcopy((trained, self._state())))
+
     def save(self, trained: Trained, also_as: Sequence[str], delete: Sequence[str]) -> None:
         """The last checkpoint is written after its copies: a run that dies in between writes them again."""
         if self._log is None:
             return
-        state = asdict(self.state) | {"log_lengths": self._log.mark()}
-        settings = self.options.settings(Scope.RECIPE, Scope.RUN)
-        content = serialise(self.start.kind, settings, self.start.lineage, trained, epoch=self.epoch, state=state)
+        for name, waiting in self._waiting.items():
+            if name not in also_as:
+                write_atomically(self.folder / name, self._serialise(*waiting))
+        self._waiting.clear()
+        content, twin = self._serialise(trained, self._state()), None
         for name in also_as:
-            write_atomically(self.folder / name, content)
-        write_atomically(self.folder / files.LAST, content, keep_old_as=self.folder / files.PREVIOUS)
+            write_atomically(self.folder / name, content, same_as=twin)
+            twin = self.folder / name if self.start.kind == LINCLS else None  # pretraining's are worth real copies
+        write_atomically(self.folder / files.LAST, content, keep_old_as=self.folder / files.PREVIOUS, same_as=twin)
         for name in delete:
             with writing(self.folder / name):
                 (self.folder / name).unlink(missing_ok=True)
+
+    def _state(self) -> dict[str, Any]:
+        return asdict(self.state) | {"log_lengths": self._log.mark() if self._log else {}}
+
+    def _serialise(self, trained: Trained, state: Mapping[str, Any]) -> memoryview:
+        settings, epoch = self.options.settings(Scope.RECIPE, Scope.RUN), state["step"] // self.steps_per_epoch
+        return serialise(self.start.kind, settings, self.start.lineage, trained, epoch=epoch, state=state)
 
     @dist.rank_zero_only
     def write_summary(self, summary: Mapping[str, Any]) -> None:

@@ -4,7 +4,6 @@ Each rival is scored once, before training, on as many images as its share of th
 kept with the run, so that the run can compare itself at any stop.
 """
 
-import math
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +18,7 @@ from moco.config.options import TrainingOptions
 from moco.data.dataset import Dataset, sample
 from moco.evaluate.features import Extractor, Features, evaluating
 from moco.evaluate.knn import knn_hits
+from moco.evaluate.scores import paired_gain
 
 _FEWEST, _MOST_BANK, _MOST_QUERIES = 150, 10_000, 5_000  # images
 _TIMED_IMAGES = 16
@@ -71,13 +71,6 @@ def compare(
         rows.append({key: rival[key] for key in rival if key != "right"} | scores | paired_gain(ours, theirs))
     ms = 1000 * seconds_an_image(backbone, extractor)
     return {"size": extractor.feed.canvas.size, "ms_an_image": ms, "rivals": rows}
-
-
-def paired_gain(ours: NDArray[np.bool_], theirs: NDArray[np.bool_]) -> Row:
-    """In points, with the 95% interval of Agresti and Min (2005), which holds for few images too."""
-    count, won, lost = len(ours) + 2, int((ours & ~theirs).sum()) + 0.5, int((theirs & ~ours).sum()) + 0.5
-    centre, half = (won - lost) / count, 1.96 * math.sqrt(won + lost - (won - lost) ** 2 / count) / count
-    return {"gain": 100 * (won - lost) / len(ours), "gain_interval": [100 * (centre - half), 100 * (centre + half)]}
 
 
 def _samples(dataset: Dataset, bank: int, queries: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

@@ -28,7 +28,7 @@ def frozen_backbone(weights: Checkpoint | None, options: InputOptions, custom: n
         torch.default_generator.manual_seed(0)
         network = Architecture.of(options, custom).build(1)
     if weights is not None:
-        weights.load_backbone(network, options.arch)
+        weights.load_backbone(network, options)
     return without_head(network).eval()
 
 

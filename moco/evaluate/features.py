@@ -23,7 +23,7 @@ class Features:
     indices: NDArray[np.int64]  # of their images
 
     def labels(self, dataset: Dataset) -> Tensor:
-        return torch.from_numpy(dataset.labels[self.indices]).long().to(self.values.device)
+        return torch.from_numpy(dataset.targets(self.indices)).to(self.values.device)
 
     def float(self) -> "Features":
         return Features(self.values.float(), self.indices)

@@ -13,13 +13,15 @@ from moco.data.dataset import Dataset
 from moco.evaluate.features import Features
 
 _SIMILARITIES = 2**25  # held at a time
+_SAME = 1 - 1e-6  # an image with the very features of a query is its copy, which must not tell it its label
 
 
-def nearest(queries: Tensor, bank: Tensor, k: int) -> Iterator[tuple[Tensor, Tensor]]:
+def nearest(queries: Tensor, bank: Tensor, k: int, *, copies: bool = True) -> Iterator[tuple[Tensor, Tensor]]:
     """For the queries in chunks: the cosine similarities and the rows of their k nearest in the bank."""
     bank = F.normalize(bank, dim=1)
     for chunk in F.normalize(queries, dim=1).split(max(1, _SIMILARITIES // len(bank))):
-        similarities, rows = (chunk @ bank.T).topk(k)
+        cosines = chunk @ bank.T
+        similarities, rows = (cosines if copies else cosines.masked_fill_(cosines > _SAME, -1)).topk(k)
         yield similarities, rows
 
 
@@ -30,13 +32,13 @@ def knn_top1(bank: Features, queries: Features, dataset: Dataset, k: int, temper
 
 def knn_hits(bank: Features, queries: Features, dataset: Dataset, k: int, temperature: float) -> NDArray[np.bool_]:
     """One rank counts for all, since on GPUs a near tie could fall differently on each."""
-    return dist.from_rank_zero(lambda: _hits(bank, queries, dataset, k, temperature), "to find neighbours")
+    return dist.from_rank_zero(lambda: count_hits(bank, queries, dataset, k, temperature), "to find neighbours")
 
 
-def _hits(bank: Features, queries: Features, dataset: Dataset, k: int, temperature: float) -> NDArray[np.bool_]:
+def count_hits(bank: Features, queries: Features, dataset: Dataset, k: int, temperature: float) -> NDArray[np.bool_]:
     """With more voters than a tenth of the bank, the largest class would always win."""
     labels, predictions = bank.labels(dataset), []
-    for similarities, rows in nearest(queries.values, bank.values, max(1, min(k, len(labels) // 10))):
+    for similarities, rows in nearest(queries.values, bank.values, max(1, min(k, len(labels) // 10)), copies=False):
         weights = ((similarities - similarities[:, :1]) / temperature).exp()
         predictions.append(
             weights.new_zeros(len(rows), len(dataset.classes)).scatter_add_(1, labels[rows], weights).argmax(1)

@@ -2,17 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
-from PIL import Image, ImageDraw, ImageOps
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 from torch import Tensor
 from torchvision.utils import make_grid
 
+from common import seeded
+from common.console import as_text
 from moco.config.options import InputOptions
-from moco.data.dataset import NO_LABEL, Dataset, sample
+from moco.data.dataset import Dataset
 from moco.data.decode import Pixels, as_picture
 from moco.data.feed import Feed, TrainingFeed
 from moco.data.order import Order
@@ -24,7 +29,8 @@ from moco.kernels.bands import composite, render_any
 from moco.kernels.views import Canvas, Images, render
 
 _PAIRS, _COLUMNS = 16, 8
-_TILE, _PREVIEW, _LOADED_AT_ONCE = 72, 128, 128
+_TILE, _PREVIEW, _LOADED_AT_ONCE = 112, 128, 128
+_LINE = 13
 _AGREES, _DIFFERS = (40, 170, 90), (220, 50, 50)
 
 
@@ -62,8 +68,8 @@ def view_sheet(feed: Feed, dataset: Dataset, order: Order, plans: Sequence[ViewP
             page.paste(
                 ImageOps.pad(picture, (_PREVIEW, _PREVIEW), color="white"), (left + place * (_PREVIEW + 4), top + 16)
             )
-        name = ascii(dataset.source.name(index))[1:-1]  # the built-in font has no other letters
-        ImageDraw.Draw(page).text((left, top + 2), name[-(cell[0] // 6) :], fill="black")
+        name = _printable(dataset.source.name(index))
+        ImageDraw.Draw(page).text((left, top + 2), name[-(cell[0] // 7) :], "black", _font())
     return page
 
 
@@ -87,21 +93,79 @@ def thumbnails(store: PixelStore, indices: NDArray[np.int64], size: int) -> Tens
     return torch.cat(parts)
 
 
-def neighbour_sheet(features: Features, dataset: Dataset, store: PixelStore, queries: int, k: int) -> NDArray[np.uint8]:
-    """A row for each query: itself, a gap, and its nearest others. Where there are labels, a bar says if they agree."""
-    chosen = sample(np.arange(len(features.indices)), queries, "queries")
-    found = torch.cat(
-        [rows for _, rows in nearest(features[chosen].values, features.values, min(k + 1, len(features.indices)))]
+def captioned_sheet(
+    store: PixelStore, indices: Sequence[int], captions: Sequence[Sequence[str]], columns: int
+) -> NDArray[np.uint8]:
+    return _captioned(thumbnails(store, np.array(indices), _TILE), captions, columns)
+
+
+def _captioned(
+    tiles: Tensor, captions: Sequence[Sequence[str]], columns: int, bars: Sequence[Any] = ()
+) -> NDArray[np.uint8]:
+    """A long line keeps its end, where a path has its name."""
+    width, height, font = _TILE + 6, _TILE + 12 + _LINE * max(map(len, captions)), _font()
+    page = Image.new("RGB", (width * min(columns, len(tiles)) + 6, height * -(-len(tiles) // columns) + 6), "white")
+    draw = ImageDraw.Draw(page)
+    for number, (tile, lines) in enumerate(zip(tiles, captions, strict=True)):
+        left, top = 6 + width * (number % columns), 6 + height * (number // columns)
+        page.paste(Image.fromarray(tile.permute(1, 2, 0).contiguous().numpy()), (left, top))
+        if bars and bars[number]:
+            draw.rectangle((left, top + _TILE, left + _TILE - 1, top + _TILE + 3), bars[number])
+        for row, line in enumerate(_printable(line[-40:]) for line in lines):
+            while font.getlength(line) > _TILE:
+                line = f"\u2026{line[2:]}"
+            draw.text((left, top + _TILE + 5 + row * _LINE), line, "black", font)
+    return np.asarray(page)
+
+
+def _printable(text: str) -> str:
+    return as_text(text.encode(errors="backslashreplace").decode())
+
+
+@cache
+def _font() -> ImageFont.FreeTypeFont:
+    """Pillow's own has no letters beyond ASCII."""
+    import matplotlib
+
+    return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), _LINE - 3)
+
+
+class Shown(NamedTuple):
+    features: Features
+    dataset: Dataset
+    store: PixelStore
+
+
+def spread_queries(bank: Shown, count: int) -> Shown:
+    """One of each class, then a second of each, and so on."""
+    shuffled = seeded.permutation(("queries",), len(bank.features.indices))
+    labels = bank.dataset.labels[bank.features.indices[shuffled]]
+    by_class = labels.argsort(kind="stable")
+    place_in_class = (np.arange(len(labels)) - np.searchsorted(labels[by_class], labels[by_class]))[by_class.argsort()]
+    return bank._replace(features=bank.features[np.sort(shuffled[place_in_class.argsort(kind="stable")[:count]])])
+
+
+def neighbour_sheet(queries: Shown, bank: Shown, k: int) -> NDArray[np.uint8]:
+    """A row for each query: itself, and its nearest others. Where both have labels, a bar says if they agree."""
+    is_own = queries.dataset is bank.dataset
+    k = min(k, len(bank.features.indices) - is_own)
+    cosines, rows = (
+        torch.cat(parts)
+        for parts in zip(*nearest(queries.features.values, bank.features.values, k + is_own), strict=True)
     )
-    rows = [
-        [query, *[row for row in near if row != query][: len(near) - 1]]
-        for query, near in zip(chosen, found.tolist(), strict=True)
-    ]
-    indices = features.indices[np.array(rows)]
-    tiles = thumbnails(store, indices.flatten(), _TILE)
-    if dataset.labelled is not None:
-        labels = dataset.labels[indices]
-        colours = torch.tensor([_DIFFERS, _AGREES], dtype=torch.uint8)[torch.from_numpy(labels == labels[:, :1]).long()]
-        colours[torch.from_numpy((labels == NO_LABEL) | (labels[:, :1] == NO_LABEL))] = colours[:, 0] = 255
-        tiles = torch.cat([tiles, colours.view(-1, 3, 1, 1).expand(-1, 3, 4, _TILE)], 2)
-    return np.insert(sheet(tiles, indices.shape[1]), [_TILE + 2] * 10, 255, axis=1)
+    tiles, captions, bars = [], list[list[str]](), list[Any]()
+    for query, its_cosines, its_rows in zip(
+        queries.features.indices.tolist(), cosines.tolist(), rows.tolist(), strict=True
+    ):
+        pairs = zip(bank.features.indices[its_rows].tolist(), its_cosines, strict=True)
+        near = [(index, cosine) for index, cosine in pairs if not (is_own and index == query)][:k]
+        tiles.append(thumbnails(queries.store, np.array([query]), _TILE))
+        tiles += [thumbnails(bank.store, np.array([index for index, _ in near]), _TILE)] if near else []
+        wanted, labels = queries.dataset.label_name(query), [bank.dataset.label_name(index) for index, _ in near]
+        captions.append([queries.dataset.source.name(query), wanted, "query"])
+        captions += [
+            [bank.dataset.source.name(i), label, f"{cosine:.3f}"]
+            for (i, cosine), label in zip(near, labels, strict=True)
+        ]
+        bars += [None, *(label and wanted and (_AGREES if label == wanted else _DIFFERS) for label in labels)]
+    return _captioned(torch.cat(tiles), captions, 1 + k, bars)

@@ -1,18 +1,36 @@
-"""What a classifier's predictions on the validation images amount to. Accuracies are in percent."""
+"""What a classifier's predictions amount to, in percent. Labels are class numbers [n], or tags [n, tags]."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
+from common import seeded
+
 _Z95 = 1.959964
+_RESAMPLES, _MOST_RESAMPLED = 200, 200_000  # the second is of images times tags
+
+
+def chances(logits: Tensor, *, tags: bool) -> Tensor:
+    return logits.sigmoid() if tags else logits.softmax(-1)
+
+
+def headline(metrics: Mapping[str, Any]) -> str:
+    """The key of the figure that counts."""
+    return "mean_ap" if metrics.get("mean_ap") is not None else "top1"
 
 
 def accuracies(logits: Tensor, labels: Tensor, classes: int) -> dict[str, float]:
     """Top-5 says nothing with five classes or fewer, so it is left out there."""
+    if labels.ndim == 2:
+        precisions, areas = by_tag(logits.cpu().numpy(), labels.cpu().numpy())
+        loss = float(F.binary_cross_entropy_with_logits(logits, labels.float()))
+        return {"mean_ap": _mean(precisions), "auc": _mean(areas), "val_loss": loss}
     hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
     top5 = {"top5": 100 * int(hits.sum()) / len(labels)} if classes > 5 else {}
     return {
@@ -22,6 +40,21 @@ def accuracies(logits: Tensor, labels: Tensor, classes: int) -> dict[str, float]
     }
 
 
+def by_tag(logits: NDArray[Any], tags: NDArray[Any]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Average precision and the area under the ROC curve; NaN for a tag that all images have, or none."""
+    precisions, areas = np.full((2, tags.shape[1]), np.nan)
+    for tag in np.flatnonzero(tags.any(0) & ~tags.all(0)):
+        level = np.unique(-logits[:, tag], return_inverse=True)[1]  # equal scores share a threshold
+        hits, misses = np.bincount(level, tags[:, tag]), np.bincount(level, ~tags[:, tag])
+        precisions[tag] = 100 * (hits * hits.cumsum() / (hits + misses).cumsum()).sum() / hits.sum()
+        areas[tag] = 100 * (misses * (hits.cumsum() - hits / 2)).sum() / (hits.sum() * misses.sum())
+    return precisions, areas
+
+
+def _mean(values: NDArray[np.float64]) -> float:
+    return float(np.nanmean(values)) if not np.isnan(values).all() else 0.0
+
+
 def wilson_interval(top1: float, count: int) -> list[float]:
     """Where the accuracy on more images like these lies, with 95% confidence."""
     share, z2 = top1 / 100, _Z95**2 / count
@@ -29,8 +62,30 @@ def wilson_interval(top1: float, count: int) -> list[float]:
     return [100 * (share + z2 / 2 + side * half) / (1 + z2) for side in (-1, 1)]
 
 
+def paired_gain(ours: NDArray[np.bool_], theirs: NDArray[np.bool_]) -> dict[str, Any]:
+    """In points, with the 95% interval of Agresti and Min (2005), which holds for few images too."""
+    count, won, lost = len(ours) + 2, int((ours & ~theirs).sum()) + 0.5, int((theirs & ~ours).sum()) + 0.5
+    centre, half = (won - lost) / count, 1.96 * math.sqrt(won + lost - (won - lost) ** 2 / count) / count
+    return {"gain": 100 * (won - lost) / len(ours), "gain_interval": [100 * (centre - half), 100 * (centre + half)]}
+
+
+def paired_ap_gain(ours: NDArray[Any], theirs: NDArray[Any], tags: NDArray[np.bool_]) -> dict[str, Any]:
+    """The same for mean average precision, from two classifiers' logits, by resampling the images."""
+
+    def gain(rows: NDArray[np.int64]) -> float:
+        return _mean(by_tag(ours[rows], tags[rows])[0]) - _mean(by_tag(theirs[rows], tags[rows])[0])
+
+    count, whole = min(len(tags), max(200, _MOST_RESAMPLED // tags.shape[1])), gain(np.arange(len(tags)))
+    draws = (seeded.uniform(("resample",), np.arange(_RESAMPLES), count) * len(tags)).astype(np.int64)
+    half = _Z95 * float(np.std([gain(rows) for rows in draws])) * math.sqrt(count / len(tags))
+    return {"gain": whole, "gain_interval": [whole - half, whole + half]}
+
+
 def by_class(logits: Tensor, labels: Tensor, classes: Sequence[str]) -> dict[str, Any]:
     """`confusion` lists [true class, predicted class, count] where the count is not 0."""
+    if labels.ndim == 2:
+        rows = zip(classes, *by_tag(logits.cpu().numpy(), labels.cpu().numpy()), strict=True)
+        return {"per_tag": {name: {"ap": float(ap), "auc": float(auc)} for name, ap, auc in rows if not np.isnan(ap)}}
     predictions, labels = logits.argmax(1).cpu(), labels.cpu()
     counts, correct = (
         values.bincount(minlength=len(classes)).tolist() for values in (labels, labels[predictions == labels])
@@ -45,3 +100,28 @@ def by_class(logits: Tensor, labels: Tensor, classes: Sequence[str]) -> dict[str
         "per_class_top1": per_class,
         "confusion": torch.column_stack([pairs, times]).tolist(),
     }
+
+
+def brier(logits: Tensor, labels: Tensor) -> Tensor:
+    """For each image, the squared distance of its chances from the truth."""
+    if labels.ndim == 2:
+        return (logits.sigmoid() - labels.float()).square().sum(1)
+    predicted = logits.softmax(1)
+    return predicted.square().sum(1) - 2 * predicted.gather(1, labels[:, None])[:, 0] + 1
+
+
+def fit_sharpness(logits: Tensor, labels: Tensor) -> float:
+    """The factor that makes these logits, of images that did not teach them, the likeliest chances.
+
+    As in Platt's method the labels count as slightly unsure, so that a few right answers don't mean certainty.
+    """
+    tags, unsure = labels.ndim == 2, 1 / (len(labels) + 2)
+    of_the_truth = (logits * labels).sum() if tags else logits.gather(1, labels[:, None]).sum()
+    wanted = (1 - unsure) * of_the_truth + unsure * (logits.sum() / 2 if tags else logits.mean(1).sum())
+    spread = float((logits if tags else logits - logits.mean(1, keepdim=True)).square().mean().sqrt()) or 1.0
+    low, high = math.log(1e-3 / spread), math.log(100 / spread)
+    for _ in range(16):  # the likelihood's slope rises with the factor
+        middle = (low + high) / 2
+        is_too_sharp = (chances(logits * math.exp(middle), tags=tags) * logits).sum() > wanted
+        low, high = (low, middle) if is_too_sharp else (middle, high)
+    return math.exp((low + high) / 2)

@@ -4,6 +4,8 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from moco.evaluate.scores import headline
+
 START, START_AT_ITS_SIZE, TEACHER = "its start", "its start at that one's own size", "the teacher"
 _WITHOUT_LABELS = (
     "Without labels, there is no telling whether this beats the weights that it began with or learned from. Sort 10 "
@@ -29,6 +31,9 @@ def judge(summary: Mapping[str, Any], rows: Sequence[Mapping[str, float]], folde
         low, high = summary["top1_interval"]
         lines.append(f"Linear probe: {summary['top1']:.1f}% (95% interval {low:.1f} to {high:.1f}).")
         lines.append(against_baselines(summary))
+    elif "per_tag" in summary:
+        lines.append(f"Linear probe: mean average precision {summary['mean_ap']:.1f}%, AUC {summary['auc']:.1f}%.")
+        lines.append(against_baselines(summary))
     elif sign := next((name for name, values in curves.items() if len(values) > 1), None):
         (words, least), (first, *_, last) = _SIGNS[sign], curves[sign]
         opening = "" if lines else "No clear gain. "
@@ -37,6 +42,8 @@ def judge(summary: Mapping[str, Any], rows: Sequence[Mapping[str, float]], folde
         lines.insert(0, f"{opening}{words} went from {first:.1f}% to {last:.1f}%.")
     if not (summary.get("finished") and summary["step"] >= step):
         lines.append(f"The run is not finished: its log ends at step {step:,}.")
+    if summary.get("copies_left_out"):
+        lines.append(f"{summary['copies_left_out']:,} images were left out of the score, as copies of training images.")
     if summary.get("skipped"):
         lines.append(f"{summary['skipped']:,} unreadable images were skipped, such as {summary['skipped_files'][0]}.")
     return Verdict(mood, lines or ["The run finished without checks: --knn-freq was 0."])
@@ -69,10 +76,12 @@ def against_rivals(comparison: Mapping[str, Any], folder: object) -> Verdict:
 def against_baselines(summary: Mapping[str, Any]) -> str:
     if "baselines" not in summary:
         return "To see if it was worth it, add --baselines random."
-    name, best = max(summary["baselines"].items(), key=lambda item: item[1]["top1"])
-    gain, (low, high) = summary["top1"] - best["top1"], summary["top1_interval"]
-    if low <= best["top1"] <= high:
-        return f"No clear difference from {name}: {gain:+.1f} points is within the 95% interval."
+    key = headline(summary)
+    name, best = max(summary["baselines"].items(), key=lambda item: item[1][key])
+    gain = summary[key] - best[key]
+    low, high = best.get("gain_interval") or [end - best[key] for end in summary["top1_interval"]]
+    if low <= 0 <= high:
+        return f"No clear difference from {name}: {gain:+.1f} points, 95% interval {low:+.1f} to {high:+.1f}."
     if gain > 0:
         return f"Pretraining was worth it: {gain:.1f} points above {name}."
     return f"{name} is better, by {-gain:.1f} points."

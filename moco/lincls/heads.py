@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from moco.data.dataset import HELD_OUT_MOST, hold_out, stratified
+from moco.evaluate.scores import brier
 
 
 class LearningRate(NamedTuple):
@@ -27,6 +28,8 @@ SWEEP = (
     *(LearningRate(value) for value in (0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)),
     *(LearningRate(value, standardised=True) for value in (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)),
 )
+# Where all of those would take too much memory, by their number.
+SWEEPS = {len(lrs): lrs for lrs in (SWEEP, SWEEP[_LADDER:], SWEEP[_LADDER + 1 :: 2], SWEEP[_LADDER + 3 : _LADDER + 4])}
 FEW_LABELS = (0.01, 0.1)
 ALL_ROWS = 2 + len(FEW_LABELS)
 _MOST_WEIGHTS = 2**25  # in a sweep's heads: about as many as ResNet-50 has
@@ -36,15 +39,14 @@ _SHARPNESSES = [2 ** (step / 2) for step in range(-1, 9)]
 def calibrated_error(logits: Tensor, labels: Tensor) -> Tensor:
     """The Brier score at the best temperature: like the error rate it ignores the logits' scale, but is less noisy."""
     unit = logits / logits.std(1).mean().clamp(min=1e-30)
-    scores = []
-    for sharpness in _SHARPNESSES:
-        chances = (unit * sharpness).softmax(1)
-        scores.append((chances.square().sum(1) - 2 * chances.gather(1, labels[:, None])[:, 0] + 1).mean())
-    return torch.stack(scores).min().nan_to_num(2.0)
+    errors = torch.stack([brier(unit * sharpness, labels).mean() for sharpness in _SHARPNESSES])
+    return errors.min().nan_to_num(2.0 * logits.shape[1] if labels.ndim == 2 else 2.0)
 
 
 def better_side(errors: Sequence[float], best: int) -> str | None:
     """'lower' or 'higher', if the best one is at that end of its ladder and the error still falls towards it."""
+    if len(errors) < _LADDER:
+        return None
     side, inwards = {0: ("lower", 1), _LADDER - 1: ("higher", -1)}.get(best % _LADDER, (None, 0))
     return side if errors[best] < errors[best + inwards] - 0.001 else None
 
@@ -64,9 +66,14 @@ class Subsets:
 
     @classmethod
     def of(
-        cls, train: NDArray[np.int64], labels: NDArray[np.int32], sweep: bool, most_rows: int = ALL_ROWS
+        cls,
+        train: NDArray[np.int64],
+        labels: NDArray[np.int32],
+        sweep: bool,
+        most_rows: int = ALL_ROWS,
+        sets: NDArray[np.int32] | None = None,
     ) -> "Subsets":
-        kept, held_out = hold_out(train, labels) if sweep else (train, train[:0])
+        kept, held_out = hold_out(train, labels, sets) if sweep else (train, train[:0])
         few = [kept[stratified(kept, labels, share * len(train) / len(kept), "few labels")] for share in FEW_LABELS]
         rows = [train, kept, *few][:most_rows] if len(held_out) and most_rows > 1 else [kept]
         membership = np.zeros((len(labels) + 1, len(rows)), bool)
@@ -85,6 +92,11 @@ def rows_that_fit(head: nn.Linear, images: int) -> int:
     if rows >= ALL_ROWS:
         return ALL_ROWS
     return 1 if rows < 2 and max(HELD_OUT_MOST, head.out_features) <= 0.01 * images else 2
+
+
+def lrs_that_fit(head: nn.Linear, rows: int) -> Sequence[LearningRate]:
+    fitting = (lrs for count, lrs in SWEEPS.items() if count * rows * head.weight.numel() <= _MOST_WEIGHTS)
+    return next(fitting, SWEEPS[1])
 
 
 class Probe(nn.Module):
@@ -134,9 +146,13 @@ class Probe(nn.Module):
                 [F.linear(scaled if lr.standardised else features, *layer) for lr, *layer in layers], 1
             )
             logits = logits.unflatten(2, (self.rows, self.outputs))  # [N, lrs, rows, outputs]
-            targets = labels.view(-1, 1, 1, 1).expand(*logits.shape[:3], 1)
-            losses = (-logits.log_softmax(3).gather(3, targets)[..., 0] * shares[:, None]).sum(0)  # [lrs, rows]
-        hits = logits[:, :, 0].index_select(1, self.shown)[:, 0].argmax(1) == labels
+            if labels.ndim == 2:  # tags
+                each = (F.softplus(logits) - labels[:, None, None] * logits).sum(3)
+            else:
+                each = -logits.log_softmax(3).gather(3, labels.view(-1, 1, 1, 1).expand(*logits.shape[:3], 1))[..., 0]
+            losses = (each * shares[:, None]).sum(0)  # [lrs, rows]
+        shown = logits[:, :, 0].index_select(1, self.shown)[:, 0]
+        hits = ((shown > 0) == labels).all(1) if labels.ndim == 2 else shown.argmax(1) == labels
         total = losses.sum()
         loss = losses[:, 0].index_select(0, self.shown)[0].detach() + (total - total.detach()).nan_to_num()
         return {"loss": loss, "train_top1": 100 * (hits * shares[:, 0]).sum()}

@@ -1,7 +1,7 @@
 """Training and scoring the probe's heads."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from common import dist, hardware, seeded
 from common.errors import RunError
 from common.log import log_row
+from common.text import counted
 from moco.checkpoints import files
 from moco.checkpoints.format import Checkpoint, Sweep, Trained
 from moco.config.lincls import LinclsOptions
 from moco.config.schedules import lr_factor
-from moco.data.dataset import Dataset, Labelled, sample
+from moco.data.dataset import Dataset, sample
 from moco.data.feed import Batch
 from moco.data.order import PADDING, Order
 from moco.data.views import Augmentation, ViewPlan
@@ -28,22 +29,36 @@ from moco.engine.run import Run
 from moco.evaluate import scores
 from moco.evaluate.features import Extractor, Features
 from moco.evaluate.knn import knn_top1
-from moco.lincls.heads import SWEEP, LearningRate, Probe, Subsets, better_side, calibrated_error, rows_that_fit
+from moco.lincls.division import Division, strata
+from moco.lincls.heads import (
+    SWEEP,
+    SWEEPS,
+    LearningRate,
+    Probe,
+    Subsets,
+    better_side,
+    calibrated_error,
+    lrs_that_fit,
+    rows_that_fit,
+)
+from moco.lincls.outcome import Predictions, describe, describe_in_full, with_copies, write_outcome
 from moco.models import norm
 from moco.models.backbones import place
 from moco.models.heads import get_head, head_name, without_head
 
 _FINETUNE_LR, REFERENCE_LR = 0.01, 30.0
 _SCALE_IMAGES = 1024
+_STILL_RISING = 1.0  # points gained in the last quarter of the epochs
 
 
 class Probing:
-    section = "probe"
+    section, saves_sparingly = "probe", True
 
-    def __init__(self, run: Run, network: nn.Module, *, dataset: Dataset, order: Order, extractor: Extractor) -> None:
-        assert dataset.labelled is not None
+    def __init__(
+        self, run: Run, network: nn.Module, *, dataset: Dataset, division: Division, order: Order, extractor: Extractor
+    ) -> None:
         self.run, self.dataset, self.order, self.extractor = run, dataset, order, extractor
-        self.labelled: Labelled = dataset.labelled
+        self.division = division
         self.options: LinclsOptions = run.options
         options, resumed = self.options, run.start.checkpoint
         wants_sweep = options.lr is None and not options.finetune
@@ -51,13 +66,16 @@ class Probing:
         if resumed is not None:  # it keeps the rows that it began with
             most_rows = len(resumed.sweep.heads[0]) // head.out_features
         else:
-            most_rows = rows_that_fit(head, len(self.labelled.train))
-        self.subsets = Subsets.of(self.labelled.train, dataset.labels, wants_sweep, most_rows)
+            most_rows = rows_that_fit(head, len(self.division.train))
+        self.subsets = Subsets.of(division.train, strata(dataset), wants_sweep, most_rows, division.sets)
         self.sweeps = len(self.subsets.held_out) > 0
         lone = options.lr if options.lr is not None else _FINETUNE_LR if options.finetune else REFERENCE_LR
-        self.lrs = SWEEP if self.sweeps else (LearningRate(lone, options.standardise),)
-
+        lone *= options.batch_size / 256 if options.scale_lr else 1
         backbone, rows = without_head(network), self.subsets.membership.shape[1]
+        self.lrs: Sequence[LearningRate] = (LearningRate(lone, options.standardise),)
+        if self.sweeps:  # the stored tensors are a weight and a bias for each, and the scales
+            self.lrs = SWEEPS[len(resumed.sweep.heads) // 2] if resumed is not None else lrs_that_fit(head, rows)
+
         norm_groups = norm.synchronise_batch_norms(backbone) if options.finetune else ""
         self.probe = Probe(backbone, head, self.lrs, rows, finetune=options.finetune)
         self.probe.skips_backbone = options.cache_features
@@ -78,18 +96,21 @@ class Probing:
         )
         self._frozen = {} if options.finetune else copy.deepcopy(backbone.state_dict())
         self._features: dict[str, Features] = {}
-        choice = f"{len(SWEEP)} learning rates, compared on {len(self.subsets.held_out):,} held-out training images"
+        held_out = len(self.subsets.held_out)
+        choice = f"{counted(len(self.lrs), 'learning rate')}, compared on {held_out:,} held-out training images"
         kind = f"{options.arch}, {'fine-tuned' if options.finetune else 'frozen'}; {head.in_features} features"
         log_row("probe", f"{kind}; {choice if self.sweeps else f'learning rate {self.lrs[0]}'}")
         if self.sweeps and not self.subsets.few_labels:
             also = ", and the classifier leaves out the held-out images" if rows == 1 else ""
             log_row("", f"to save memory, there are no figures for 1% and 10% of the labels{also}")
+        if self.sweeps and len(self.lrs) < len(SWEEP):
+            log_row("", f"to save memory, the learning rates are only {', '.join(map(str, self.lrs))}")
         if resumed is not None:
             self._restore(resumed)
         elif self.lrs[-1].standardised and not options.dry_run:
             if options.cache_features:
-                self._stored_features("training images", self.labelled.train)
-            scale_images = sample(self.labelled.train, _SCALE_IMAGES, "scales")
+                self._stored_features("training images", self.division.train)
+            scale_images = sample(self.division.train, _SCALE_IMAGES, "scales")
             self.probe.measure_scales(self._features_of("feature scales", scale_images).values)
         self.probe.shown.fill_(self.chosen)
 
@@ -102,7 +123,7 @@ class Probing:
             plans = [ViewPlan(Augmentation(crop_min=self.options.crop_min), self.options.image_size)]
             yield from self.extractor.feed.training(self.order, steps, plans)
             return
-        cached = self._stored_features("training images", self.labelled.train)
+        cached = self._stored_features("training images", self.division.train)
         for step in steps:
             indices = self.order.batch(step)[dist.share(self.order.batch_size)]
             rows = np.searchsorted(cached.indices, indices).clip(max=len(cached.indices) - 1)
@@ -115,8 +136,8 @@ class Probing:
         membership = self.subsets.membership
         # Each row's mean is over its images in the global batch. DDP averages over ranks, which undoes the factor.
         shares = membership[batch.indices] * (dist.world_size() / membership[self.order.batch(step)].sum(0).clip(min=1))
-        labels = self.dataset.labels[batch.indices].clip(min=0)
-        inputs = (torch.from_numpy(labels).long(), torch.from_numpy(shares).float())
+        labels = self.dataset.targets(np.where(batch.indices == PADDING, self.division.train[0], batch.indices))
+        inputs = (torch.from_numpy(labels), torch.from_numpy(shares).float())
         on_device = [hardware.to_device(tensor, dist.device()) for tensor in inputs]
         return self.executor.step([batch.views[0], *on_device], [lr.value * self._factor(step) for lr in self.lrs])
 
@@ -137,19 +158,24 @@ class Probing:
         if options.finetune:
             self._features.clear()
             dist.broadcast(norm.running_statistics(self.probe))
-        val = self._features_of("validation", self.labelled.val)
+        val = self._features_of("validation", self.division.val)
         chosen, details = self._best_lr(self.subsets.choosing_row), {}
         logits, labels = F.linear(val.values, *self.probe.head(chosen)), val.labels(self.dataset)
-        metrics = scores.accuracies(logits, labels, len(self.dataset.classes))
+        metrics = scores.accuracies(logits, labels, len(self.dataset.outputs))
+        sharpness, headline = scores.fit_sharpness(logits, labels), scores.headline(metrics)
         if final:
-            details = scores.by_class(logits, labels, self.dataset.classes) | self._sweep_details(val)
-            if options.knn_images:
-                bank = self._features_of("training images", sample(self.labelled.train, options.knn_images, "kNN"))
+            details = self._outcome(Predictions(val.indices, sharpness * logits, labels), chosen)
+            details |= self._sweep_details(val)
+            if options.knn_images and self.dataset.tags is None:
+                bank = self._features_of("training images", sample(self.division.train, options.knn_images, "kNN"))
                 metrics["knn_top1"] = knn_top1(bank, val, self.dataset, options.knn_k, options.knn_t)
 
-        is_best = metrics["top1"] > state.results.get("best_top1", -1) and state.step % self.run.steps_per_epoch == 0
-        state.results |= metrics | details | {"chosen": chosen, "val_images": len(labels)}
-        state.results |= {"best_top1": metrics["top1"]} if is_best else {}
+        ends_epoch = state.step % self.run.steps_per_epoch == 0
+        is_best = ends_epoch and metrics[headline] > state.results.get("best_top1", -1)
+        state.results |= details | metrics | {"chosen": chosen, "sharpness": sharpness, "val_images": len(labels)}
+        state.results |= {"best_top1": metrics[headline]} if is_best else {}
+        if options.finetune and ends_epoch:
+            state.results["by_epoch"] = [*state.results.get("by_epoch", []), metrics[headline]]
         self.probe.shown.fill_(chosen)
         self.run.log_metrics("validation", metrics)
         if final or not options.cache_features:
@@ -157,6 +183,16 @@ class Probing:
                 f"epoch {self.run.epoch}/{options.epochs}  {describe(metrics)}  at learning rate {self.lrs[chosen]}"
             )
         return [files.BEST] if is_best else []
+
+    def _outcome(self, scored: Predictions, chosen: int) -> dict[str, Any]:
+        copies, store = None, self.extractor.feed.store
+        if len(self.division.copies):
+            seen = self._features_of("copies", self.division.copies)
+            copies = Predictions(
+                seen.indices, F.linear(seen.values, *self.probe.head(chosen)), seen.labels(self.dataset)
+            )
+        dist.from_rank_zero(lambda: write_outcome(self.run, self.dataset, store, scored), "to list the mistakes")
+        return scored.metrics(self.dataset.outputs) | with_copies(scored, copies)
 
     def _features_of(self, name: str, indices: NDArray[np.int64]) -> Features:
         return self._stored_features(name, indices).float()
@@ -184,7 +220,8 @@ class Probing:
         few = {}
         for share, row in self.subsets.few_labels.items():
             logits = F.linear(val.values, *self.probe.head(self._best_lr(row), row))
-            few[f"{share:.0%}"] = scores.accuracies(logits, val.labels(self.dataset), 0)["top1"]
+            metrics = scores.accuracies(logits, val.labels(self.dataset), 0)
+            few[f"{share:.0%}"] = metrics[scores.headline(metrics)]
         by_lr = dict(zip(map(str, self.lrs), self._held_out_errors(self.subsets.choosing_row), strict=True))
         return {"held_out_error_by_rate": by_lr, "few_label_top1": few}
 
@@ -196,8 +233,17 @@ class Probing:
         if self.lrs[-1].standardised:
             sweep = Sweep(optimizer, self._trained_tensors())
             optimizer = optimizers.one_group(optimizer, self.chosen, rows=len(bias))
-        best_top1 = self.run.state.results.get("best_top1", 0.0)
-        return Trained(model, optimizer, self.executor.scaler.state_dict(), best_top1=best_top1, sweep=sweep)
+        return Trained(
+            model=model,
+            optimizer=optimizer,
+            scaler=self.executor.scaler.state_dict(),
+            extra=self.division.stored(),
+            best_top1=self.run.state.results.get("best_top1", 0.0),
+            sweep=sweep,
+            taught=self.division.taught,
+            sharpness=self.run.state.results.get("sharpness"),
+            has_tags=self.dataset.tags is not None,
+        )
 
     def _trained_tensors(self) -> list[Tensor]:
         heads = [*self.probe.weights, *self.probe.biases]
@@ -219,36 +265,29 @@ class Probing:
             raise RunError(f"the frozen backbone changed during training, in {changed[0]}; its scores mean nothing")
         results, lr = dict(self.run.state.results), self.lrs[self.chosen]
         results.pop("chosen", None)
+        by_epoch = results.pop("by_epoch", [])
+        earlier = by_epoch[: -max(1, len(by_epoch) // 4)]
+        if earlier and by_epoch[-1] == max(by_epoch) and by_epoch[-1] >= max(earlier) + _STILL_RISING:
+            dist.rank_zero_warn(
+                f"the score was still rising at the end, from {max(earlier):.1f} to {by_epoch[-1]:.1f}: go on with "
+                f"--resume {self.run.folder} and more --epochs"
+            )
         held_out = list(results.get("held_out_error_by_rate", {}).values())
         if held_out and (side := better_side(held_out, self.chosen)):
             dist.rank_zero_warn(
                 f"the best learning rate, {lr}, is at the edge of those tried: a {side} --lr may do better"
             )
-        if "top1_interval" in results:
+        if "copies_left_out" in results or "top1_interval" in results:
             checked = "; the backbone is unchanged" if self._frozen else ""
             dist.rank_zero_info(describe_in_full(results) + checked)
         return {
+            "top1": None,
             "top5": None,
+            "solver": self.options.solver,
             "knn_top1": None,
             **results,
             "lr": lr.value,
             "standardised": lr.standardised,
-            "classes": len(self.dataset.classes),
-            "class_names": list(self.dataset.classes),
+            "classes": len(self.dataset.outputs),
+            "class_names": list(self.dataset.outputs),
         }
-
-
-def describe(metrics: Mapping[str, Any]) -> str:
-    names = {"top1": "top-1", "top5": "top-5", "knn_top1": "kNN"}
-    return "  ".join(f"{label} {metrics[name]:.2f}" for name, label in names.items() if metrics.get(name) is not None)
-
-
-def describe_in_full(results: Mapping[str, Any]) -> str:
-    low, high = results["top1_interval"]
-    few = "".join(
-        f"; {top1:.1f} with {share} of the labels" for share, top1 in results.get("few_label_top1", {}).items()
-    )
-    return (
-        f"on {results['val_images']:,} images: top-1 {results['top1']:.2f} (95% interval {low:.1f} to {high:.1f}), "
-        f"balanced {results['balanced_top1']:.2f}{few}"
-    )

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from common.errors import UsageError
 from moco.data.views import ViewPlan
-from moco.methods.losses import in_batch_contrast, soft_contrast
+from moco.methods.losses import in_batch_contrast, soft_contrast, soft_target
 from moco.methods.method import Choose, Inputs, Method, Metrics, NewEncoder, Situation, augmentation, momentum_update
 from moco.methods.table import PretrainOptions
 from moco.models.heads import get_head, mlp, set_head, without_head
@@ -57,10 +57,8 @@ class Adapt(Method):
         if inputs.teacher is not None and inputs.images is not None:
             q = (self.pupil if options.contrast else get_head(self.student))(features).to(full)
             is_own = inputs.images[:, None] == self.bank_images
-            T = max(_STUDENT_T, options.teacher_t)
-            metrics["loss"] += soft_contrast(
-                q, inputs.teacher, self.bank, T=T, key_T=options.teacher_t, left_out=is_own
-            )
+            target = soft_target(inputs.teacher, self.bank, share=1, key_T=options.teacher_t, own=1, left_out=is_own)
+            metrics["loss"] += soft_contrast(q, target, max(_STUDENT_T, options.teacher_t))[0]
         return metrics
 
     @classmethod

@@ -13,6 +13,7 @@ from common.errors import UsageError
 from moco.config.groups import check_groups, default_groups
 from moco.config.resolve import Derived
 from moco.data.views import ViewPlan
+from moco.methods.losses import Target, soft_contrast, soft_target
 from moco.methods.method import Choose, Inputs, Method, Metrics, NewEncoder, Situation, augmentation, momentum_update
 from moco.methods.table import PretrainOptions
 from moco.models import norm
@@ -31,6 +32,7 @@ class MoCoQueue(Method):
         super().__init__(options, new_encoder)
         self.K, self.T, self.symmetric = options.moco_k, options.moco_t, options.symmetric
         self.encoder_q = new_encoder(num_classes=options.moco_dim)
+        self.width = get_head(self.encoder_q).in_features
         if options.mlp:
             last = get_head(self.encoder_q)
             set_head(self.encoder_q, nn.Sequential(nn.Linear(last.in_features, last.in_features), nn.ReLU(), last))
@@ -40,6 +42,9 @@ class MoCoQueue(Method):
         self.register_buffer("queue_images", torch.full((self.K,), -1), persistent=False)
 
     def loss(self, inputs: Inputs) -> Metrics:
+        if self.options.soft_share or self.options.extra_crops:
+            metrics = self.mean_over_pairs(inputs)
+            return metrics | {"loss": 2 * metrics["loss"]} if self.symmetric else metrics
         # [N, 1 + K], or 2N rows if symmetric: cosines / T, with the positive first and -inf for a masked key.
         logits = self.contrast(inputs)
         loss = F.cross_entropy(logits, logits.new_zeros(len(logits), dtype=torch.long))  # InfoNCE
@@ -48,10 +53,7 @@ class MoCoQueue(Method):
 
     def contrast(self, inputs: Inputs) -> Tensor:
         """Algorithm 1 of the paper, up to the logits. With the symmetric loss, the second direction's come below."""
-        (im_q, im_k), shuffle = inputs.views, inputs.shuffle
-        if shuffle is None:  # or else im_k comes shuffled, so that a key and its query meet other BatchNorm groups
-            shuffle = torch.arange(len(im_k) * dist.world_size(), device=im_k.device)
-        images = dist.all_gather(inputs.images) if self.options.mask_own_keys and inputs.images is not None else None
+        (im_q, im_k), (shuffle, images) = inputs.views, self._shuffle_and_images(inputs)
         momentum_update(self.encoder_k, self.encoder_q, inputs.momentum)
 
         k = self._keys(im_k)[shuffle.argsort()]  # [global N, dim], unshuffled
@@ -66,6 +68,48 @@ class MoCoQueue(Method):
         self._enqueue(k, images)
         self._enqueue(other_k, other_images)
         return logits
+
+    def mean_over_pairs(self, inputs: Inputs) -> Metrics:
+        """The same with a soft target and any extra crops: each key against the queries of all other views."""
+        options, views, (shuffle, images) = self.options, inputs.views, self._shuffle_and_images(inputs)
+        mine, natural, unshuffle = (
+            dist.share(len(shuffle)),
+            torch.arange(len(shuffle), device=shuffle.device),
+            shuffle.argsort(),
+        )
+        momentum_update(self.encoder_k, self.encoder_q, inputs.momentum)
+        keys = {1: self._keys(views[1])[unshuffle]} | ({0: self._keys(views[0])} if self.symmetric else {})
+
+        def target(k: Tensor, order: Tensor) -> Target:
+            rows = order[mine]
+            left_out = None if images is None else images[rows, None] == self.queue_images
+            return soft_target(
+                k[rows], self.queue.T, share=options.soft_share, key_T=options.key_t, own=0, left_out=left_out
+            )
+
+        targets, results = {number: target(k, natural) for number, k in keys.items()}, []
+        for number, view in enumerate(views):
+            if against := [other for other in keys if other != number]:
+                q = self.query(view).to(self.queue.dtype)
+                is_shuffled = number == 1 and inputs.shuffle is not None
+                its_targets = [target(keys[other], shuffle) if is_shuffled else targets[other] for other in against]
+                results += [torch.stack(soft_contrast(q, each, self.T)) for each in its_targets]
+        for k in keys.values():
+            self._enqueue(k, images)
+        loss, top1 = torch.stack(results).mean(0)
+        return {"loss": loss, "contrastive_top1": top1}
+
+    def query(self, view: Tensor) -> Tensor:
+        return self.encode(self.encoder_q, view)
+
+    def _shuffle_and_images(self, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
+        """The second view comes shuffled, so that a key and its query meet other BatchNorm groups."""
+        shuffle, im_k = inputs.shuffle, inputs.views[1]
+        if shuffle is None:
+            shuffle = torch.arange(len(im_k) * dist.world_size(), device=im_k.device)
+        return shuffle, dist.all_gather(
+            inputs.images
+        ) if self.options.mask_own_keys and inputs.images is not None else None
 
     def _embed(self, encoder: nn.Module, view: Tensor) -> Tensor:
         return F.normalize(self.encode(encoder, view).to(self.queue.dtype), dim=1)
@@ -98,7 +142,7 @@ class MoCoQueue(Method):
     def view_plans(cls, options: PretrainOptions) -> list[ViewPlan]:
         v1 = replace(augmentation(options, hue=0.4), jitter=1.0, grey_first=True, blur=0.0)
         query = ViewPlan(augmentation(options) if options.aug_plus else v1, options.image_size)
-        return [query, replace(query, shuffled=not options.freeze_bn)]
+        return with_extra_crops(options, query, replace(query, shuffled=not options.freeze_bn))
 
     def lr(self, epochs_done: float) -> float:
         """As the reference has it, set once an epoch; unless there is a warm-up."""
@@ -113,8 +157,14 @@ class MoCoQueue(Method):
 
     def describe(self) -> list[str]:
         filling = -(-self.K // (self.options.batch_size * (2 if self.symmetric else 1)))
+        options = self.options
+        traits = {
+            "symmetric": self.symmetric,
+            "soft targets": options.soft_share,
+            f"{len(options.extra_crops)} extra crops": options.extra_crops,
+        }
         return [
-            f"a queue of {self.K:,}{', symmetric' if self.symmetric else ''}",
+            ", ".join([f"a queue of {self.K:,}", *(words for words, holds in traits.items() if holds)]),
             f"the loss may rise up to step {filling + 1:,}, while real keys replace the queue's random ones",
         ]
 
@@ -165,4 +215,16 @@ class MoCoQueue(Method):
 
     @classmethod
     def cost_of_an_image(cls, options: PretrainOptions) -> tuple[float, int]:
-        return 2 if options.symmetric else 1, options.moco_k
+        crops = sum((size / options.image_size) ** 2 for size in options.extra_crops)
+        return (2 if options.symmetric else 1) + crops, options.moco_k
+
+
+def with_extra_crops(options: PretrainOptions, query: ViewPlan, key: ViewPlan) -> list[ViewPlan]:
+    """And with --weak-keys. A crop's usual areas shrink with its side, as SCE's do."""
+    if options.weak_keys:
+        key = replace(key, augmentation=replace(key.augmentation, jitter=0.0, grey=0.0, blur=0.0, solarise=0.0))
+    colours = replace(augmentation(options, saturation=0.2), solarise=0.2 if options.colour_strength else 0.0)
+    shares = [min(1.0, size / options.image_size) for size in options.extra_crops]
+    areas = options.extra_areas or [end for share in shares for end in (options.crop_min * share, share)]
+    crops = zip(options.extra_crops, areas[::2], areas[1::2], strict=True)
+    return [query, key, *(ViewPlan(replace(colours, crop_min=low, crop_max=high), size) for size, low, high in crops)]

@@ -1,9 +1,11 @@
 """Every method, with its flags. Nothing here imports torch, so that --help and a mistyped flag answer at once."""
 
+import operator
 from dataclasses import dataclass, fields
 from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple
 
+from common.errors import UsageError
 from common.options import Options, option
 from moco.config.options import RUN
 from moco.config.pretrain import SharedOptions
@@ -14,22 +16,44 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class QueueFlags(Options):
-    """--method queue: MoCo v1 and v2"""
+    """--method queue: MoCo v1 and v2; and sce"""
 
-    moco_k: int = option(65536, "keys in the queue", low=1)
+    moco_k: int = option(65536, "keys in the queue", low=1, most=2**22)
     mlp: bool = option(False, "give the head a hidden layer, as v2 does")
     aug_plus: bool = option(False, "v2's views: milder hue, jitter for 4 in 5, and blur")
     symmetric: bool = option(False, "let each view be the other's query too (v3 always does)")
     mask_own_keys: bool = option(False, "leave an image's own earlier keys out of its negatives")
     bn_groups: int | None = option(None, "BatchNorm groups in the global batch (default: about 32 images each)", low=1)
+    soft_share: float = option(0.0, "share of the target that is the key's own similarities, as in SCE", low=0, high=1)
+    key_t: float = option(0.07, "temperature of those similarities", above=0, least=1e-6)
+    weak_keys: bool = option(False, "only crop and flip the keys")
+    extra_crops: tuple[int, ...] = option((), "sizes of further queries, in pixels", low=4, most=4096)
+    extra_areas: tuple[float, ...] = option(
+        (), "for each, its least and most share of the image (default: in proportion to its size)", above=0, high=1
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        lows, highs = self.extra_areas[::2], self.extra_areas[1::2]
+        if self.extra_areas and (
+            len(self.extra_areas) != 2 * len(self.extra_crops) or any(map(operator.gt, lows, highs))
+        ):
+            raise UsageError("--extra-areas takes a least and a most share for each of --extra-crops")
 
 
 @dataclass(frozen=True)
 class PredictorFlags(Options):
     """--method v3: MoCo v3"""
 
-    moco_mlp_dim: int = option(4096, "hidden width of v3's projector and predictor", low=1)
+    moco_mlp_dim: int = option(4096, "hidden width of v3's projector and predictor", low=1, most=2**15)
     predictor: bool = option(True, "v3's predictor (default: on); short runs learn faster without it")
+
+
+@dataclass(frozen=True)
+class SceFlags(QueueFlags, PredictorFlags):
+    """--method sce, which also takes those of queue and v3"""
+
+    projector: tuple[int, ...] = option((2048, 2048), "hidden widths of the projector", low=1, most=2**15)
 
 
 @dataclass(frozen=True)
@@ -37,7 +61,9 @@ class AdaptFlags(Options):
     """--method adapt, which --teacher implies"""
 
     teacher: str = option("", "weights to learn from, of any kind that --init-from takes; or none", scope=RUN)
-    teacher_size: int | None = option(None, "side of the square that the teacher sees (default: its own)", low=4)
+    teacher_size: int | None = option(
+        None, "side of the square that the teacher sees (default: its own)", low=4, most=4096
+    )
     teacher_t: float = option(0.04, "temperature of the teacher's ranking", above=0)
     teacher_bank: int = option(16_384, "images that are ranked, at most", low=1)
     teacher_digest: str = option("", "set by the run, so that a resume notices other weights")
@@ -62,10 +88,11 @@ METHODS = {
     "queue": Entry("queue.MoCoQueue", QueueFlags),
     "v3": Entry("v3.MoCoV3", PredictorFlags),
     "adapt": Entry("adapt.Adapt", AdaptFlags, implied_by="teacher"),
+    "sce": Entry("sce.SCE", SceFlags),
 }
 
 METHOD_FLAGS = {name for entry in METHODS.values() for name in entry.flag_names()}
-_FLAG_CLASSES = dict.fromkeys(entry.flags for entry in METHODS.values() if entry.flag_names())
+_FLAG_CLASSES = dict.fromkeys(entry.flags for entry in reversed(METHODS.values()) if entry.flag_names())
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,8 @@ class Architecture:
     vit_heads: int | None = None
     custom: nn.Module | None = None  # a user's own backbone, for the arch "custom"
     channels: int = 3
+    vit_patch: int | None = None
+    stem_padding: int | None = None
 
     def __post_init__(self) -> None:
         if self.arch == CUSTOM and self.custom is None:
@@ -50,16 +52,19 @@ class Architecture:
             raise UsageError(f"--arch {self.arch} is not known{hint}")
         if self.arch in VIT_WIDTHS and self.image_size % self.patch:
             raise UsageError(f"--image-size {self.image_size} is no multiple of {self.arch}'s {self.patch} px patches")
+        if self.arch in VIT_WIDTHS and "_conv" in self.arch and self.patch != VIT_PATCHES["standard"]:
+            raise UsageError(f"{self.arch} has patches of 16 px, so it can't take --stem small or --vit-patch")
         if self.arch in VIT_WIDTHS and VIT_WIDTHS[self.arch] % self.heads:
             raise UsageError(f"--vit-heads {self.heads} does not divide {self.arch}'s width of {VIT_WIDTHS[self.arch]}")
 
     @classmethod
     def of(cls, options: InputOptions, custom: nn.Module | None = None) -> "Architecture":
-        return cls(options.arch, options.stem, options.image_size, options.vit_heads, custom, options.channels or 3)
+        names = ("arch", "stem", "image_size", "vit_heads", "vit_patch", "stem_padding")
+        return cls(**{name: getattr(options, name) for name in names}, custom=custom, channels=options.channels or 3)
 
     @property
     def patch(self) -> int:
-        return VIT_PATCHES[self.stem]
+        return self.vit_patch or VIT_PATCHES[self.stem]
 
     @property
     def heads(self) -> int:
@@ -85,19 +90,25 @@ class Architecture:
 
     def _ours(self, num_classes: int) -> nn.Module:
         if self.arch in VIT_WIDTHS:
-            return VisionTransformer(VIT_WIDTHS[self.arch], self.heads, self.image_size, self.patch, num_classes)
+            sizes = {
+                "heads": self.heads,
+                "image_size": self.image_size,
+                "patch": self.patch,
+                "num_classes": num_classes,
+            }
+            return VisionTransformer(VIT_WIDTHS[self.arch], **sizes, conv_stem="_conv" in self.arch)
         if self.arch == "convnet":
             return ConvNet(num_classes)
         network = torchvision.models.get_model(self.arch, num_classes=num_classes)
         if self.stem == "small":
-            _shrink_stem(network)
+            _shrink_stem(network, 1 if self.stem_padding is None else self.stem_padding)
         return network
 
 
-def _shrink_stem(network: Any) -> None:
+def _shrink_stem(network: Any, padding: int) -> None:
     """A 3x3 convolution at stride 1 and no pooling, which leaves a 32 px image something to work on."""
     if isinstance(network, torchvision.models.ResNet):
-        network.conv1 = nn.Conv2d(3, network.conv1.out_channels, 3, padding=1, bias=False)
+        network.conv1 = nn.Conv2d(3, network.conv1.out_channels, 3, padding=padding, bias=False)
     else:  # RegNet's and ShuffleNet's are 3x3 already
         next(layer for layer in network.modules() if isinstance(layer, nn.Conv2d)).stride = (1, 1)
     if hasattr(network, "maxpool"):

@@ -1,6 +1,7 @@
 """The Vision Transformer as MoCo v3 trains it. Parameter names are timm's, so weights move between the two."""
 
 import math
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -10,16 +11,29 @@ _EPS = 1e-6
 
 
 class VisionTransformer(nn.Module):
-    def __init__(self, width: int, heads: int, image_size: int, patch: int, num_classes: int, depth: int = 12) -> None:
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        image_size: int,
+        patch: int,
+        num_classes: int,
+        depth: int = 12,
+        *,
+        conv_stem: bool = False,
+    ) -> None:
         super().__init__()
         self.cls_token = nn.Parameter(1e-6 * torch.randn(1, 1, width))
         self.pos_embed = nn.Parameter(sine_cosine_positions(image_size // patch, width), requires_grad=False)
-        self.patch_embed = nn.ModuleDict({"proj": nn.Conv2d(3, width, patch, patch)})
-        self.blocks = nn.Sequential(*(_Block(width, heads) for _ in range(depth)))
+        self.patch_embed = nn.ModuleDict(
+            {"proj": _conv_stem(width) if conv_stem else nn.Conv2d(3, width, patch, patch)}
+        )
+        self.blocks = nn.Sequential(*(_Block(width, heads) for _ in range(depth - conv_stem)))
         self.norm = nn.LayerNorm(width, _EPS)
         self.head = nn.Linear(width, num_classes)
         for name, layer in self.named_modules():
-            if isinstance(layer, nn.Linear | nn.Conv2d):  # Xavier, with query, key and value as three layers
+            if isinstance(layer, nn.Linear) or (isinstance(layer, nn.Conv2d) and not conv_stem):
+                # Xavier, with query, key and value as three layers
                 outputs = len(layer.weight) // (3 if name.endswith("qkv") else 1)
                 bound = math.sqrt(6 / (outputs + layer.weight[0].numel()))
                 nn.init.uniform_(layer.weight, -bound, bound)
@@ -30,6 +44,14 @@ class VisionTransformer(nn.Module):
         tokens = torch.cat([self.cls_token.expand(images.shape[0], -1, -1), patches.flatten(2).mT], 1)
         tokens = self.blocks(tokens + resized_positions(self.pos_embed, patches.shape[-1]))
         return self.head(self.norm(tokens[:, 0]))
+
+
+def _conv_stem(width: int) -> nn.Sequential:
+    """In place of the patches and of one block (arXiv 2106.14881)."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise((3, width // 8, width // 4, width // 2, width)):
+        layers += [nn.Conv2d(inputs, outputs, 3, 2, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
+    return nn.Sequential(*layers, nn.Conv2d(width, width, 1))
 
 
 class _Block(nn.Module):

@@ -10,7 +10,9 @@ from moco.config.resolve import Derived, Facts
 from moco.methods.method import Choose, Situation
 from moco.methods.table import METHODS, PretrainOptions
 
-_GENTLE_LR, _UNTAUGHT_STEPS, _TEACHER_SIZE = 3e-4, 200, 112
+_GENTLE_LR, _TEACHER_SIZE = 3e-4, 112
+# Contrast alone gains on unfamiliar images for about this many steps, and then drifts from what the weights knew.
+_UNTAUGHT_STEPS, _ANCHOR = 200, 150
 _LEAST_BATCH = 4  # on a device
 _CPU_IMAGES, _GPU_IMAGES = 150_000, 20_000_000  # to train on, in all
 
@@ -48,6 +50,8 @@ def _derive(fixed: Mapping[str, Any], facts: Facts, largest_batch: int, limit: s
     budget = _GPU_IMAGES if on_gpu else _CPU_IMAGES // (1 if size <= 32 else 3)
     if pretrained:  # large views are paid for with fewer steps
         budget = budget // 10 if on_gpu else int(budget * min(1, 64 / size) ** 2)
+    if pretrained and not fixed.get("teacher"):
+        budget = min(budget, _UNTAUGHT_STEPS * batch)
     why = f"up to {budget:,} images in all on {facts.device}, and 200 epochs"
     epochs = choose("epochs", max(1, min(200, budget // images)), why)
     steps = max(1, images // batch) * epochs
@@ -86,11 +90,9 @@ def _derive(fixed: Mapping[str, Any], facts: Facts, largest_batch: int, limit: s
         lr, why = lr * (batch / 256), "in proportion to the batch"
     if pretrained and optimizer == "adamw" and not is_vit:
         lr, why = _GENTLE_LR * (256 / batch if method.scales_lr else 1), "gentle, for pretrained weights"
-        if not situation.taught and steps > _UNTAUGHT_STEPS:  # contrast alone drifts from what the weights knew
-            lr, why = (
-                float(f"{lr * _UNTAUGHT_STEPS / steps:.2g}"),
-                f"{why}; lower for {steps:,} steps without a teacher",
-            )
+        if not situation.taught and (steps > _UNTAUGHT_STEPS or "time" in fixed):
+            share = 1 if "time" in fixed else min(1, (steps / _UNTAUGHT_STEPS - 1) / 2)
+            choose("anchor", float(round(_ANCHOR * share)), "without a teacher, a long run drifts from what they knew")
     elif pretrained:
         lr, why = lr / 10, f"{why}; a tenth, for pretrained weights"
     choose("lr", lr, why)

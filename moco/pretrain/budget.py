@@ -20,7 +20,7 @@ from moco.pretrain.memory import DeviceMemory
 from moco.pretrain.task import Pretraining
 from moco.pretrain.teacher import images_that_fit
 
-_AIM = 0.96  # of the budget, since speeds drift
+_AIM = 0.94  # of the budget, since speeds drift
 _TEACHER_SHARE = 0.4
 _TRIAL_SHARE, _LONGEST_TRIAL = 0.04, 60.0  # of the budget, and seconds
 _FEWEST_STEPS, _SAVING_SECONDS = 10, 1.0

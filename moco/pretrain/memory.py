@@ -8,12 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from common import dist, hardware
+from common.errors import UsageError
 from moco.methods.table import METHODS, PretrainOptions
-from moco.models.backbones import Architecture
+from moco.models.backbones import NAMES, Architecture
 
 _BACKWARD_SHARE = 1.1  # the backward pass holds a few gradients beside the saved activations
 _WEIGHT_COPIES = 5  # two encoders, the gradient, and up to two of the optimizer's
 _LOGIT_COPIES = 4
+_MEASURED_SIZE = 256
+_WORTH_CHECKING = 2**23  # pixels in a batch, or a sixteenth of its logits or the queue's numbers
 _RESERVE = 2**30  # cuDNN's workspace, decoded images, and the allocator's waste
 
 
@@ -24,7 +27,10 @@ class Footprint:
 
 
 def footprint(architecture: Architecture) -> Footprint:
-    """Measured on the CPU, with two images."""
+    """Measured on the CPU, with two images. Beyond a size, it grows with their area."""
+    if architecture.image_size > _MEASURED_SIZE and architecture.arch in NAMES and not architecture.vit_patch:
+        small = footprint(replace(architecture, image_size=_MEASURED_SIZE))
+        return replace(small, activations=int(small.activations * (architecture.image_size / _MEASURED_SIZE) ** 2))
     with torch.random.fork_rng(devices=[]):
         network, saved = architecture.build(1), {}
 
@@ -71,6 +77,18 @@ class DeviceMemory:
 
     def fits(self, options: PretrainOptions) -> bool:
         return self.device.type != "cuda" or self.needed(options) <= self.free
+
+    def check(self, options: PretrainOptions) -> None:
+        """A GPU says when it runs out of memory. A host would swap for hours, or kill the run without a word."""
+        negatives = METHODS[options.method].load().cost_of_an_image(options)[1]
+        sizes = (options.batch_size * options.image_size**2, negatives * (options.batch_size + options.moco_dim) / 16)
+        if self.device.type == "cuda" or max(sizes) < _WORTH_CHECKING or options.dry_run:
+            return
+        if (needed := self.needed(options)) > 2 * (there := hardware.host_memory()):  # the estimate is rough
+            raise UsageError(
+                f"this recipe needs about {needed / 2**30:,.0f} GiB, and the machine has {there / 2**30:,.0f}: give "
+                "--micro-batches, or lower --batch-size, --image-size or --moco-k"
+            )
 
     def advice(self, options: PretrainOptions) -> str:
         """Empty if the recipe should fit."""

@@ -15,7 +15,7 @@ from moco.engine.run import Run
 from moco.evaluate import comparison, health
 from moco.evaluate.features import Extractor
 from moco.evaluate.knn import knn_top1
-from moco.evaluate.pictures import neighbour_sheet, pair_sheet, thumbnails
+from moco.evaluate.pictures import Shown, neighbour_sheet, pair_sheet, spread_queries, thumbnails
 from moco.evaluate.projector import write_projector
 from moco.methods.method import Method
 from moco.models import norm
@@ -127,7 +127,8 @@ class Monitor:
         features = self.extractor.extract(without_head(self.encoder), indices, "projector")
 
         def draw() -> None:
-            self.run.log_picture("features/neighbours", neighbour_sheet(features, self.dataset, store, queries=8, k=8))
+            shown = Shown(features, self.dataset, store)
+            self.run.log_picture("features/neighbours", neighbour_sheet(spread_queries(shown, 6), shown, k=5))
             write_projector(
                 self.run.folder / TENSORBOARD, features, self.dataset, thumbnails(store, features.indices, 32)
             )

@@ -7,9 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from common.errors import UsageError
-from common.options import Given, flag
+from common.log import log_row
+from common.options import Given, flag, read_config
 from moco.checkpoints.format import PRETRAIN, Checkpoint
 from moco.checkpoints.weights import RANDOM, DownloadError, load_weights
+from moco.config.options import RECIPES, VIT_WIDTHS
 from moco.config.resolve import Derived, Facts, Origin, Resolved
 from moco.data.account import Data
 from moco.engine.resume import Request, load_resumed
@@ -19,12 +21,20 @@ from moco.pretrain import auto
 from moco.pretrain.memory import DeviceMemory
 from moco.pretrain.public import OFFLINE, with_public_weights
 
+_V3_DEFAULTS = RECIPES / "mocov3-defaults.yaml"
+_ONLY_IN_V3 = ("moco_m_cos", "moco_mlp_dim", "stop_grad_conv1", "warmup_epochs", "crop_min")  # of the two references
+
 
 def request_for(given: Given, cls: type[PretrainOptions] = PretrainOptions) -> tuple[Request[Any], Checkpoint | None]:
     """And the teacher's weights. The time that loading weights takes, downloads and all, does not count for --time."""
     resumed = load_resumed(given.settings.get("resume"), PRETRAIN)
     if resumed is not None and resumed.optimizer is None:
         raise UsageError(f"{resumed.path} holds no optimizer, so it can't be resumed: start from it with --init-from")
+    if resumed is not None and not resumed.is_ours and resumed.has_v3_keys and not given.recipe:
+        log_row("resuming", f"a file of moco-v3, which holds no settings: those not given are {_V3_DEFAULTS.stem}")
+        given = replace(
+            given, recipe={n: v for n, v in read_config(cls, _V3_DEFAULTS).items() if n not in resumed.settings}
+        )
     if given.settings.get("adapt") and resumed is None:
         given = with_public_weights(given)
     began, settings = time.time(), given.settings
@@ -32,7 +42,7 @@ def request_for(given: Given, cls: type[PretrainOptions] = PretrainOptions) -> t
     if teacher_name == RANDOM:
         raise UsageError("--teacher needs trained weights; for no teacher, give --teacher none")
     try:
-        weights = load_weights(settings["init_from"]) if settings.get("init_from") else None
+        weights = load_weights(settings["init_from"], settings) if settings.get("init_from") else None
         teacher = None if teacher_name in ("", "none") else load_weights(teacher_name)
     except DownloadError as error:
         raise UsageError(f"{error}. {OFFLINE}" if settings.get("adapt") else str(error)) from None
@@ -81,3 +91,14 @@ def unused_flags(resolved: Resolved[PretrainOptions]) -> Iterator[str]:
         if origin == Origin.TYPED or (origin == Origin.RECIPE and not is_default):
             owners = " and ".join(method for method, entry in METHODS.items() if name in entry.flag_names())
             yield f"{flag(name)} has no effect with --method {options.method}: it belongs to --method {owners}"
+
+
+def forgotten_defaults(resolved: Resolved[PretrainOptions]) -> Iterator[str]:
+    """A command of moco-v3 parses here, and would train MoCo v1."""
+    typed, options = {name for name, origin in resolved.origins.items() if origin == Origin.TYPED}, resolved.options
+    is_plain = resolved.origins["method"] == Origin.DEFAULT and Origin.RECIPE not in resolved.origins.values()
+    signs = typed.intersection(_ONLY_IN_V3) - (
+        {"crop_min", "warmup_epochs"} if not options.multiprocessing_distributed else set()
+    )
+    if is_plain and typed.isdisjoint({"mlp", "aug_plus", "moco_k", "auto"}) and (signs or options.arch in VIT_WIDTHS):
+        yield f"this trains MoCo v1; if the command is one of moco-v3's, add --config {_V3_DEFAULTS.stem}"

@@ -31,7 +31,7 @@ from moco.models.backbones import Architecture
 from moco.pretrain import budget
 from moco.pretrain.memory import DeviceMemory
 from moco.pretrain.rivals import score_rivals
-from moco.pretrain.settings import facts_for, request_for, unused_flags
+from moco.pretrain.settings import facts_for, forgotten_defaults, request_for, unused_flags
 from moco.pretrain.task import Pretraining
 from moco.pretrain.teacher import TeacherFeatures, teacher_features
 
@@ -50,7 +50,11 @@ def pretrain(
 
     with start_run(request, data.dataset, facts) as start:
         options = start.resolved.options
-        warnings, shortage = [*unused_flags(start.resolved), *check_recipe(options, facts)], memory.advice(options)
+        warnings, shortage = (
+            [*unused_flags(start.resolved), *forgotten_defaults(start.resolved), *check_recipe(options, facts)],
+            memory.advice(options),
+        )
+        memory.check(options)
         describe_data(data, options)
         for warning in filter(None, [*warnings, shortage]):
             dist.rank_zero_warn(warning)
@@ -63,7 +67,8 @@ def pretrain(
         method = build_method(options, None if start.checkpoint else request.weights, backbone, targets)
         order = Order(images, options.batch_size, options.seed, drop_last=True)
         run = Run(start, data.dataset.source, order.steps_per_epoch)
-        with _explaining(shortage), open_feed(data, options, parts=options.micro_batches) as feed:
+        sizes = [plan.size for plan in method.view_plans(options)]
+        with _explaining(shortage), open_feed(data, options, parts=options.micro_batches, sizes=sizes) as feed:
             extractor = Extractor(feed, run.skipped, options.batch_size // options.micro_batches)
             views = feed if transform is None else TransformFeed(feed, transform, options.workers)
             task = Pretraining(
@@ -73,6 +78,9 @@ def pretrain(
                 budget.log_estimate(task, feed, memory, run.total_steps)
                 return Loop(task, run).train()
             score_rivals(run, data, request.weights, teacher, backbone)
+            start.forget_tensors(request)
+            if teacher_weights is not None:
+                teacher_weights.forget_tensors()
             with closing(run):
                 if options.seconds and not options.steps:
                     run.open()
@@ -113,10 +121,10 @@ def build_method(
             for block in network.modules():
                 if isinstance(block, BasicBlock | Bottleneck):
                     nn.init.zeros_((block.bn3 if isinstance(block, Bottleneck) else block.bn2).weight)
-        if options.stop_grad_conv1:
+        if options.stop_grad_conv1 and "_conv" not in options.arch:  # as in moco-v3, a stem of convolutions learns
             network.patch_embed.requires_grad_(False)
         if weights is not None:
-            count = weights.load_backbone(network, options.arch)
+            count = weights.load_backbone(network, options)
             log_row("weights", f"all {count} tensors of the backbone from {weights.path}; the head starts anew")
         return network
 

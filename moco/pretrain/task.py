@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common import dist, hardware, seeded
+from common import dist, hardware, seeded, torch_private
 from common.log import log_row
 from moco.checkpoints import files
 from moco.checkpoints.format import Checkpoint, Trained
@@ -29,7 +29,7 @@ _RISING_STEPS = 10
 
 
 class Pretraining:
-    section = "pretrain"
+    section, saves_sparingly = "pretrain", False
 
     def __init__(
         self,
@@ -57,6 +57,8 @@ class Pretraining:
         use_fast_kernels(method, self.optimizer, precision, fast=options.fast_path, groups=groups)
         no_graph_because = why_no_graph(options, options.micro_batches)
         self.executor = Executor(method, self.optimizer, precision, no_graph_because=no_graph_because)
+        self._anchored: list[Tensor] = list(without_head(method.encoder).parameters()) if options.anchor else []
+        self._anchors = [weight.detach().clone() for weight in self._anchored]
         if run.start.checkpoint is not None:
             self._restore(run.start.checkpoint)
         rule = type(self.optimizer).__name__
@@ -87,7 +89,11 @@ class Pretraining:
             teacher=None if self.teacher is None else hardware.to_device(self.teacher[batch.indices], device),
         )
         heads_lr = self.method.lr(self._epochs_done(step)) * self.options.head_lr_scale
-        return self.executor.step([inputs], [self.lr(step), heads_lr][: len(self.optimizer.param_groups)])
+        metrics = self.executor.step([inputs], [self.lr(step), heads_lr][: len(self.optimizer.param_groups)])
+        if self._anchors:
+            with torch.no_grad():
+                torch_private.foreach_lerp_(self._anchored, self._anchors, min(1, self.options.anchor * self.lr(step)))
+        return metrics
 
     def lr(self, step: int) -> float:
         """The backbone's. After the heads' warm-up, it rises from 0."""
@@ -112,14 +118,17 @@ class Pretraining:
             optimizer=optimizers.portable_state(self.optimizer),
             scaler=self.executor.scaler.state_dict(),
             encoder=self.method.encoder_name,
-            extra=self.method.extra_state(),
+            extra=self._extra_state(),
         )
 
+    def _extra_state(self) -> dict[str, Tensor]:
+        return self.method.extra_state() | {f"anchor.{number}": weight for number, weight in enumerate(self._anchors)}
+
     def _restore(self, resumed: Checkpoint) -> None:
-        resumed.load_model(self.method)
+        resumed.load_model(self.method, self.options)
         optimizers.load_state(self.optimizer, resumed.optimizer, resumed.path)
         self.executor.load_scaler(resumed.scaler)
-        for name, tensor in self.method.extra_state().items():
+        for name, tensor in self._extra_state().items():
             if (saved := resumed.extra(name)) is not None:
                 tensor.copy_(saved)
 

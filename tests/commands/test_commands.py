@@ -9,7 +9,6 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pytest
 import safetensors.torch
 import timm
@@ -17,8 +16,6 @@ import torch
 import torchvision
 from helpers import PROBE, TINY, load, refusal, succeed, summary
 from PIL import Image
-from torch import nn
-from torchvision.transforms.v2 import functional as T
 
 from moco import api
 
@@ -50,52 +47,6 @@ def runs(images, tmp_path_factory):
         return folder
 
     return run
-
-
-def prepared(path, notes):
-    """As the JSON file beside an export describes, with torchvision."""
-    steps = notes["preprocessing"]
-    image = T.pil_to_tensor(Image.open(path).convert("RGB"))
-    image = T.center_crop(T.resize(image, steps["resize_shorter_side"], antialias=True), steps["centre_crop"])
-    return T.normalize(image / 255, steps["mean"], steps["std"])
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("flags", "kind"),
-    [
-        ("-a resnet18", "torchvision"),
-        ("-a resnet18 --stem small", "torchvision"),
-        ("-a shufflenet_v2_x0_5 --stem small", "torchvision"),
-        ("-a resnet18", "timm"),
-        ("-a vit_small", "timm"),
-        ("-a resnet18", "safetensors"),
-        ("-a resnet18", "onnx"),
-        ("-a vit_small", "onnx"),
-    ],
-)
-def test_an_export_gives_our_features_in_its_own_library(runs, images, flags, kind):
-    succeed("export", runs(flags), "--format", kind, "-o", "out.bin")
-    succeed("embed", runs(flags), images / "val/trouser", *FP32)
-    ours, notes = np.load("features.npz"), json.loads(Path("out.json").read_text())
-    batch = torch.stack([prepared(images / "val/trouser" / path, notes) for path in ours["paths"]])
-    if kind == "onnx":
-        (theirs,) = onnxruntime.InferenceSession("out.bin").run(None, {"images": batch.numpy()})
-    else:
-        model = (
-            torchvision.models.get_model(notes["arch"]) if kind == "torchvision" else timm.create_model(**notes["timm"])
-        )
-        model.fc = nn.Identity()
-        if "stem_change" in notes:
-            for change in notes["stem_change"].removeprefix("set ").split(" and "):
-                exec(f"model.{change}", vars(nn) | {"model": model})
-        model.load_state_dict(
-            safetensors.torch.load_file("out.bin")
-            if kind == "safetensors"
-            else torch.load("out.bin", weights_only=True)
-        )
-        theirs = model.eval()(batch).detach().numpy()
-    np.testing.assert_allclose(theirs, ours["features"], atol=1e-4, rtol=0)
 
 
 def test_the_detectron2_export_has_its_key_names_and_input_format(runs):
@@ -149,7 +100,7 @@ def test_knn_and_neighbours(pretrained, capsys):
     assert f"kNN top-1 {summary(pretrained)['knn_top1']:.2f} on 15 images" in capsys.readouterr().out
     succeed("neighbours", pretrained, "--queries", 4, "-k", 3)
     pixels = np.asarray(Image.open("neighbours.png"))
-    assert pixels.shape == (4 * 78 + 2, 4 * 74 + 12, 3)
+    assert pixels.shape == (4 * 163 + 6, 4 * 118 + 6, 3)
     assert (pixels == (40, 170, 90)).all(2).sum() > (pixels == (220, 50, 50)).all(2).sum()
 
 
@@ -241,7 +192,7 @@ def test_names_stay_text_in_the_report_and_the_csv(images, pretrained):
     succeed("report", "<u>run", pretrained)
     page = Page(Path("report.html").read_text())
     assert not page.tags & {"b", "i", "u", "script", "link"}
-    assert len(page.sources) == 4
+    assert len(page.sources) == 6
     assert all(source.startswith("data:image/png") for source in page.sources)
     for text in ("<b>x</b>", "=1+1", "<i>.png", "<u>run", "random", "Effective rank"):
         assert text in page.text

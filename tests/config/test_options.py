@@ -97,7 +97,7 @@ def test_names_keep_their_letters(tmp_path, encoding, name):
     ("text", "cause"),
     [
         ("moco_tt: 1", "unknown setting 'moco_tt'; did you mean moco_t?"),
-        ("lr: 1\nlr: 2", "line 2: not valid YAML: lr is set twice"),
+        ("lr: 1\nlr: 2", "line 2: lr is set twice"),
         ("lr: 0,03", "--lr must be a number, not '0,03'"),
         ("epochs:", "--epochs needs a value"),
         ("lr: [1", "not valid YAML"),
@@ -130,7 +130,7 @@ def test_a_bad_recipe_is_named(tmp_path, capsys, text, cause):
         ("--world-size 2", "needs --rank"),
         ("--world-size 2 --rank 2", "rank 2 is outside"),
         ("--gpu 0", "--device is cpu"),
-        ("--stop-grad-conv1", "is for vit_small"),
+        ("--stop-grad-conv1", "is for a ViT"),
     ],
 )
 def test_bad_usage_gets_one_line_and_leaves_nothing(images, tmp_path, capsys, flags, cause):

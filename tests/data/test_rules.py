@@ -291,3 +291,46 @@ def test_a_run_keeps_the_reading_that_it_began_with_and_says_if_that_was_wrong(c
 
 def test_a_glob_that_leaves_nothing_is_refused(capsys):
     assert "--include" in refusal(capsys, "check", write(IMAGES), "--include", "nothing")
+
+
+def test_folders_that_no_two_splits_share_are_groups():
+    write([f"{place}/{n}.png" for place in ("train/bonn", "train/ulm", "val/kiel") for n in range(2)])
+    assert {label for _, label in read(doubt="--label-column folder2").values()} == {""}
+    assert len(open_dataset("data").group_names) == 3
+
+
+def test_lists_may_name_folders():
+    videos = [f"frames/{name}/{n}.png" for name in ("bear", "bus", "car") for n in range(2)]
+    write(dict.fromkeys(videos) | {"train.txt": "bear\nbus\n", "val.txt": "car\n"})
+    assert [split for split, _ in read(doubt="read as groups").values()] == ["train"] * 4 + ["val"] * 2
+
+
+def test_rows_that_differ_within_the_folder_that_they_name_label_nothing():
+    rows = "".join(f"{plate},{well},{gene}\n" for plate in "pq" for well, gene in ("1x", "2y"))
+    write(
+        dict.fromkeys(f"{plate}/w_{n}_a.png" for plate in "pq" for n in "12") | {"t.csv": f"plate,well,label\n{rows}"}
+    )
+    assert {label for _, label in read(doubt="differ within them", labels="t.csv").values()} == {"p", "q"}
+
+
+def test_tables_may_name_images_by_the_ids_of_another():
+    names = [f"{name}/{name}{n}.png" for name in "ab" for n in "xyz"]
+    ids = "".join(f"{number} {name}\n" for number, name in enumerate(names, 1))
+    flags = "".join(f"{number} {int(number % 3 > 0)}\n" for number in range(1, 7))
+    write(dict.fromkeys(names) | {"images.txt": ids, "train_test_split.txt": flags, "classes.txt": "1 b\n2 a\n"})
+    assert list(read().values()) == [(split, name) for name in "ab" for split in ("train", "train", "test")]
+
+
+def test_signed_attributes_under_a_short_header_and_a_numbered_partition():
+    attributes = "4\nBald Young\nk1.jpg 1 1\nk2.jpg -1 1\nk3.jpg 1 -1\nk4.jpg -1 -1\n"
+    partition = "k1.jpg 0\nk2.jpg 0\nk3.jpg 1\nk4.jpg 2\n"
+    write(dict.fromkeys(f"k{n}.jpg" for n in "1234") | {"attr.txt": attributes, "list_eval_partition.txt": partition})
+    assert list(read().values()) == [("train", "Bald|Young"), ("train", "Young"), ("val", "Bald"), ("test", "")]
+
+
+def test_a_series_of_folders_below_a_class_is_its_clips_and_other_nesting_is_asked_about():
+    frames = [f"{name}/v_{name}_g{clip}/{n}.png" for name in ("run", "sit") for clip in (1, 2) for n in (1, 2)]
+    write(dict.fromkeys(frames) | {"testlist01.txt": "run/v_run_g2.avi\nsit/v_sit_g2.avi\n"})
+    assert list(read().values())[::2] == [("train", "run"), ("test", "run"), ("train", "sit"), ("test", "sit")]
+    write([f"{path}/{n}.png" for path in ("cat/tabby", "cat/manx", "dog/pug") for n in (1, 2)], "pets")
+    assert len(set(read("pets", doubt="--label-column folder1").values())) == 3

@@ -24,11 +24,12 @@ RECIPES = {
     "lars": "--method v3 --moco-mlp-dim 64 --optimizer lars --moco-m-cos",
     "muon": "--method v3 --moco-mlp-dim 64 --optimizer muon --no-predictor",
     "adamw": "--method v3 --moco-mlp-dim 64 --optimizer adamw --lr 0.001",
+    "sce": "--method sce --soft-share 0.5 --symmetric --projector 64 --moco-mlp-dim 64 --extra-crops 6 --mask-own-keys",
 }
 CASES = [(name, precision) for name in RECIPES for precision in ("fp32", "bf16")]
 if PRETENDING:  # each recipe once, and only the first with a ResNet
     RECIPES = {name: flags if name == "v2" else f"{flags} -a convnet" for name, flags in RECIPES.items()}
-    CASES = list(zip(RECIPES, ("fp32", "bf16", "fp32", "bf16", "fp32"), strict=True))
+    CASES = list(zip(RECIPES, ("fp32", "bf16", "fp32", "bf16", "fp32", "bf16"), strict=True))
 else:
     RECIPES["adamw"] += " -a vit_small"
 
@@ -59,6 +60,31 @@ def test_the_fast_path_is_on_and_follows_the_plain_one(data, tmp_path, capsys, r
     assert ("batched-muon" in log.out) == (recipe == "muon")
     succeed(*command, "--output-dir", "plain", "--no-fast-path")
     assert losses(tmp_path / "fast") == pytest.approx(losses(tmp_path / "plain"), rel=0.05, abs=0.05)
+
+
+def test_deep_bands_take_the_fast_path_to_a_solved_probe(tmp_path, capsys):
+    images = np.random.default_rng(0).integers(0, 4096, (8 if PRETENDING else 48, 12, 12, 4), np.uint16)
+    np.savez("bands.npz", x=images, y=np.arange(len(images)) % 2)
+    command = ("pretrain", "bands.npz", *RUN, "-a", "convnet", "--max-steps", 1, "--output-dir")
+    succeed(*command, "fast")
+    assert "plain PyTorch" not in capsys.readouterr().out
+    succeed(*command, "plain", "--no-fast-path")
+    assert losses(tmp_path / "fast") == pytest.approx(losses(tmp_path / "plain"), rel=0.02)
+    for device in ("cuda", "cpu"):
+        succeed(
+            "lincls",
+            "--pretrained",
+            "fast",
+            "--solver",
+            "logistic",
+            "--precision",
+            "fp32",
+            "--device",
+            device,
+            "--output-dir",
+            device,
+        )
+    assert summary(tmp_path / "cuda")["val_loss"] == pytest.approx(summary(tmp_path / "cpu")["val_loss"], rel=0.1)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

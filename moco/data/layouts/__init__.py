@@ -4,6 +4,7 @@ import os
 import re
 import tarfile
 import zipfile
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,14 +14,14 @@ import numpy as np
 from common.errors import UsageError
 from common.options import did_you_mean
 from moco.config.options import LayoutOptions
-from moco.data.dataset import NO_LABEL, Dataset, Part, fingerprint
+from moco.data.dataset import NO_LABEL, Dataset, Names, Part, fingerprint
 from moco.data.layouts import arrays, cifar, first_release, listed, parquet, rules
 from moco.data.layouts.cache import cached
 from moco.data.layouts.column import Column
-from moco.data.layouts.files import is_archive_name, suffix_of
+from moco.data.layouts.files import Files, is_archive_name, is_image_name, suffix_of
 from moco.data.layouts.globs import Globs
 from moco.data.layouts.labelling import TABLE_SUFFIXES
-from moco.data.layouts.samples import NONE
+from moco.data.layouts.samples import NONE, Samples
 
 _RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
 
@@ -32,6 +33,14 @@ def open_dataset(location: str | os.PathLike[str], options: LayoutOptions | None
     except OSError as error:
         raise UsageError(f"can't read {error.filename or path}: {error.strerror or error}") from None
     return with_flags(dataset, options)
+
+
+def of_files(paths: Sequence[str]) -> Dataset:
+    """Single images, named as they were given."""
+    for path in paths:
+        if not os.path.isfile(path):
+            raise UsageError(f"{path} is no file: give one folder, or any number of images")
+    return Samples.named(Files.loose(Path.cwd(), Names.of(paths))).index().dataset("files")
 
 
 def data_name(location: str | os.PathLike[str]) -> str:
@@ -82,6 +91,8 @@ def _open(path: Path, location: object, options: LayoutOptions) -> Dataset:
         return cached(path, options, partial(first_release.index, path)).dataset(name)
     if path.is_dir():
         return cached(path, options, partial(rules.index, path, (), options)).dataset(name)
+    if is_image_name(path.name):
+        return of_files([os.path.expanduser(str(location))])
     is_parquet = suffix_of(path.name) == "parquet" and bool(parquet.image_columns(path))
     if suffix_of(path.name) in TABLE_SUFFIXES and not is_parquet:
         return listed.read(path, name, options, open_dataset)

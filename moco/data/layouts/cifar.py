@@ -62,7 +62,7 @@ def _arrays(files: dict[str, bytes]) -> dict[str, NDArray[Any]]:
             records = np.frombuffer(content, np.uint8).reshape(-1, 1 + hundred + _PIXELS)
             pixels, labels = records[:, -_PIXELS:], records[:, -_PIXELS - 1]
         else:
-            tables = [_unpickle(files[name]) for name in names]
+            tables = [unpickle_arrays(files[name]) for name in names]
             pixels = np.concatenate([table["data"] for table in tables])
             labels = np.concatenate([table["fine_labels" if hundred else "labels"] for table in tables])
         arrays[f"x_{split}"], arrays[f"y_{split}"] = pixels.reshape(-1, 3, 32, 32), labels
@@ -70,7 +70,9 @@ def _arrays(files: dict[str, bytes]) -> dict[str, NDArray[Any]]:
         classes = files.get("fine_label_names.txt" if hundred else "batches.meta.txt", b"").decode().split()
     else:
         classes = (
-            _unpickle(files["meta"])["fine_label_names"] if hundred else _unpickle(files["batches.meta"])["label_names"]
+            unpickle_arrays(files["meta"])["fine_label_names"]
+            if hundred
+            else unpickle_arrays(files["batches.meta"])["label_names"]
         )
     return arrays | {"classes": np.array(classes)}
 
@@ -87,6 +89,6 @@ class _ArrayUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it refers to {module}.{name}, which is never loaded")
 
 
-def _unpickle(content: bytes) -> dict[str, Any]:
+def unpickle_arrays(content: bytes) -> dict[str, Any]:
     table = _ArrayUnpickler(io.BytesIO(content), encoding="latin1").load()
     return {key.decode() if isinstance(key, bytes) else key: value for key, value in table.items()}

@@ -47,7 +47,7 @@ def classes_from_folders(samples: Samples, folders: Column[Folder]) -> None:
     ):
         samples.doubts.append(
             f"the folders {few(names)} all count as images, and not as classes: choose with --include '{plain[0]}', "
-            "or make them classes with --label-column folderN"
+            f"or make them classes with --label-column {level_of(samples, plain[0])}"
         )
         return
     roles = sum(name.lower() in _ROLES or name in ("A", "B") for name in names)
@@ -55,9 +55,37 @@ def classes_from_folders(samples: Samples, folders: Column[Folder]) -> None:
         samples.doubts.append(
             f"the folders {few(names)} are read as classes; if they are not, give --label-column none"
         )
+    if len(tops := {name.partition("/")[0] for name in names}) < len(names) and max(map(len, tops)) > 1:
+        samples.doubts.append(
+            f"each innermost folder is read as a class, such as {max(names, key=len)}; for {few(sorted(tops))} instead, "
+            f"give --label-column {level_of(samples, min(tops))}, or repeat that flag for each level"
+        )
     if len(names) > 1:
         samples.notes.append(f"classes: the folders {few(names)}")
     samples.labels = labels
+
+
+def groups_if_no_split_shares_them(samples: Samples, from_folders: Column[Label]) -> None:
+    """Cities, videos and people lie in one split each. Classes don't."""
+    if samples.labels is not from_folders and samples.labels.values != from_folders.values:
+        return
+    trains, scores = samples.parts == Part.TRAIN, np.isin(samples.parts, (Part.VAL, Part.TEST))
+    trained, scored = (set(samples.labels.take(rows).values) for rows in (trains, scores))
+    if len(trained) > 1 and scored and trained.isdisjoint(scored):
+        names = sorted(map(str, trained))
+        samples.notes = [note for note in samples.notes if not note.startswith("classes:")]
+        samples.doubts.append(
+            f"the folders {few(names)} are read as groups, as no two splits share one; if they are classes, give "
+            f"--label-column {level_of(samples, names[0])}, and if not, --label-column none"
+        )
+        samples.groups = samples.groups if samples.groups.values else samples.labels.map(str)
+        samples.labels = Column.empty(len(samples))
+
+
+def level_of(samples: Samples, path: str) -> str:
+    """The column that has this folder."""
+    name = path.rpartition("/")[2]
+    return next((f"folder{folder.index(name) + 1}" for folder in samples.folders.values if name in folder), "folder1")
 
 
 def _is_portion(name: str) -> bool:
@@ -74,6 +102,11 @@ def _without_individuals(samples: Samples, folders: Column[Folder]) -> Column[Fo
     sizes = np.bincount(folders.codes[folders.filled], minlength=len(folders.values))
     is_one_each = len(sizes) > 2 and sizes.max() == 1  # a folder for each image
     ids = {parent for parent, names in siblings.items() if _are_ids(names)}
+    ids |= {
+        parent
+        for parent, names in siblings.items()
+        if parent and len(siblings[parent[:-1]]) > 1 and _are_a_series(names)
+    }
     dropped = ids | {parent for parent, names in siblings.items() if len(names) > 1 and all(map(_is_portion, names))}
 
     def group_of(folder: Folder) -> str | None:
@@ -87,10 +120,17 @@ def _without_individuals(samples: Samples, folders: Column[Folder]) -> Column[Fo
         samples.notes.append("each image has a folder of its own, which is no class")
     elif (groups := folders.map(group_of)).values:
         samples.groups = groups
+        names, level = few(name.rpartition("/")[2] for name in groups.values), level_of(samples, groups.values[0])
         samples.notes.append(
-            f"groups, not classes: the folders {few(groups.values)}; --label-column folderN would make them classes"
+            f"groups, not classes: the folders {names}; --label-column {level} would make them classes"
         )
     return folders.map(rest_of)
+
+
+def _are_a_series(names: set[str]) -> bool:
+    """Below a class, folders whose names differ only in numbers are its clips or sittings."""
+    shapes = {re.sub(r"\d+", "0", name) for name in names}
+    return len(shapes) == 1 and "0" in min(shapes)
 
 
 def _are_ids(names: set[str]) -> bool:

@@ -17,6 +17,7 @@ from moco.data.layouts.roles import as_path
 from moco.data.layouts.samples import Folder, Samples
 
 _BANDS = re.compile(r"[_. -]?\{[^{}/]*\}")  # in the name of an image that has a file for each band
+_VIDEO = re.compile(r"\.(avi|mp4|mkv|mov|webm)$")  # whose frames lie in a folder of its name
 _DEEPEST = 8
 
 
@@ -24,11 +25,12 @@ class Pairs(NamedTuple):
     rows: NDArray[np.int64]
     samples: NDArray[np.int64]
     ambiguous: int = 0  # rows that fit several images
+    by_folder: bool = False
 
 
 def _key(path: str, depth: int) -> int:
     """Of a path's last levels. An id may have lost its extension, and its leading zeros too."""
-    path = path.rpartition(INSIDE)[2]
+    path = _VIDEO.sub("", path.rpartition(INSIDE)[2])
     path = without_suffix(_BANDS.sub("", path) if "{" in path else path)
     end = "/".join(path.rsplit("/", depth)[-depth:])
     return hash(end.lstrip("0") if end.isdecimal() else unicodedata.normalize("NFC", end))
@@ -39,10 +41,11 @@ def _keys(paths: Iterable[str], depth: int) -> NDArray[np.int64]:
 
 
 class Finder:
-    def __init__(self, samples: Samples, *, by_folder: bool) -> None:
-        """`by_folder` lets a cell name a folder, such as a patient's, and so all images in it."""
+    """A cell may also name a folder, such as a patient's, and so all images in it."""
+
+    def __init__(self, samples: Samples) -> None:
         self._samples, self._sorted = samples, cache(self._sort)
-        self._folders = {_key(name, 1) for folder in samples.folders.values for name in folder} if by_folder else set()
+        self._folders = {_key(name, 1) for folder in samples.folders.values for name in folder}
 
     def names_image(self, cell: str) -> bool:
         key, (keys, _) = _key(as_path(cell).rstrip("/"), 1), self._sorted(1)
@@ -63,7 +66,7 @@ class Finder:
             left, ambiguous = left[~matched & ~unclear], ambiguous + int(unclear.sum())
             if not len(left) or 10 * len(left) < len(cells):
                 break
-        if len(left) == len(cells) and self._folders:
+        if len(left) == len(cells):
             return self._join_folders(cells)
         return Pairs(np.concatenate(rows), np.concatenate(samples), ambiguous)
 
@@ -91,12 +94,28 @@ class Finder:
             for folder in self._samples.folders.values
         ]
         rows = self._samples.folders.spread(found, -1)
-        return Pairs(rows[rows >= 0], np.flatnonzero(rows >= 0))
+        return Pairs(rows[rows >= 0], np.flatnonzero(rows >= 0), by_folder=True)
 
     def _sort(self, depth: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         keys = _keys(self._samples.names, depth)
         order = keys.argsort()
         return keys[order], order
+
+
+class IdFinder:
+    """For tables that name images by the ids that another table gives them."""
+
+    def __init__(self, ids: Column[str], pairs: Pairs) -> None:
+        self._samples = {ids.at(row): sample for row, sample in zip(pairs.rows, pairs.samples.tolist(), strict=True)}
+
+    def names_image(self, cell: str) -> bool:
+        return cell in self._samples
+
+    def join(self, cells: Names, beside: Folder, part: Part | None) -> Pairs:
+        """A shorter table, as one of the classes is, has ids of its own."""
+        found = np.array([self._samples.get(cell, -1) for cell in cells])
+        rows = np.flatnonzero((found >= 0) & (len(np.unique(found)) >= 0.9 * len(self._samples)))
+        return Pairs(rows, found[rows])
 
 
 def by_sample(column: Column[T], pairs: Pairs) -> tuple[NDArray[np.int64], Column[T], dict[int, Sequence[T]]]:

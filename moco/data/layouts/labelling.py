@@ -18,9 +18,9 @@ from common.text import Open, opener
 from moco.config.options import LayoutOptions
 from moco.data.dataset import Part
 from moco.data.layouts import parquet, tables
-from moco.data.layouts.column import Column, Label
+from moco.data.layouts.column import Column, Label, side_by_side
 from moco.data.layouts.files import Files, stamp, suffix_of, without_suffix
-from moco.data.layouts.joins import Finder, Pairs, by_sample
+from moco.data.layouts.joins import Finder, IdFinder, Pairs, by_sample
 from moco.data.layouts.roles import LABEL_HEADS, Meaning, image_columns, interpret, missing_column
 from moco.data.layouts.samples import NONE, Samples, few, words_of
 from moco.data.layouts.splits import part_in_name
@@ -38,6 +38,7 @@ class Joined:
     table: Table
     meaning: Meaning
     pairs: Pairs
+    doubts: Sequence[str] = ()
 
     @property
     def name(self) -> str:
@@ -61,14 +62,37 @@ def read_table(name: str, open_: Open, names_image: NamesImage) -> Table:
     return (tables.from_json if suffix_of(name) in JSON_SUFFIXES else tables.from_text)(name, open_, names_image)
 
 
-def join_table(table: Table, finder: Finder, options: LayoutOptions) -> Joined | None:
+def join_table(table: Table, finder: Finder | IdFinder, options: LayoutOptions) -> Joined | None:
     """None if it names none of the images."""
     if not (columns := image_columns(table, finder.names_image)):
         return None
     meaning, (*beside, name) = interpret(table, columns[0], options), table.name.split("/")
     if (part := part_in_name(name)) is None and beside:
         part = part_in_name(beside[-1])
-    return Joined(table, meaning, finder.join(meaning.images, tuple(beside), part))
+    pairs = finder.join(meaning.images, tuple(beside), part)
+    if not len(pairs.rows) and not pairs.ambiguous:
+        return None
+    return _by_folder(table, meaning, pairs) if pairs.by_folder else Joined(table, meaning, pairs)
+
+
+def _by_folder(table: Table, meaning: Meaning, pairs: Pairs) -> Joined:
+    """Where several rows name one folder, only what they agree on holds for its images."""
+    folders, dropped = Column.of(meaning.images), []
+    if len(folders.values) == len(folders.codes):
+        return Joined(table, meaning, pairs)
+    for role in ("labels", "parts", "groups"):
+        column = getattr(meaning, role)
+        if column is not None and len(side_by_side([folders, column]).values) > len(folders.values):
+            setattr(meaning, role, None)
+            dropped.append(role.replace("parts", "splits"))
+    meaning.used = [words for words in meaning.used if words.partition(" ")[0] not in dropped]
+    if meaning.open_labels and meaning.labels is None:
+        dropped, meaning.open_labels = [*dropped, "labels"], {}
+    doubt = (
+        f"the {' and '.join(dropped)} of {table.name} are not used: its rows name only folders, such as "
+        f"{folders.values[0]}, and differ within them. Add a column of paths, or give --labels none"
+    )
+    return Joined(table, meaning, pairs, [doubt] if dropped else [])
 
 
 def label_from_tables(
@@ -77,7 +101,7 @@ def label_from_tables(
     """`columns_seen` are tables that have been used already, and whose columns the flags may name too."""
     if options.labels == (NONE,):
         return
-    finder = Finder(samples, by_folder=bool(options.labels) or not samples.labels.values or bool(samples.groups.values))
+    finder = Finder(samples)
     joined, unused = list[Joined](), list[str]()
     if options.labels:
         joined = [_named_table(name, samples, documents, finder, options) for name in options.labels]
@@ -86,9 +110,12 @@ def label_from_tables(
     if missing := missing_column([*columns_seen, *(each.table for each in joined)], options):
         raise UsageError(missing)
     is_asked = bool(options.labels or options.label_column)
-    used = _give_labels(samples, joined, overrules=is_asked)
+    # A table of the class folders, such as one of their full names, labels nothing.
+    by_class = not is_asked and samples.labels.values and not samples.groups.values
+    used = _give_labels(samples, [j for j in joined if not (by_class and j.pairs.by_folder)], overrules=is_asked)
     used |= _give_splits(samples, joined, options)
     for each in joined:
+        samples.doubts += each.doubts
         if each.meaning.groups is not None:
             rows, groups, _ = by_sample(each.meaning.groups, each.pairs)
             samples.groups, used = samples.groups.with_rows(rows, groups), used | {each.name}
@@ -127,7 +154,7 @@ def _found_tables(
     samples: Samples, documents: Files, finder: Finder, options: LayoutOptions
 ) -> tuple[list[Joined], list[str]]:
     """Those that name the images, and the names of the others. A file that is named for one image is no table."""
-    candidates, sidecars, unused, joined = [], list[int](), [], []
+    candidates, sidecars, unmatched, unused, joined = [], list[int](), list[int](), [], list[Joined]()
     for number, name in enumerate(documents.names):
         base, suffix = name.rpartition("/")[2], suffix_of(name)
         if suffix not in TABLE_SUFFIXES | _UNREAD_SUFFIXES or not _OUTPUT_WORDS.isdisjoint(words_of(base)):
@@ -146,6 +173,14 @@ def _found_tables(
         except UsageError as error:
             if _mentions_images(documents, number, finder):
                 raise UsageError(f"{error}. To go without it, give --exclude '{name}'") from None
+        joined += [found] if found else []
+        unmatched += [] if found else [number]
+    by_id = next((IdFinder(each.meaning.ids, each.pairs) for each in joined if each.meaning.ids), None)
+    for number in unmatched:
+        name, found = documents.names[number], None
+        with suppress(UsageError):
+            if by_id is not None:
+                found = join_table(read_table(name, partial(documents.open, number), by_id.names_image), by_id, options)
         joined += [found] if found else []
         unused += [] if found else [name]
     if sidecars and not samples.labels.values and (table := _sidecar_table(documents, sidecars, finder, options)):
@@ -207,7 +242,8 @@ def _give_labels(samples: Samples, joined: Sequence[Joined], *, overrules: bool)
         fitting = [column for column in each.meaning.open_labels.values() if _renaming(known, *each.labels(column))]
         fitting += [c for c in each.meaning.open_labels.values() if set(c.values) <= set(known.values)]
         if (column := each.meaning.labels or next(iter(fitting), None)) is None:
-            if each.meaning.open_labels and not known.filled[each.pairs.samples].all():
+            is_needed = not any(other.meaning.labels for other in joined) and not known.filled[each.pairs.samples].all()
+            if each.meaning.open_labels and is_needed:
                 samples.doubts.append(
                     f"{each.name} may have labels in {few(each.meaning.open_labels, 6)}: choose with --label-column"
                 )
@@ -268,7 +304,7 @@ def _give_splits(samples: Samples, joined: Sequence[Joined], options: LayoutOpti
             rows, column, several = by_sample(each.meaning.parts, each.pairs)
             given = column.spread(column.values, Part.TRAIN)
             given[[*several]] = [max(values) for values in several.values()]  # what validates never trains
-        elif (part := _part_of_list(base)) is not None and not options.split_column:
+        elif (part := _part_of_list(base)) is not None and not options.split_column and not _repeats_folders(each):
             rows, given = each.pairs.samples, np.full(len(each.pairs.samples), part)
         else:
             continue
@@ -287,10 +323,15 @@ def _give_splits(samples: Samples, joined: Sequence[Joined], options: LayoutOpti
     return used
 
 
+def _repeats_folders(each: Joined) -> bool:
+    """Then its rows are some of their images."""
+    return each.pairs.by_folder and len(set(each.meaning.images)) < len(each.meaning.images)
+
+
 def _part_of_list(name: str) -> Part | None:
     """trainval.txt and train_test_split.txt list several splits."""
     parts = {part for word in words_of(name) if (part := part_in_name(word)) is not None}
-    return parts.pop() if len(parts) == 1 and "trainval" not in words_of(name) else None
+    return parts.pop() if len(parts) == 1 and {"trainval", "partition"}.isdisjoint(words_of(name)) else None
 
 
 def _account(samples: Samples, joined: Sequence[Joined], tables_seen: Sequence[str], used: set[str]) -> None:
@@ -298,7 +339,11 @@ def _account(samples: Samples, joined: Sequence[Joined], tables_seen: Sequence[s
     for each in telling[:6]:
         rows = len(each.meaning.images)
         absent = rows - len(np.unique(each.pairs.rows)) - each.pairs.ambiguous
-        note = f"; {absent:,} of its {rows:,} rows name no image that is here" if absent else ""
+        note = (
+            f"; {absent:,} of its {rows:,} rows name no image that is here"
+            if absent and not _repeats_folders(each)
+            else ""
+        )
         samples.notes.append(f"{each.name}: {', '.join(each.meaning.used)}{note}")
     if len(telling) > 6:
         samples.notes.append(f"and {len(telling) - 6:,} more tables")
@@ -315,8 +360,8 @@ def _account(samples: Samples, joined: Sequence[Joined], tables_seen: Sequence[s
 
     if doubtful := list(filter(may_matter, unused)):
         samples.doubts.append(
-            f"no labels or splits were read from {few(doubtful)}: if they hold any, give them as a table with a column "
-            "of the images' names (--labels, --label-column); to say that this is right, --labels none"
+            f"no labels or splits were read from {few(doubtful)}: if they hold any, name the table with --labels, and "
+            "its --label-column or --split-column; to go without, give --labels none"
         )
     elif unused:
         samples.notes.append(f"not used: {few(unused)}")

@@ -93,7 +93,7 @@ def _look_around(path: Path, first: list[str], name: str, options: LayoutOptions
         raise UsageError(f"{missing} ({error})") from None
     samples = Samples.named(Files.loose(around, Names.of(map(whole.source.name, range(len(whole.source))))))
     samples.parts = np.where(whole.parts == Part.UNUSED, Part.TRAIN, whole.parts).astype(np.int8)
-    finder = Finder(samples, by_folder=True)
+    finder = Finder(samples)
     table = replace(read_table(str(path), opener(path), finder.names_image), name=path.name)
     if (joined := join_table(table, finder, options)) is None or not len(joined.pairs.rows):
         raise UsageError(f"{missing}, and no images in {around} have their names")
@@ -108,10 +108,11 @@ def _look_around(path: Path, first: list[str], name: str, options: LayoutOptions
 
 def _fill(samples: Samples, joined: Joined, options: LayoutOptions) -> np.ndarray:
     """Keep a sample for each row, or one for each image if its rows have different labels. Returns those kept."""
-    meaning, (rows, kept, _) = joined.meaning, joined.pairs
+    meaning, rows, kept = joined.meaning, joined.pairs.rows, joined.pairs.samples
     if missing := missing_column([joined.table], options):
         raise UsageError(missing)
     _check_labels(samples, joined.table, meaning)
+    samples.doubts += joined.doubts
     order = np.lexsort((kept, rows))
     rows, kept = rows[order], kept[order]
     labels = meaning.labels.take(rows) if meaning.labels else Column.empty(len(rows))

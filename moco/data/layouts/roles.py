@@ -16,7 +16,7 @@ from moco.config.options import LayoutOptions
 from moco.data.dataset import NO_LABEL, Names, NamesBuilder, Part, part_named
 from moco.data.layouts.column import Column, ColumnBuilder, Label, side_by_side
 from moco.data.layouts.masks import is_mask_name
-from moco.data.layouts.samples import NONE, few, is_level
+from moco.data.layouts.samples import NONE, few, is_level, words_of
 from moco.data.layouts.splits import part_in_name, parts_of
 from moco.data.layouts.tables import PATH_HEADS, TAG_SEPARATOR, Table, has_image_suffix, plain_head
 
@@ -48,6 +48,7 @@ class Meaning:
     class_order: Sequence[str] = ()
     used: list[str] = field(default_factory=list)  # for the account
     open_labels: dict[str, Column[Label]] = field(default_factory=dict)  # columns of which any might be the label
+    ids: Column[str] | None = None  # by which other tables may name the images
 
 
 def as_path(cell: str) -> str:
@@ -89,9 +90,20 @@ def interpret(
         return [taken[number] for number in numbers]
 
     taken = dict(columns)
-    guessed = [] if options.split_column else [n for n in columns if _is_split(table.heads[n], columns[n])]
+    meaning.ids = next((column for column in columns.values() if len(column.values) == len(paths) > 1), None)
+    # A lone column may have its head in the table's name, as in train_test_split.txt.
+    words = words_of(table.name.rpartition("/")[2])
+    titles = list(table.heads)
+    if (
+        len(columns) == 1
+        and not any(titles)
+        and (named_as := _SPLIT_HEADS.intersection(words) & {"split", "partition"})
+    ):
+        is_flag = "train" in words and _is_binary(*columns.values())
+        titles[min(columns)] = "is_train" if is_flag else min(named_as)
+    guessed = [] if options.split_column else [n for n in columns if _is_split(titles[n], columns[n])]
     if numbers := named["split"] or guessed[:1]:
-        meaning.parts = _parts(table, numbers[0], take("splits", numbers)[0])
+        meaning.parts = _parts(table, numbers[0], take("splits", numbers)[0], titles[numbers[0]])
     guessed = [] if options.group_column else [n for head in _GROUP_HEADS for n in columns if heads[n] == head]
     if numbers := named["group"] or guessed[:1]:
         meaning.groups = take("groups", numbers)[0]
@@ -148,7 +160,13 @@ def _read(
                 builder.append(cells[number])
         if count % _MOST_VALUES == 0:
             builders = {n: b for n, b in builders.items() if len(b.known) < max(_MOST_VALUES, count / 2) or n in needed}
-    return paths.build(), {number: builder.build().map(_value) for number, builder in builders.items()}
+    return paths.build(), {number: _values(builder.build()) for number, builder in builders.items()}
+
+
+def _values(column: Column[str]) -> Column[str]:
+    """Where there is only 1 besides, -1 means no."""
+    is_signed = set(column.values) - {""} == {"1", "-1"}
+    return column.map(lambda cell: "0" if is_signed and cell == "-1" else _value(cell))
 
 
 def _value(cell: str) -> str | None:
@@ -176,8 +194,8 @@ def _is_flag(head: str) -> bool:
     return plain_head(head).startswith("is") or plain_head(head) in ("test", "val", "valid", "validation", "training")
 
 
-def _parts(table: Table, number: int, column: Column[str]) -> Column[Part]:
-    parts = parts_of(column, part_in_name(table.heads[number]))
+def _parts(table: Table, number: int, column: Column[str], head: str) -> Column[Part]:
+    parts = parts_of(column, part_in_name(head))
     if (unknown := column.filled & ~parts.filled).any():
         value = column.values[column.codes[unknown.argmax()]]
         line = next(line for line, cells in table.rows() if cells[number:] and _value(cells[number]) == value)
@@ -193,7 +211,10 @@ def _label_columns(table: Table, columns: dict[int, Column[str]], rows: int) -> 
     heads = {number: plain_head(table.heads[number]) for number in columns}
     declared = {number: head for number, head in heads.items() if number in table.class_names}
     free = {n: column for n, column in columns.items() if not any(map(has_image_suffix, column.values[:9]))}
-    for wanted in (*LABEL_HEADS, *(() if "x" in heads.values() else ("y",))):
+    for wanted in (
+        *LABEL_HEADS,
+        *(() if any(head.endswith("x") and head != "index" for head in heads.values()) else ("y",)),
+    ):
         named = [number for number, head in (declared or heads).items() if head == wanted and number in free]
         if len(named) == 1 or (named and all(_is_binary(free[number]) for number in named)):
             return named

@@ -15,8 +15,8 @@ from moco.data import scientific
 from moco.data.dataset import Part
 from moco.data.layouts import imagenet
 from moco.data.layouts.channels import join_channel_files
-from moco.data.layouts.classes import classes_from_folders
-from moco.data.layouts.column import Column
+from moco.data.layouts.classes import classes_from_folders, groups_if_no_split_shares_them
+from moco.data.layouts.column import Column, Label
 from moco.data.layouts.files import ARRAY, HEAD_BYTES, Files, is_dicom_head, suffix_of
 from moco.data.layouts.globs import Globs
 from moco.data.layouts.index import Index
@@ -27,6 +27,7 @@ from moco.data.layouts.samples import NONE, Samples, few
 from moco.data.layouts.splits import check_training, split_by_folders
 
 CLASS_NAMES = "classes.txt"  # beside shards: line n names the class that a .cls member calls n
+_NAME_LISTS = (CLASS_NAMES, "classnames.txt", "class_names.txt")
 PACK_RECORD = "packed.json"  # beside the shards of `moco pack`: the classes or tags, and the bands that were kept
 _UNREAD_IMAGES = frozenset("rar 7z h5 hdf5 nii gz tfrecord tfrecords lmdb mdb svs ndpi czi nd2 lif mp4 avi mov".split())
 
@@ -54,7 +55,10 @@ def index(root: Path, packs: Sequence[str], options: LayoutOptions, scratch: Pat
         documents = _name_numbered_classes(samples, documents, is_packed=listing.is_packed)
     elif not options.label_column:
         classes_from_folders(samples, folders)
+    from_folders = samples.labels if samples.class_order is None else Column[Label].empty(0)
     label_from_tables(samples, documents, options, columns_seen=listing.tables)
+    if not options.label_column:
+        groups_if_no_split_shares_them(samples, from_folders)
     if not options.labels and not options.label_column:
         imagenet.label_validation(samples, root)
     if not options.group_column and not options.group_pattern:
@@ -99,13 +103,12 @@ def _name_numbered_classes(samples: Samples, documents: Files, *, is_packed: boo
         samples.packed_bands = tuple(bands) if bands else None
         if record["tags"]:  # an image's label is the numbers of its tags, in brackets
             samples.labels = samples.labels.map(lambda label: tuple(names[n] for n in json.loads(str(label))))
-    elif (root / CLASS_NAMES).is_file():
-        listing = root / CLASS_NAMES
+    elif listing := next((root / name for name in _NAME_LISTS if (root / name).is_file()), None):
         names = listing.read_text(encoding_of(opener(listing), listing)).splitlines()
     named: dict[object, str] = {str(number): name for number, name in enumerate(names)}
     samples.labels = samples.labels.map(lambda label: named.get(label, label))
     samples.class_order = names or samples.class_order
-    return documents.take(np.flatnonzero([name not in (CLASS_NAMES, PACK_RECORD) for name in documents.names]))
+    return documents.take(np.flatnonzero([name not in (*_NAME_LISTS, PACK_RECORD) for name in documents.names]))
 
 
 def _group_by_patient(samples: Samples) -> None:

@@ -27,6 +27,7 @@ class Placed(NamedTuple):
 
 def part_in_name(name: str) -> Part | None:
     """The split that any word of a name stands for, as in train2017 or imagenet-val-0003.tar."""
+    name = re.sub(r"(?i)(?<![a-z])(train|val|test)(?=(list|set|data|files)(?![a-z]))", r"\1_", name)
     words = words_of(re.sub(r"(?i)train[_ -]?val(id(ation)?)?|(?<=hold)[_ -](?=out)", _joined, name))
     return next((part for word in reversed(words) if (part := part_named(word)) is not None), None)
 
@@ -141,4 +142,4 @@ def check_training(samples: Samples, tops: Iterable[str], globs: Globs, *, is_al
                 "splits with --include to train on those"
             )
     account = samples.notes if is_alone else samples.doubts
-    account.append("there is no training split, so the other splits train; --split-column none says so")
+    account.append("there is no training split, so all images train; if that is meant, give --split-column none")

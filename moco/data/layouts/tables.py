@@ -113,6 +113,8 @@ def from_text(name: str, open_: Open, names_image: NamesImage) -> Table:
     usual = max(width for width in widths if widths.count(width) * 10 >= len(widths) or width == min(widths))
     header = _header([row.cells for row in sample[:start]], usual)
     width, first_line = len(header) or usual, sample[start].line
+    if len(header) == usual - 1 > 1 and not PATH_HEADS & set(map(plain_head, header)):  # the images' has no head
+        header, width = ["", *header], usual
     if header:  # columns may have no head, at the end too
         width = max(width, sorted(widths)[(len(widths) - 1) // 2])
 

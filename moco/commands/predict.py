@@ -1,0 +1,111 @@
+"""`moco predict`: a trained probe's answer for each image, written as they come."""
+
+import heapq
+from collections.abc import Iterator
+from itertools import chain, compress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from common import dist
+from common.errors import RunError
+from common.files import creating
+from common.options import Given
+from common.text import counted, csv_rows
+from moco.commands import outputs
+from moco.commands.encoder import Asked
+from moco.commands.table import PredictOptions
+from moco.data.account import describe_data, open_data
+from moco.data.dataset import Dataset
+from moco.data.layouts import of_files
+from moco.data.routing import open_feed
+from moco.data.skipped import Skipped
+from moco.evaluate.classifier import Classifier
+from moco.evaluate.features import Extractor
+from moco.models.backbones import place
+
+_RUNNERS_UP = ("second", "third")
+
+Row = dict[str, Any]
+
+
+def run(given: Given) -> None:
+    asked = Asked.of(PredictOptions, given)
+    options = asked.options()
+    outputs.check(options, options.output, outputs.csv_with("path,prediction,"), asked.inputs(*options.files))
+    rows, count, failed = predictions(asked), 0, 0
+    if dist.rank() != 0:
+        sum(1 for _ in rows)  # every rank does its share, and rank 0 writes
+        return
+    if (first := next(rows, None)) is None:
+        raise RunError("none of the images can be read")
+    with creating(Path(options.output)) as partial, csv_rows(partial, list(first)) as write:
+        for row in chain([first], rows):
+            write(round(cell, 6) if isinstance(cell, float) else cell for cell in row.values())
+            count, failed = count + 1, failed + bool(row["error"])
+    but = f", of which {failed:,} can't be read" if failed else ""
+    dist.rank_zero_info(f"wrote {options.output}: {counted(count, 'image')}{but}")
+    if failed == count:
+        raise RunError(f"none of the images can be read: {first['path']}: {first['error']}")
+
+
+def predictions(asked: Asked[PredictOptions], dataset: Dataset | None = None) -> Iterator[Row]:
+    """In the data's order; or with --least-sure, only that many, least sure first."""
+    options = asked.options()
+    if options.files:
+        dataset = of_files([options.data or "", *options.files])
+    data = open_data(options, dataset, may_be_unreadable=True)
+    options, dataset = asked.options(data.facts_for_trained), data.dataset
+    classifier = Classifier(asked.weights, options, asked.custom)
+    describe_data(data, options, with_knn=False)
+    indices = np.arange(len(dataset.source))
+    if options.least_sure and not (is_labelled := dataset.has_label).all():
+        indices = indices[~is_labelled]
+    with open_feed(data, options, reused=False) as feed:
+        place(classifier, feed.precision)
+        rows = _rows(classifier, Extractor(feed, Skipped(dataset.source, 1), options.batch_size), dataset, indices)
+        if options.least_sure:
+            readable = (row for row in rows if not row["error"])
+            rows = iter(heapq.nsmallest(options.least_sure, readable, key=lambda row: row["confidence"]))
+        yield from rows
+
+
+def _rows(classifier: Classifier, extractor: Extractor, dataset: Dataset, indices: np.ndarray) -> Iterator[Row]:
+    names, has_labels = classifier.names, bool(dataset.has_label.any())
+    if classifier.has_tags:
+        columns = [f"chance of {name}" for name in names]
+    else:
+        columns = [name for rank in _RUNNERS_UP[: len(names) - 1] for name in (rank, f"{rank}_confidence")]
+    blank = dict.fromkeys(["prediction", "confidence", *columns])
+
+    def row(index: int, answer: list[Any] | None) -> Row:
+        path, label = dataset.source.name(index), {"label": dataset.label_name(index)} if has_labels else {}
+        if answer is not None:
+            return {"path": path, **dict(zip(blank, answer, strict=True)), **label, "error": ""}
+        return {"path": path, **blank, **label, "error": extractor.skipped.known[index].removeprefix(f"{path}: ")}
+
+    waiting = iter(indices.tolist())
+    for batch in extractor.stream(classifier, indices, "predicting"):
+        if len(batch.indices) < extractor.batch_size:
+            extractor.skipped.announce()
+        for index, answer in zip(batch.indices.tolist(), _answers(batch.values.float().cpu(), classifier), strict=True):
+            while (next_index := next(waiting)) != index:
+                yield row(next_index, None)
+            yield row(index, answer)
+    yield from (row(index, None) for index in waiting)
+
+
+def _answers(chances: Tensor, classifier: Classifier) -> Iterator[list[Any]]:
+    """With tags, the confidence is that of the tag that is least clear."""
+    if classifier.has_tags:
+        for values in chances.tolist():
+            tags = "|".join(compress(classifier.names, (value > 0.5 for value in values)))
+            yield [tags, min(max(value, 1 - value) for value in values), *values]
+        return
+    best = chances.topk(min(1 + len(_RUNNERS_UP), len(classifier.names)))
+    for outputs_, values in zip(best.indices.tolist(), best.values.tolist(), strict=True):
+        yield [
+            cell for output, value in zip(outputs_, values, strict=True) for cell in (classifier.names[output], value)
+        ]

@@ -1,0 +1,144 @@
+"""Which images teach a classifier and which score it, such that none that scores is a copy of one that taught."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from common import dist, seeded
+from common.errors import UsageError
+from common.log import log_row
+from common.text import counted
+from moco.checkpoints.format import Checkpoint, Taught
+from moco.config.options import InputOptions
+from moco.data.account import Data
+from moco.data.copies import HASH, copy_sets, joined
+from moco.data.dataset import Dataset, Part, hold_out, units
+from moco.data.hashing import hash_images
+
+Indices = NDArray[np.int64]
+NOTHING = Taught(np.empty(0, HASH), [])
+_STORED = ("train", "val", "copies", "sets")
+
+
+@dataclass(frozen=True)
+class Division:
+    train: Indices
+    val: Indices  # empty where cross-validation scores
+    copies: Indices  # these would have scored, but taught already
+    sets: NDArray[np.int32]  # for each image of the data, its copies and its group as one number; -1 without a label
+    taught: Taught
+
+    def stored(self) -> dict[str, torch.Tensor]:
+        """So that a resume need not read every image again."""
+        return {name: torch.from_numpy(getattr(self, name)) for name in _STORED}
+
+    @classmethod
+    def restored(cls, probe: Checkpoint) -> "Division":
+        stored: dict[str, Any] = {name: probe.extra(name) for name in _STORED}
+        return cls(**{name: tensor.numpy() for name, tensor in stored.items()}, taught=probe.taught or NOTHING)
+
+
+def strata(dataset: Dataset) -> NDArray[np.int32]:
+    """What every split should have its share of. Combinations of tags are too many for that."""
+    return dataset.labels if dataset.tags is None else np.zeros_like(dataset.labels)
+
+
+def own_split(dataset: Dataset) -> tuple[Indices, Indices]:
+    """The labelled training images, and the labelled images of the data's own validation split, if it has one."""
+    train = dataset.train[dataset.has_label[dataset.train]]
+    for part in (Part.VAL, Part.TEST) if (dataset.parts == Part.TRAIN).any() else ():
+        val = np.flatnonzero((dataset.parts == part) & dataset.has_label)
+        if np.isin(strata(dataset)[val], strata(dataset)[train]).any():
+            return train, val
+    return train, train[:0]
+
+
+def check_labels(dataset: Dataset, options: InputOptions) -> None:
+    train = own_split(dataset)[0]
+    if len(np.unique((dataset.labels if dataset.tags is None else dataset.tags.set_of)[train])) < 2:
+        raise UsageError(
+            f"{options.data or 'the data'} has no labels to learn from: a classifier needs two or more classes, "
+            "such as train/cat/ and train/dog/"
+        )
+
+
+def divide(
+    data: Data, options: InputOptions, *, holds_out: bool, before: Taught = NOTHING, as_released: bool = False
+) -> Division:
+    """`before` has taught the backbone. A probe that the first release began keeps its training images."""
+    dataset, (train, val) = data.dataset, own_split(data.dataset)
+    labelled = np.union1d(train, val)
+    hashes = hash_images(dataset.source, data.decoder(options), labelled)
+    first_copy = copy_sets(np.concatenate([before.hashes, hashes]))[1][len(before.hashes) :]
+    copy_of = np.full(len(dataset.source), -1)
+    copy_of[labelled] = first_copy
+    sets = np.full(len(dataset.source), -1, np.int32)
+    if not as_released:
+        links = (
+            [_chains(first_copy), _chains(dataset.groups[labelled])]
+            if dataset.groups is not None
+            else [_chains(first_copy)]
+        )
+        sets[labelled] = joined(len(labelled), links)
+    if not len(val) and holds_out:
+        train, val = hold_out(train, strata(dataset), None if as_released else sets)
+        if not len(val):
+            raise UsageError(
+                "no image can be held out to score on, as no class has two that are neither copies nor of one group"
+            )
+    scored = val if len(val) else train
+    is_seen = (copy_of[scored] < len(before.hashes)) | (np.isin(copy_of[scored], copy_of[train]) & bool(len(val)))
+    _check_some_unseen(is_seen, "is a training image or a copy of one")
+    groups = [] if dataset.groups is None else np.unique(dataset.groups[train]).tolist()
+    taught = Taught(
+        np.concatenate([before.hashes, hashes[np.isin(labelled, train)]]),
+        [*before.groups, *(dataset.group_names[group] for group in groups if group >= 0)],
+    )
+    if together := len(labelled) - len(np.unique(first_copy)):
+        log_row("copies", f"{counted(together, 'labelled image')} repeat others; moco check --duplicates names them")
+    return Division(train, val[~is_seen] if len(val) else val, scored[is_seen], sets, taught)
+
+
+def taught_by_its_train_split(data: Data, options: InputOptions) -> Taught:
+    return Taught(hash_images(data.dataset.source, data.decoder(options), own_split(data.dataset)[0]), [])
+
+
+def unseen(data: Data, options: InputOptions, taught: Taught) -> Division:
+    """To score a trained probe: the validation split, or else all labelled images, less those that taught it."""
+    dataset, (train, val) = data.dataset, own_split(data.dataset)
+    scored = val if len(val) else train
+    hashes = hash_images(dataset.source, data.decoder(options), scored)
+    is_seen = copy_sets(np.concatenate([taught.hashes, hashes]))[1][len(taught.hashes) :] < len(taught.hashes)
+    if not len(val) and dataset.groups is not None:
+        known = set(taught.groups)
+        is_seen |= np.array([*(name in known for name in dataset.group_names), False])[dataset.groups[scored]]
+    _check_some_unseen(is_seen, "taught this probe, or is a copy of one that did, or of the same group")
+    sets = np.full(len(dataset.source), -1, np.int32)
+    return Division(train if len(val) else val, scored[~is_seen], scored[is_seen], sets, taught)
+
+
+def _check_some_unseen(is_seen: NDArray[np.bool_], why: str) -> None:
+    if is_seen.all():
+        raise UsageError(f"there is nothing to score on: each of the {len(is_seen):,} images {why}. Give other images")
+    if is_seen.any():
+        dist.rank_zero_warn(f"{is_seen.sum():,} of {len(is_seen):,} images are left out of the score: each {why}")
+
+
+def _chains(numbers: NDArray[np.integer]) -> NDArray[np.int64]:
+    """Pairs that link the places with equal numbers, except -1."""
+    order = np.argsort(numbers, kind="stable")
+    pairs = np.column_stack([order[:-1], order[1:]])
+    return pairs[(numbers[pairs[:, 0]] == numbers[pairs[:, 1]]) & (numbers[pairs[:, 0]] >= 0)]
+
+
+def assign_folds(indices: Indices, dataset: Dataset, sets: NDArray[np.int32], count: int) -> Indices:
+    """For each image, its fold. Whole sets are dealt out class by class, so that the folds are alike."""
+    firsts, unit_of = units(indices, sets)
+    if len(firsts) < 2:
+        raise UsageError("cross-validation needs two images that are neither copies nor of one group")
+    shuffled = seeded.permutation(("folds",), len(firsts))
+    dealt = shuffled[np.argsort(strata(dataset)[firsts][shuffled], kind="stable")]
+    return (dealt.argsort() % min(count, len(firsts)))[unit_of]

@@ -1,0 +1,152 @@
+"""The solved probe as a run: one pass for the features, then the solver, and one save."""
+
+import time
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from common import dist, run_folder
+from common.log import log_row
+from moco.checkpoints import files
+from moco.checkpoints.format import Trained
+from moco.config.lincls import LinclsOptions
+from moco.data.dataset import Dataset, sample
+from moco.engine.run import Run
+from moco.evaluate import scores
+from moco.evaluate.features import Extractor, Features
+from moco.evaluate.knn import count_hits
+from moco.lincls import solver
+from moco.lincls.division import Division, assign_folds
+from moco.lincls.heads import FEW_LABELS
+from moco.lincls.outcome import Predictions, describe, describe_in_full, with_copies, write_outcome
+from moco.models.backbones import place
+from moco.models.heads import get_head, without_head
+
+_LOGGED = ("top1", "top5", "knn_top1", "mean_ap", "auc", "val_loss")
+
+
+def solve_probe(
+    run: Run, network: nn.Module, dataset: Dataset, division: Division, extractor: Extractor
+) -> dict[str, Any]:
+    options: LinclsOptions = run.options
+    how = "the validation images score it" if len(division.val) else f"{options.folds}-fold cross-validation scores it"
+    log_row("probe", f"{options.arch}, frozen; {get_head(network).in_features} features; logistic regression; {how}")
+    log_row("run folder", str(run.folder))
+    if options.dry_run:
+        dist.rank_zero_info("dry run: nothing was trained or written")
+        return {}
+    stored = dist.from_rank_zero(lambda: run_folder.read_summary(run.folder), "to read the summary")
+    if run.start.in_place and stored.get("finished"):
+        dist.rank_zero_info(f"this run is finished\n{describe_in_full(stored)}")
+        return stored | {"folder": str(run.folder)}
+
+    place(network, extractor.feed.precision)
+    began, backbone = time.perf_counter(), without_head(network)
+    found = extractor.extract(
+        backbone, np.unique([*division.train, *division.val, *division.copies]), "features", compact=True
+    )
+    speed = len(found.indices) / (time.perf_counter() - began)
+    extractor.skipped.check()
+
+    def solve() -> dict[str, Any]:
+        results, predictions = _solve_and_score(run, network, dataset, division, found)
+        write_outcome(run, dataset, extractor.feed.store, *predictions)
+        return results
+
+    with closing(run):
+        run.open()
+        run.state.step = run.state.closed_step = 1
+        results = dist.from_rank_zero(solve, "to solve the probe")
+        run.log_metrics("validation", {name: results[name] for name in _LOGGED if results.get(name) is not None})
+        trained = Trained(
+            network.state_dict(),
+            {},
+            {},
+            best_top1=results["best_top1"],
+            taught=division.taught,
+            extra=division.stored(),
+            sharpness=1.0,
+            has_tags=dataset.tags is not None,
+        )
+        dist.from_rank_zero(lambda: run.save(trained, [files.PROBE_EPOCH, files.BEST], []), "to save")
+        progress = {"step": 1, "epoch": 1, "finished": True, "restarts": run.state.restarts, "images_per_second": speed}
+        skipped = {"skipped": len(run.state.skipped), "skipped_files": sorted(run.state.skipped.values())}
+        run.write_summary(summary := progress | results | skipped)
+    dist.rank_zero_info(f"{describe(summary)}  at strength {summary['strength']:.3g}\n{describe_in_full(summary)}")
+    return summary | {"folder": str(run.folder)}
+
+
+@torch.no_grad()
+def _solve_and_score(
+    run: Run, network: nn.Module, dataset: Dataset, division: Division, found: Features
+) -> tuple[dict[str, Any], list[Predictions]]:
+    """Leaves the solution in the network's head. Of the predictions, the first are those that score."""
+    options, names = run.options, dataset.outputs
+    train, val, copies = (
+        found[np.isin(found.indices, part)] for part in (division.train, division.val, division.copies)
+    )
+    labels, by_folds = train.labels(dataset), not len(division.val)
+    folds = assign_folds(train.indices, dataset, division.sets, options.folds)
+    solution = solver.solve(train.values, labels, len(names), folds, every_fold=by_folds)
+    get_head(network).weight.copy_(solution.weight)
+    get_head(network).bias.copy_(solution.bias)
+
+    def predict(features: Features) -> Predictions:
+        logits = F.linear(features.values.float(), solution.weight, solution.bias)
+        return Predictions(features.indices, logits, features.labels(dataset))
+
+    out_of_fold = Predictions(train.indices[solution.rows], solution.out_of_fold, labels[solution.rows])
+    if by_folds:
+        is_fair = ~np.isin(train.indices, division.copies)
+        rows = np.flatnonzero(is_fair[solution.rows])
+        predictions = [Predictions(out_of_fold.indices[rows], out_of_fold.logits[rows], out_of_fold.labels[rows])]
+        tests = [(folds != fold, train[(folds == fold) & is_fair]) for fold in np.unique(folds[is_fair])]
+    else:
+        predictions, tests = [predict(val), out_of_fold], [(np.ones(len(folds), bool), val)]
+    results: dict[str, Any] = {"top1": None, "top5": None, "knn_top1": None, "few_label_top1": {}}
+    results |= predictions[0].metrics(names)
+    results |= with_copies(predictions[0], predict(copies) if len(copies.indices) and not by_folds else None)
+    if dataset.tags is None:
+        results |= _with_fewer_labels(solution, dataset, train, tests)
+    if dataset.tags is None and options.knn_images:
+        banks = [
+            train[np.isin(train.indices, sample(train.indices[may], options.knn_images, "kNN"))] for may, _ in tests
+        ]
+        hits = [
+            count_hits(bank.float(), test.float(), dataset, options.knn_k, options.knn_t)
+            for bank, (_, test) in zip(banks, tests, strict=True)
+        ]
+        results["knn_top1"] = 100 * float(np.concatenate(hits).mean())
+    results |= {
+        "best_top1": results["top1"] or 0.0,
+        "loss": scores.accuracies(out_of_fold.logits, out_of_fold.labels, 0)["val_loss"],
+        "solver": options.solver,
+        "folds": len(tests) if by_folds else None,
+        "strength": solution.strength,
+        "standardised": solution.standardised,
+        "held_out_error_by_strength": solution.errors,
+        "lr": 0.0,
+        "held_out_error_by_rate": {},
+        "classes": len(names),
+        "class_names": list(names),
+    }
+    return results, predictions
+
+
+def _with_fewer_labels(
+    solution: solver.Solution, dataset: Dataset, train: Features, tests: list[tuple[np.ndarray, Features]]
+) -> dict[str, Any]:
+    sizes = np.bincount(dataset.labels[train.indices], minlength=len(dataset.classes))
+    points = solver.curve_points(dataset.labels[train.indices].astype(np.int64), float(tests[0][0].mean()))
+    counts = [np.full_like(sizes, point) for point in points]
+    counts += [np.maximum(1, np.round(share * sizes)).astype(np.int64) for share in FEW_LABELS]
+    scored = [(may, test.values, test.labels(dataset)) for may, test in tests]
+    top1 = solver.few_label_scores(solution, (train.values, train.labels(dataset)), scored, counts)
+    return {
+        "top1_by_labels_a_class": dict(zip(map(str, points), top1, strict=False)),
+        "few_label_top1": {f"{share:.0%}": value for share, value in zip(FEW_LABELS, top1[len(points) :], strict=True)},
+    }

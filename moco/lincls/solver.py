@@ -1,0 +1,128 @@
+"""--solver logistic: choose the regularisation by cross-validation, calibrate on it, and refit on all labels."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from common import console, seeded
+from moco.evaluate import scores
+from moco.evaluate.logistic import Heads, Problem
+
+_STRENGTHS = [10 ** (power / 2) for power in range(7, -5, -1)]  # for features of variance 1
+_ENOUGH_HELD_OUT = 5000  # images; where other images give the score, more folds than hold this many are not needed
+_LABELS_A_CLASS, _DRAWS, _MOST_CURVE_IMAGES = (1, 2, 5, 10, 20, 50, 100, 200, 500), 5, 10_000
+
+
+@dataclass(frozen=True)
+class _Trial:
+    standardise: bool
+    strength: float
+    heads: Heads  # one for each fold that is used, which it did not learn from; the last has all labels
+    sharpness: float
+    errors: Tensor  # [folds]: the summed Brier score
+
+
+@dataclass(frozen=True)
+class Solution:
+    weight: Tensor  # calibrated
+    bias: Tensor
+    standardised: bool
+    strength: float
+    rows: NDArray[np.int64]  # those that have out-of-fold logits
+    out_of_fold: Tensor
+    errors: dict[str, float]  # of each setting that was tried
+
+
+def solve(features: Tensor, labels: Tensor, outputs: int, folds: NDArray[np.int64], *, every_fold: bool) -> Solution:
+    """`folds` has each row's, or -1 for a row that always teaches."""
+    sizes = np.bincount(folds[folds >= 0])
+    count = len(sizes) if every_fold else min(len(sizes), int(sizes.cumsum().searchsorted(_ENOUGH_HELD_OUT)) + 1)
+    rows = [np.flatnonzero(folds == fold) for fold in range(count)]
+    members = torch.from_numpy(folds[:, None] != np.append(np.arange(count), -2)).to(features.device)
+    trials = list(_trials(features, labels, outputs, members, rows))
+    errors = torch.stack([trial.errors for trial in trials])
+    best = trials[int(errors.sum(1).argmin())]
+
+    def logits(fold: int) -> Tensor:
+        """With the setting that the other folds choose, so that its own labels have no say in its score."""
+        trial = trials[int((errors.sum(1) - errors[:, fold]).argmin())] if every_fold and count > 1 else best
+        return trial.sharpness * trial.heads.logits(features[rows[fold]], fold)
+
+    held_out = sum(map(len, rows))
+    return Solution(
+        weight=best.sharpness * best.heads.weight[-1].to(features.device),
+        bias=best.sharpness * best.heads.bias[-1].to(features.device),
+        standardised=best.standardise,
+        strength=best.strength,
+        rows=np.concatenate(rows),
+        out_of_fold=torch.cat([logits(fold) for fold in range(count)]),
+        errors={_name(trial): float(trial.errors.sum()) / held_out for trial in trials},
+    )
+
+
+def _name(trial: _Trial) -> str:
+    return f"{trial.strength:.3g}, standardised" if trial.standardise else f"{trial.strength:.3g}"
+
+
+def _trials(
+    features: Tensor, labels: Tensor, outputs: int, members: Tensor, rows: list[NDArray[np.int64]]
+) -> Iterator[_Trial]:
+    """From strong to weak, for as long as that gains anything."""
+    truth = labels[np.concatenate(rows)]
+    with console.Progress("solving", 2 * len(_STRENGTHS), unit="setting", visible=True) as progress:
+        for standardise in (False, True):
+            problem, history = Problem(features, labels, outputs, standardise=standardise), list[float]()
+            for strength, heads in zip(_STRENGTHS, problem.path(members, _STRENGTHS), strict=True):
+                logits = torch.cat([heads.logits(features[mine], fold) for fold, mine in enumerate(rows)])
+                sharpness = scores.fit_sharpness(logits, truth)
+                errors = torch.stack(
+                    [part.sum() for part in scores.brier(sharpness * logits, truth).split([*map(len, rows)])]
+                )
+                yield _Trial(standardise, strength, heads, sharpness, errors)
+                progress.advance()
+                history.append(float(errors.sum()))
+                if len(history) > 2 and min(history[-2:]) > min(history[:-2]) * 0.999 and strength < 100:
+                    break
+
+
+def few_label_scores(
+    solution: Solution,
+    train: tuple[Tensor, Tensor],
+    tests: list[tuple[NDArray[np.bool_], Tensor, Tensor]],
+    counts: list[NDArray[np.int64]],
+) -> list[float]:
+    """Top-1 with so many labels of each class, at the strength that all labels chose, as the mean of several draws.
+
+    Each test is the rows that may teach, and the features and labels to score on.
+    """
+    features, labels = train
+    classes, draws = labels.cpu().numpy(), [tests[number % len(tests)] for number in range(max(_DRAWS, len(tests)))]
+    results = []
+    for each_class in counts:
+        members = np.stack([_draw(classes, may, each_class, number) for number, (may, _, _) in enumerate(draws)], 1)
+        rows = np.flatnonzero(members.any(1))
+        problem = Problem(features[rows], labels[rows], len(solution.bias), standardise=solution.standardised)
+        (heads,) = problem.path(torch.from_numpy(members[rows]).to(features.device), [solution.strength])
+        hits = [heads.logits(x, number).argmax(1) == y for number, (_, x, y) in enumerate(draws)]
+        results.append(100 * float(torch.cat(hits).float().mean()))
+    return results
+
+
+def curve_points(labels: NDArray[np.int64], share_that_teaches: float) -> list[int]:
+    """Numbers of labels a class that a typical class has more than."""
+    sizes = np.bincount(labels)
+    typical, classes = share_that_teaches * np.median(sizes[sizes > 0]), (sizes > 0).sum()
+    return [count for count in _LABELS_A_CLASS if count < typical and count * classes <= _MOST_CURVE_IMAGES]
+
+
+def _draw(
+    labels: NDArray[np.int64], may: NDArray[np.bool_], each_class: NDArray[np.int64], number: int
+) -> NDArray[np.bool_]:
+    shuffled = np.flatnonzero(may)[seeded.permutation(("few labels", number), int(may.sum()))]
+    by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    place = np.arange(len(by_class)) - np.searchsorted(labels[by_class], labels[by_class])
+    return np.isin(np.arange(len(labels)), by_class[place < each_class[labels[by_class]]])

@@ -1,0 +1,66 @@
+"""SCE (arXiv 2111.14585): MoCo with a soft target, as the queue's flags give it, and with heads that have BatchNorm."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torch import Tensor, nn
+
+from moco.config.resolve import Derived
+from moco.data.views import ViewPlan
+from moco.methods.method import Choose, Inputs, Method, Metrics, NewEncoder, Situation
+from moco.methods.queue import MoCoQueue, with_extra_crops
+from moco.methods.table import PretrainOptions
+from moco.models.heads import mlp, set_head
+
+
+class SCE(MoCoQueue):
+    """BatchNorm is synchronised, unless --bn-groups asks for shuffled groups."""
+
+    scales_lr = zero_init_residual = True
+
+    def __init__(self, options: PretrainOptions, new_encoder: NewEncoder) -> None:
+        super().__init__(options, new_encoder)
+        dim, widths = options.moco_dim, (self.width, *options.projector, options.moco_dim)
+        projector = mlp(*widths, last_norm=options.predictor)
+        if not options.predictor:
+            projector[-1] = nn.Linear(widths[-2], dim)
+        set_head(self.encoder_q, projector)
+        self.encoder_k = copy.deepcopy(self.encoder_q).requires_grad_(False)
+        self.predictor = mlp(dim, options.moco_mlp_dim, dim) if options.predictor else nn.Identity()
+
+    def loss(self, inputs: Inputs) -> Metrics:
+        return self.mean_over_pairs(inputs)
+
+    def query(self, view: Tensor) -> Tensor:
+        return self.predictor(super().query(view))
+
+    @classmethod
+    def view_plans(cls, options: PretrainOptions) -> list[ViewPlan]:
+        """MoCo v3's two, or v2's with --aug-plus."""
+        query, key = (super().view_plans(options) if options.aug_plus else Method.view_plans(options))[:2]
+        is_shuffled = options.bn_groups is not None and not options.freeze_bn
+        return with_extra_crops(options, query, replace(key, shuffled=is_shuffled))
+
+    def lr(self, epochs_done: float) -> float:
+        return Method.lr(self, epochs_done)
+
+    def describe(self) -> list[str]:
+        first, *rest = super().describe()
+        return [f"SCE, with {first}", *rest]
+
+    @classmethod
+    def derive(cls, options: PretrainOptions, devices: int) -> dict[str, Derived]:
+        return {}
+
+    @classmethod
+    def auto(cls, choose: Choose, situation: Situation) -> float:
+        for name, value in {"soft_share": 0.5, "weak_keys": True, "predictor": False, "projector": (512,)}.items():
+            choose(name, value, "as in cifar10-sce")
+        return super().auto(choose, situation)
+
+    @classmethod
+    def check(cls, options: PretrainOptions, images: int, devices: int) -> Iterator[str]:
+        yield from super().check(options, images, devices)
+        if not options.soft_share:
+            yield "with --soft-share 0 the target is MoCo's: SCE's has 0.5, as in --config sce"

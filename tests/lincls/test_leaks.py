@@ -1,0 +1,110 @@
+"""With labels that mean nothing, no way of repeating, grouping, deleting or packing images lifts a score over chance."""
+
+import csv
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import load, refusal, succeed, summary
+from PIL import Image
+
+from moco import api
+
+NETWORK = {"arch": "convnet", "image_size": 16, "precision": "fp32", "device": "cpu"}
+SOLVERS = {"logistic": {"cache_features": True}, "sgd": {"cache_features": True, "epochs": 60, "batch_size": 400}}
+COUNT, CLASSES = 100, 10
+NEAR_CHANCE = 45  # chance is 10, and 10 images get 5 right once in 600 draws; a leak gives over 80
+
+
+def noise(rng, side=160):
+    return Image.fromarray(rng.integers(0, 256, (6, 6, 3), np.uint8)).resize((side, side), Image.Resampling.BICUBIC)
+
+
+def write(kind, seed):
+    """Returns the data and its flags."""
+    rng, rows = np.random.default_rng(seed), []
+    for number in range(COUNT):
+        image, folder = noise(rng), Path(f"data/class{number % CLASSES}")
+        folder.mkdir(parents=True, exist_ok=True)
+        image.save(folder / f"p{number}_0.png")
+        rows += 3 * [(folder / f"p{number}_0.png", folder.name)]
+        for copy in (1, 2):
+            if kind == "copies":
+                shutil.copy(folder / f"p{number}_0.png", folder / f"p{number}_{copy}.png")
+            elif kind == "near copies":
+                image.resize((160 - 30 * copy,) * 2).save(folder / f"p{number}_{copy}.jpg", quality=70)
+            elif kind == "groups":  # too different to be copies
+                Image.blend(image, noise(rng), 0.3).save(folder / f"p{number}_{copy}.png")
+    with open("rows.csv", "w", newline="") as file:
+        csv.writer(file).writerows([("path", "label"), *rows])
+    return "rows.csv" if kind == "rows" else "data", {"group_pattern": r"p(\d+)_"} if kind == "groups" else {}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize(("seed", "kind"), list(enumerate(["copies", "near copies", "rows", "groups"])))
+def test_repeated_images_stay_on_one_side(solver, kind, seed):
+    data, flags = write(kind, seed)
+    result = api.lincls("random", data, **NETWORK, **SOLVERS[solver], **flags)
+    assert result["solver"] == solver
+    assert max(result["top1"], result["knn_top1"]) < NEAR_CHANCE
+    if kind == "groups" and solver == "logistic":  # or this test could not fail
+        assert api.lincls("random", data, **NETWORK, **SOLVERS[solver])["top1"] > NEAR_CHANCE
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("change", ["delete", "pack"])
+def test_a_trained_probe_knows_its_images_by_content(change, capsys):
+    write("plain", 5)
+    trained = {name: api.lincls("random", "data", **NETWORK, **SOLVERS[name])["folder"] for name in SOLVERS}
+    if change == "pack":
+        succeed("pack", "data", "changed", "--shorter-side", 140)
+    else:
+        Path(shutil.copytree("data", "changed"), "class0/p0_0.png").unlink()
+    succeed("lincls", "changed", "--resume", trained["sgd"], "-e", "--output-dir", "scores")
+    assert "are left out of the score" in capsys.readouterr().err
+    assert summary(Path("scores"))["val_images"] in (9, 10)
+    assert summary(Path("scores"))["top1"] < NEAR_CHANCE
+    assert "nothing to score on" in refusal(capsys, "lincls", "changed", "--resume", trained["logistic"], "-e")
+
+
+def test_a_probe_without_a_record_is_scored_only_while_its_data_tells(capsys):
+    write("plain", 6)
+    folder = Path(api.lincls("random", "data", **NETWORK, lr=1, epochs=1)["folder"])
+    torch.save({key: value for key, value in load(folder).items() if key != "taught"}, "released.pth")
+    succeed("lincls", "--resume", "released.pth", "-e", "--output-dir", "scores")
+    assert summary(Path("scores"))["val_images"] == 10
+    Path("data/class0/p0_0.png").unlink()
+    assert "does not record which images" in refusal(capsys, "lincls", "--resume", "released.pth", "-e")
+
+
+def test_copies_in_the_users_own_split_are_left_out_and_named(images, pretrained, capsys):
+    shutil.copytree(images, "data")
+    shutil.copy("data/train/trouser/000.png", "data/val/trouser/again.png")
+    succeed("lincls", "data", "--pretrained", pretrained, "--cache-features", "--output-dir", "probe")
+    assert "1 of 16 images are left out" in capsys.readouterr().err
+    assert (summary(Path("probe"))["val_images"], summary(Path("probe"))["copies_left_out"]) == (15, 1)
+    succeed("check", "data", "--group-pattern", r"(\d+)\.png")
+    assert "groups cross the data's own splits" in capsys.readouterr().err
+
+
+def test_a_schedule_that_trains_nothing_is_refused(pretrained, capsys):
+    assert "leaves nothing" in refusal(capsys, "lincls", "--pretrained", pretrained, "--start-epoch", 5, "--epochs", 2)
+
+
+def test_check_names_near_copies_with_the_harmful_ones_first():
+    rng = np.random.default_rng(0)
+    for name in ("train/a", "train/b", "val/a"):
+        Path("data", name).mkdir(parents=True)
+        for number in range(20):
+            noise(rng, 64).save(f"data/{name}/{number}.png")
+    shutil.copy("data/train/a/1.png", "data/train/a/same.png")
+    Image.open("data/train/b/2.png").resize((48, 48)).save("data/val/a/small.jpg")
+    succeed("check", "data", "--duplicates", "copies.csv")
+    with open("copies.csv", encoding="utf-8-sig") as file:
+        assert [row[:4] for row in csv.reader(file)][1:] == [
+            ["train/b/2.png", "val/a/small.jpg", "near", "crosses splits, two labels"],
+            ["train/a/1.png", "train/a/same.png", "exact", ""],
+        ]
