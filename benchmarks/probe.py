@@ -32,7 +32,7 @@ def main() -> None:
                 summary = api.lincls(args.checkpoint, args.data, output_dir=tempfile.mkdtemp(dir=scratch), **settings)
             return summary, time.perf_counter() - start
 
-        cached = {"cache_features": True, "save_freq": 100, "knn_images": 0}
+        cached = {"cache_features": True, "solver": "sgd", "save_freq": 100, "knn_images": 0}
         swept, seconds = probe(**cached)
         print(f"swept: {swept['top1']:.2f} at rate {swept['lr']:g}, in {seconds:.0f} s on cached features", flush=True)
         print(

@@ -20,7 +20,8 @@ from moco.methods.table import PretrainOptions
 IMAGES = ["train/a/1.png", "train/b/2.png", "val/3.png", "4.png"]
 WORDS = [
     *IMAGES,
-    *"path label split group id y x train val test 1 2 -1 0 3.0 1e999 nan true null ~ lr mean epochs schedule arch".split(),
+    *"path label split group id y x train val test 1 2 -1 0 3.0 1e999 nan true null ~".split(),
+    *"lr mean epochs schedule arch".split(),
     *"\n \n \n \r\n , , , ; \t | : - \" ' [ ] { } # & * ! ? % \\ / . .. :: ² ٣ é \xa0 \ufeff \x00 \x1b \u2028".split(
         " "
     ),
@@ -70,10 +71,9 @@ def try_archive(rng, root):
     (path := root.parent / "data.tar").write_bytes(content)
     with suppress(UsageError):
         want = open_dataset(path).fingerprint
-        for stored in cache.cache_folder().glob("*/facts.json"):
-            stored.write_bytes(mutated(stored.read_text(), rng).encode())
-        with suppress(UsageError):
-            assert len(open_dataset(path).fingerprint) == len(want)
+        for stored in cache.cache_folder().glob("*/facts"):
+            stored.write_bytes(mutated(stored.read_text("latin-1"), rng).encode("latin-1", "replace"))
+        assert open_dataset(path).fingerprint == want
 
 
 def try_one(seed, folder):

@@ -116,7 +116,7 @@ def describe(metrics: Mapping[str, Any]) -> str:
 
 def describe_in_full(results: Mapping[str, Any]) -> str:
     where = f"on {results['val_images']:,} images" + (f", in {results['folds']} folds" if results.get("folds") else "")
-    copies = f"; {results['with_copies']:.2f} if the copies counted" if results.get("copies_left_out") else ""
+    copies = f"; {results['with_copies']:.2f} if the copies counted" if "with_copies" in results else ""
     if "top1_interval" not in results:
         return f"{where}: {describe(results)}, over {len(results['per_tag']):,} tags{copies}"
     if curve := results.get("top1_by_labels_a_class"):

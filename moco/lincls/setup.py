@@ -153,8 +153,8 @@ def _with_its_schedule(given: Given, probe: Checkpoint) -> Given:
         lr = last_lr / max(1e-9, half_cosine(epoch / given.settings["epochs"]))
     if (lr := float(f"{lr:.4g}")) != REFERENCE_LR:
         dist.rank_zero_warn(
-            f"{probe.path} holds no settings, and its optimizer suggests --lr {lr:g}: to be sure, give the flags that it "
-            "began with, and --config mocov3-defaults if it is moco-v3's"
+            f"{probe.path} holds no settings, and its optimizer suggests --lr {lr:g}: to be sure, give the flags "
+            "that it began with, and --config mocov3-defaults if it is moco-v3's"
         )
     return given.with_typed(lr=lr, scale_lr=False)
 

@@ -92,7 +92,9 @@ METHODS = {
 }
 
 METHOD_FLAGS = {name for entry in METHODS.values() for name in entry.flag_names()}
-_FLAG_CLASSES = dict.fromkeys(entry.flags for entry in reversed(METHODS.values()) if entry.flag_names())
+_DECLARED = dict.fromkeys(entry.flags for entry in METHODS.values())
+# A class that another extends comes with it; to name it too would contradict that one's order of bases.
+_FLAG_CLASSES = [flags for flags in _DECLARED if not any(flags in other.__mro__[1:] for other in _DECLARED)]
 
 
 @dataclass(frozen=True)

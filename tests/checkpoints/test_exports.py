@@ -63,7 +63,7 @@ def test_the_load_line_and_reading_back_give_embeds_features(images, flags):
     for kind in set(FORMATS) - set(CASES[flags]):
         Path(f"{kind}.json").unlink()
         if kind != "detectron2":
-            np.testing.assert_allclose(np.load(f"{kind}.npy"), want, atol=1e-4, rtol=0, err_msg=kind)
+            np.testing.assert_allclose(np.load(f"{kind}.npy"), want, atol=2e-5 * abs(want).max(), err_msg=kind)
         if kind != "onnx":
             np.testing.assert_allclose(embedded(f"{kind}.bin", data), want, atol=1e-6, rtol=0, err_msg=kind)
 

@@ -13,7 +13,10 @@ from moco.models.backbones import Architecture
 from moco.pretrain.settings import forgotten_defaults
 
 LAUNCH = "--dist-url tcp://localhost:10001 --multiprocessing-distributed --world-size 1 --rank 0 DIR"
-VIT = "--optimizer=adamw --lr=1.5e-4 --weight-decay=.1 --epochs=300 --warmup-epochs=40 --stop-grad-conv1 --moco-m-cos --moco-t=.2"
+VIT = (
+    "--optimizer=adamw --lr=1.5e-4 --weight-decay=.1 --epochs=300 --warmup-epochs=40 --stop-grad-conv1 --moco-m-cos "
+    "--moco-t=.2"
+)
 DEFAULTS = {"method": "v3", "arch": "resnet50", "epochs": 100, "batch_size": 4096, "lr": 0.6, "weight_decay": 1e-6, "optimizer": "lars", "warmup_epochs": 10, "cos": True, "moco_dim": 256, "moco_mlp_dim": 4096, "moco_m": 0.99, "moco_m_cos": False, "moco_t": 1, "crop_min": 0.08, "stop_grad_conv1": False}  # fmt: skip # noqa: E501
 RESNET = {"moco_m_cos": True, "crop_min": 0.2}
 OF_VIT = {

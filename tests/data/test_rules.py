@@ -322,10 +322,10 @@ def test_tables_may_name_images_by_the_ids_of_another():
 
 
 def test_signed_attributes_under_a_short_header_and_a_numbered_partition():
-    attributes = "4\nBald Young\nk1.jpg 1 1\nk2.jpg -1 1\nk3.jpg 1 -1\nk4.jpg -1 -1\n"
+    attributes = "4\n5_Shadow Young\nk1.jpg 1 1\nk2.jpg -1 1\nk3.jpg 1 -1\nk4.jpg -1 -1\n"
     partition = "k1.jpg 0\nk2.jpg 0\nk3.jpg 1\nk4.jpg 2\n"
     write(dict.fromkeys(f"k{n}.jpg" for n in "1234") | {"attr.txt": attributes, "list_eval_partition.txt": partition})
-    assert list(read().values()) == [("train", "Bald|Young"), ("train", "Young"), ("val", "Bald"), ("test", "")]
+    assert list(read().values()) == [("train", "5_Shadow|Young"), ("train", "Young"), ("val", "5_Shadow"), ("test", "")]
 
 
 def test_a_series_of_folders_below_a_class_is_its_clips_and_other_nesting_is_asked_about():

@@ -1,4 +1,4 @@
-"""With labels that mean nothing, no way of repeating, grouping, deleting or packing images lifts a score over chance."""
+"""With meaningless labels, no way of repeating, grouping, deleting or packing images lifts a score over chance."""
 
 import csv
 import shutil

@@ -75,13 +75,17 @@ def _save(index: Index, folder: Path) -> None:
         np.save(folder / f"{name}.npy", values)
     facts = {name: getattr(index, name) for name in _FACTS} | {"arrays": [*arrays], "tags": tags and tags.names}
     places = {"root": files.root, "containers": files.containers, "built_in": str(folder)}
-    (folder / "facts.json").write_text(json.dumps(facts | places))
+    text = json.dumps(facts | places).encode()
+    (folder / "facts").write_bytes(hashlib.sha256(text).digest() + text)
 
 
 def _load(folder: Path, check: bool = True) -> Index | None:
     """None if there is no index, or it is damaged or stale."""
     try:
-        facts = json.loads((folder / "facts.json").read_text())
+        stored = (folder / "facts").read_bytes()
+        if hashlib.sha256(text := stored[32:]).digest() != stored[:32]:
+            return None
+        facts = json.loads(text)
         if check and any(stamp(seen[0]) != tuple(seen) for seen in facts["stamps"]):
             return None
         arrays: dict[str, Any] = {name: np.asarray(np.load(folder / f"{name}.npy", "r")) for name in facts["arrays"]}

@@ -57,8 +57,8 @@ def classes_from_folders(samples: Samples, folders: Column[Folder]) -> None:
         )
     if len(tops := {name.partition("/")[0] for name in names}) < len(names) and max(map(len, tops)) > 1:
         samples.doubts.append(
-            f"each innermost folder is read as a class, such as {max(names, key=len)}; for {few(sorted(tops))} instead, "
-            f"give --label-column {level_of(samples, min(tops))}, or repeat that flag for each level"
+            f"each innermost folder is read as a class, such as {max(names, key=len)}; for {few(sorted(tops))} "
+            f"instead, give --label-column {level_of(samples, min(tops))}, or repeat that flag for each level"
         )
     if len(names) > 1:
         samples.notes.append(f"classes: the folders {few(names)}")

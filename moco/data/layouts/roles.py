@@ -160,12 +160,12 @@ def _read(
                 builder.append(cells[number])
         if count % _MOST_VALUES == 0:
             builders = {n: b for n, b in builders.items() if len(b.known) < max(_MOST_VALUES, count / 2) or n in needed}
-    return paths.build(), {number: _values(builder.build()) for number, builder in builders.items()}
+    return paths.build(), {n: _values(builder.build(), n in table.class_names) for n, builder in builders.items()}
 
 
-def _values(column: Column[str]) -> Column[str]:
-    """Where there is only 1 besides, -1 means no."""
-    is_signed = set(column.values) - {""} == {"1", "-1"}
+def _values(column: Column[str], is_declared: bool) -> Column[str]:
+    """Where there is only 1 besides, -1 means no; except among declared classes."""
+    is_signed = set(column.values) - {""} == {"1", "-1"} and not is_declared
     return column.map(lambda cell: "0" if is_signed and cell == "-1" else _value(cell))
 
 

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -102,8 +103,10 @@ def from_text(name: str, open_: Open, names_image: NamesImage) -> Table:
     encoding = encoding_of(open_, name)
     with io.TextIOWrapper(open_(), encoding) as text:
         lines = list(islice(text, SAMPLE_ROWS))
-    separator = _separator(name, lines, names_image)
-    sample = list(_split(name, lines, separator))
+    is_numbered = _is_numbered(lines, names_image)
+    separator = _SPACES if is_numbered else _separator(name, lines, names_image)
+    split = partial(_split, name, separator=separator, is_numbered=is_numbered)
+    sample = list(split(lines))
     start = next((number for number, row in enumerate(sample) if any(map(names_image, row.cells))), None)
     if start is None:  # ids that can't be checked yet: only a header can say where they begin
         start = next((n + 1 for n, row in enumerate(sample) if PATH_HEADS & set(map(plain_head, row.cells))), 0)
@@ -120,7 +123,7 @@ def from_text(name: str, open_: Open, names_image: NamesImage) -> Table:
 
     def rows() -> Iterator[Row]:
         with io.TextIOWrapper(open_(), encoding) as text:
-            for row in _split(name, text, separator):
+            for row in split(text):
                 if row.line < first_line or row.cells == header:
                     continue
                 if len(row.cells) > width and separator == _SPACES and width > 1:  # a last cell with spaces
@@ -139,10 +142,22 @@ def _header(above: Sequence[list[str]], width: int) -> list[str]:
     if known := [cells for cells in above if PATH_HEADS & set(map(plain_head, cells))]:
         return known[-1]
     wide = [cells for cells in above if len(cells) >= max(2, width - 1) and not any(map(has_image_suffix, cells))]
-    return next((cells for cells in wide if not cells[0][:1].isdigit()), [])
+    return next((cells for cells in wide if len(cells) < width or not cells[0][:1].isdigit()), [])
 
 
-def _split(name: str, lines: Iterable[str], separator: str) -> Iterator[Row]:
+def _is_numbered(lines: list[str], names_image: NamesImage) -> bool:
+    """In `1 a.jpg`, `2 b.jpg` and so on, the numbers are no part of the paths."""
+    rows = [line.split(maxsplit=1) for line in lines if line.strip()]
+    counts_up = any([row[0] for row in rows] == [str(n + first) for n in range(len(rows))] for first in (0, 1))
+    return len(rows) > 1 and counts_up and any(row[1:] and names_image(_words(row[1].strip())[0]) for row in rows)
+
+
+def _words(line: str) -> list[str]:
+    match = _PATH_THEN_WORDS.fullmatch(line)
+    return [match[1], *(match[2] or "").split()] if match else line.split()
+
+
+def _split(name: str, lines: Iterable[str], separator: str, is_numbered: bool = False) -> Iterator[Row]:
     reader, begin = csv.reader(lines, delimiter="\t" if separator == _SPACES else separator, skipinitialspace=True), 1
     try:
         for raw in reader:
@@ -152,8 +167,8 @@ def _split(name: str, lines: Iterable[str], separator: str) -> Iterator[Row]:
             while cells and not cells[-1]:
                 cells.pop()
             if separator == _SPACES and len(cells) == 1:
-                match = _PATH_THEN_WORDS.fullmatch(cells[0])
-                cells = [match[1], *(match[2] or "").split()] if match else cells[0].split()
+                number, _, rest = cells[0].partition(" ")
+                cells = [number, *_words(rest.strip())] if is_numbered else _words(cells[0])
             is_comment = cells and cells[0].startswith(("#", "```")) and not any(map(has_image_suffix, cells))
             if cells and not is_comment and cells != ["\x1a"]:
                 yield Row(begin, cells)
