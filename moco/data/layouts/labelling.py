@@ -175,7 +175,7 @@ def _found_tables(
                 raise UsageError(f"{error}. To go without it, give --exclude '{name}'") from None
         joined += [found] if found else []
         unmatched += [] if found else [number]
-    by_id = next((IdFinder(each.meaning.ids, each.pairs) for each in joined if each.meaning.ids), None)
+    by_id = next((IdFinder(j.meaning.ids, j.pairs) for j in joined if j.meaning.ids and not j.pairs.by_folder), None)
     for number in unmatched:
         name, found = documents.names[number], None
         with suppress(UsageError):
