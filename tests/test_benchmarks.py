@@ -1,6 +1,7 @@
 """What the benchmarks work out from their runs. No speed is asserted."""
 
 import json
+from collections import Counter
 
 import pytest
 from helpers import finish, start, summary
@@ -58,8 +59,8 @@ def test_gpu_check_needs_a_gpu_unless_it_rehearses(images, tmp_path):
     assert output.endswith(table)
     assert "no measurement" in table.splitlines()[0]
     results = [row.split(" | ")[1] for row in table.splitlines()[6:]]
-    assert [result.split()[1] for result in results if "kNN" not in result] == ["passed,", *["images/s"] * 10]
-    assert sum(result.startswith("kNN ") for result in results) == 2
+    kinds = [result.split()[0 if result.startswith(("kNN ", "linear ")) else 1] for result in results]
+    assert Counter(kinds) == {"passed,": 1, "images/s": 12, "kNN": 3, "linear": 2}
 
 
 def test_a_part_that_hangs_or_fails_is_cut_off_and_named(tmp_path):

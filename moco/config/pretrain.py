@@ -45,7 +45,7 @@ class ContinuationOptions(ViewOptions):
     freeze_bn: bool = option(False, "keep the backbone's BatchNorm statistics as they are; it needs no groups then")
     head_warmup: int = option(0, "train only the new heads for this many steps", low=0)
     head_lr_scale: float = option(1.0, "the heads' learning rate, as a multiple of the backbone's", above=0, most=10**6)
-    anchor: float = option(0.0, "weight decay towards the weights that the backbone began with, instead of 0", low=0)
+    anchor: float = option(0.0, "weight decay towards the weights that the backbone began with", low=0)
 
 
 @dataclass(frozen=True)

@@ -334,3 +334,25 @@ def test_a_series_of_folders_below_a_class_is_its_clips_and_other_nesting_is_ask
     assert list(read().values())[::2] == [("train", "run"), ("test", "run"), ("train", "sit"), ("test", "sit")]
     write([f"{path}/{n}.png" for path in ("cat/tabby", "cat/manx", "dog/pug") for n in (1, 2)], "pets")
     assert len(set(read("pets", doubt="--label-column folder1").values())) == 3
+
+
+def test_a_folder_is_named_by_its_whole_path():
+    rows = "train/p1/study/,a\ntrain/p2/study/,b\ntrain/p9/study/,b\n"
+    write(
+        dict.fromkeys(f"{p}/study/{n}.png" for p in ("train/p1", "train/p2", "val/p3") for n in "xy") | {"t.csv": rows}
+    )
+    assert [label for _, label in read(labels="t.csv").values()] == ["a", "a", "b", "b", "", ""]
+
+
+def test_the_id_of_a_video_may_be_the_number_of_a_frame():
+    frames = [f"{video}/0000{frame}.png" for video in (1, 2, 7) for frame in (1, 2)]
+    write(dict.fromkeys(frames) | {"t.csv": "1;wave\n2;nod\n7;wave\n"})
+    assert [label for _, label in read(labels="t.csv").values()][::2] == ["wave", "nod", "wave"]
+
+
+def test_json_may_list_the_images_of_each_class_folder():
+    lists = {
+        f"{split}.json": json.dumps({c: [f"{c}/{c}{n}"] for c in "ab"}) for n, split in enumerate(["train", "test"])
+    }
+    write(dict.fromkeys(f"{c}/{c}{n}.png" for c in "ab" for n in "01") | lists)
+    assert list(read().values()) == [("train", "a"), ("test", "a"), ("train", "b"), ("test", "b")]

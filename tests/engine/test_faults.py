@@ -205,7 +205,7 @@ class RunsCode:
         (lambda path, good: path.write_bytes(good.read_bytes()[:100_000]), "cut short"),
         (lambda path, good: path.write_text("\n<!DOCTYPE html><title>403</title>"), "a web page"),
         (lambda path, good: torch.save(load(good) | {"format_version": 99}, path), "checkpoint format 99"),
-        (lambda path, good: torch.save({"state_dict": RunsCode()}, path), "could run code"),
+        (lambda path, good: torch.save({"state_dict": RunsCode()}, path), "holds no model weights"),
         (lambda path, good: torch.save([1, 2], path), "holds no model weights"),
         (
             lambda path, good: torch.save({k: load(good)[k] for k in ("epoch", "arch", "state_dict")}, path),
@@ -286,7 +286,10 @@ def test_an_output_folder_that_cant_be_written(images, capsys):
     assert "can't write to /proc/run" in refusal(capsys, "pretrain", images, *TINY, "--output-dir", "/proc/run")
 
 
-def test_out_of_memory_names_what_to_change(images, capsys):
+def test_out_of_memory_names_what_to_change(images, capsys, monkeypatch):
+    """Past the two guards that would refuse this queue first."""
+    monkeypatch.setattr("moco.engine.resume.check_limits", lambda *args, **kwargs: None)
+    monkeypatch.setattr("common.hardware.host_memory", lambda: 2**99)
     line = refusal(capsys, "pretrain", images, *TINY, "--moco-k", 2**50, status=1)
     assert "out of memory" in line
     assert "--moco-k" in line

@@ -146,3 +146,26 @@ def test_frozen_batch_norm_keeps_its_statistics_and_the_warm_up_spares_the_backb
     assert changed(3) == {"weight", "bias"}
     assert "BatchNorm  frozen in the backbone" in capsys.readouterr().out
     assert [row["lr"] > 0 for row in rows(tmp_path / "run")] == [False, False, True]
+
+
+def test_an_anchor_holds_the_backbone_near_its_start_and_resumes_exactly(images, pretrained, tmp_path):
+    command = (
+        "pretrain",
+        images,
+        *RUN,
+        "--method",
+        "adapt",
+        "--init-from",
+        pretrained,
+        "--knn-freq",
+        0,
+        "--output-dir",
+    )
+    succeed(*command, "free")
+    succeed(*command, "whole", "--anchor", 150)
+    succeed(*command, "broken", "--anchor", 150, "--max-steps", 5)
+    succeed(*command, "broken", "--anchor", 150)
+    assert_same_run(tmp_path / "broken", tmp_path / "whole")
+    start = load(pretrained)["state_dict"]["module.encoder_q.features.0.weight"]
+    free, held = (load(tmp_path / run)["state_dict"]["module.student.features.0.weight"] for run in ("free", "whole"))
+    assert 0 < (held - start).norm() < 0.5 * (free - start).norm()

@@ -9,7 +9,7 @@ from pretend_gpu.device import Pinned, block_of, gpu, storage_of, tensors_in, un
 
 _NEED_A_VALUE = {"_local_scalar_dense", "equal", "allclose", "is_nonzero", "nonzero", "masked_select", "bincount"}
 _NEED_A_VALUE |= {"_unique2", "unique_dim", "_linalg_svd"}
-_TAKE_BOTH_DEVICES = {"__set__", "_has_compatible_shallow_copy_type", "view_as", "expand_as"}
+_TAKE_BOTH_DEVICES = {"__set__", "__deepcopy__", "_has_compatible_shallow_copy_type", "view_as", "expand_as"}
 
 
 def _is_cuda(device):

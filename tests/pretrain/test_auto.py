@@ -109,7 +109,15 @@ def test_check_shows_the_views_that_the_run_trains_on(images, tmp_path, capsys):
 
 @pytest.mark.parametrize(("side", "size"), [(32, 64), (64, 64), (160, 160), (3000, 224)])
 def test_from_public_weights_a_cpu_takes_fewer_steps_rather_than_smaller_views(side, size):
-    options = resolved(replace(FACTS, side=side), init_from="weights").options
+    options = resolved(replace(FACTS, side=side), init_from="weights", teacher="other", method="adapt").options
     assert (options.image_size, options.freeze_bn) == (size, True)
     images = options.steps * options.batch_size if options.steps else options.epochs * FACTS.images
     assert images * size**2 == pytest.approx(50_000 * 64**2, rel=0.05)
+
+
+def test_without_a_teacher_a_run_from_weights_is_short_or_anchored():
+    usual = resolved(init_from="weights").options
+    assert (usual.steps, usual.anchor) == (200, 0)
+    assert resolved(init_from="weights", epochs=1).options.anchor > 0
+    assert resolved(init_from="weights", time="9m").options.anchor > 0
+    assert resolved(init_from="weights", epochs=9, teacher="other", method="adapt").options.anchor == 0

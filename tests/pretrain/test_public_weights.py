@@ -84,7 +84,7 @@ def test_a_repositorys_code_never_runs(images, tmp_path, capsys):
 def test_adapt_says_what_it_downloads_and_derives_a_safe_recipe(images, pretrained, tmp_path, monkeypatch, capsys):
     save_model("dinov2", "model")
     load_weights, local = settings.load_weights, {"timm/resnet18.a1_in1k": pretrained, "facebook/dinov2-small": "model"}
-    monkeypatch.setattr(settings, "load_weights", lambda name: load_weights(str(local.get(name, name))))
+    monkeypatch.setattr(settings, "load_weights", lambda name, *rest: load_weights(str(local.get(name, name)), *rest))
     command = ("pretrain", images, "--config", "adapt", "--epochs", 2, "--device", "cpu")
     succeed(*command, "--max-steps", 1)
     log = capsys.readouterr()

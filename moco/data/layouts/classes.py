@@ -76,7 +76,7 @@ def groups_if_no_split_shares_them(samples: Samples, from_folders: Column[Label]
         samples.notes = [note for note in samples.notes if not note.startswith("classes:")]
         samples.doubts.append(
             f"the folders {few(names)} are read as groups, as no two splits share one; if they are classes, give "
-            f"--label-column {level_of(samples, names[0])}, and if not, --label-column none"
+            f"--label-column {level_of(samples, names[0])}, and if not, --labels TABLE or --label-column none"
         )
         samples.groups = samples.groups if samples.groups.values else samples.labels.map(str)
         samples.labels = Column.empty(len(samples))

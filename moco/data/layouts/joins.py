@@ -66,9 +66,11 @@ class Finder:
             left, ambiguous = left[~matched & ~unclear], ambiguous + int(unclear.sum())
             if not len(left) or 10 * len(left) < len(cells):
                 break
-        if len(left) == len(cells):
-            return self._join_folders(cells)
-        return Pairs(np.concatenate(rows), np.concatenate(samples), ambiguous)
+        by_file = Pairs(np.concatenate(rows), np.concatenate(samples), ambiguous)
+        if 2 * len(by_file.rows) > len(cells):
+            return by_file
+        # A video's id may also be the number of a frame.
+        return max(by_file, self._join_folders(cells, depth), key=lambda pairs: len(np.unique(pairs.rows)))
 
     def _match(
         self, wanted: NDArray[np.int64], depth: int, beside: Folder, part: Part | None
@@ -87,13 +89,15 @@ class Finder:
         found[owners[scope]] = candidates[scope]
         return np.where(fits == 1, found, -1), fits if scope.any() else counts
 
-    def _join_folders(self, cells: Names) -> Pairs:
-        row_of = {_key(cell.rstrip("/"), 1): row for row, cell in enumerate(cells)}
-        found = [
-            next((row_of[key] for name in reversed(folder) if (key := _key(name, 1)) in row_of), -1)
-            for folder in self._samples.folders.values
-        ]
-        rows = self._samples.folders.spread(found, -1)
+    def _join_folders(self, cells: Names, deepest: int) -> Pairs:
+        """By as much of their paths as fits, and never by so little that two of them look alike."""
+        folders, rows, distinct = self._samples.folders, np.empty(0, np.int64), None
+        for depth in range(deepest, 0, -1):
+            row_of = {_key(cell.strip("/"), depth): row for row, cell in enumerate(cells)}
+            if (rows >= 0).any() or len(row_of) < (distinct := distinct or len(row_of)):
+                break
+            keys = ([_key("/".join(path[:end]), depth) for end in range(len(path), 0, -1)] for path in folders.values)
+            rows = folders.spread([next((row_of[key] for key in its if key in row_of), -1) for its in keys], -1)
         return Pairs(rows[rows >= 0], np.flatnonzero(rows >= 0), by_folder=True)
 
     def _sort(self, depth: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

@@ -90,10 +90,13 @@ def from_json(name: str, open_: Open, names_image: NamesImage) -> Table:
 def _listed(content: Any, names_image: NamesImage) -> list[Any]:
     if not isinstance(content, dict):
         return content if isinstance(content, list) else []
-    if any(map(names_image, islice(content, SAMPLE_ROWS))):
-        return [{"path": key, **(it if isinstance(it, dict) else {"label": it})} for key, it in content.items()]
     lists = {key: items for key, items in content.items() if isinstance(items, list) and items}
-    if all(isinstance(items[0], str) for items in lists.values()):  # the keys are classes, or splits
+    are_words = all(isinstance(items[0], str) for items in lists.values())
+    keys = list(islice(content, SAMPLE_ROWS))
+    lists_images = are_words and any(names_image(items[0]) for items in lists.values())  # a class's key names a folder
+    if any(map(has_image_suffix, keys)) or (any(map(names_image, keys)) and not lists_images):
+        return [{"path": key, **(it if isinstance(it, dict) else {"label": it})} for key, it in content.items()]
+    if are_words:  # the keys are classes, or splits
         return [{"path": path, "key": key} for key, paths in lists.items() for path in paths]
     return next(iter(lists.values())) if len(lists) == 1 else []
 
