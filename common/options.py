@@ -49,18 +49,10 @@ def option(
     `low`, `above` and `high` bound what makes sense. `least` and `most` keep out the absurd: see `check_limits`.
     `count` is a list's usual length. A `repeated` flag is given once for each item, which may then hold spaces.
     """
-    limits: dict[str, Any] = {
-        "choices": choices,
-        "low": low,
-        "above": above,
-        "high": high,
-        "least": least,
-        "most": most,
-    }
-    limits |= {"count": count, "repeated": repeated}
-    return field(
-        default=default, metadata={"help": help, "aliases": aliases, "scope": scope, "positional": positional, **limits}
-    )
+    metadata: dict[str, Any] = {"help": help, "aliases": aliases, "scope": scope, "positional": positional}
+    metadata |= {"choices": choices, "count": count, "repeated": repeated}
+    metadata |= {"low": low, "above": above, "high": high, "least": least, "most": most}
+    return field(default=default, metadata=metadata)
 
 
 @dataclass(frozen=True)
@@ -115,16 +107,12 @@ def pick(cls: type[Options], given: Mapping[str, Any]) -> dict[str, Any]:
 def check_limits(cls: type[Options], given: Mapping[str, Any], exempt: Mapping[str, Any] | None = None) -> None:
     """For what a user gives. A value that a run has already is `exempt`, so that no new limit ever stops that run."""
     for spec in fields(cls):
-        value, (kind, is_list, _), limits = (
-            convert(spec, given.get(spec.name, spec.default)),
-            shape_of(spec),
-            spec.metadata,
-        )
-        if (
-            value is None
-            or kind not in (int, float)
-            or (exempt or {}).get(spec.name) == (list(value) if is_list else value)
-        ):
+        value = convert(spec, given.get(spec.name, spec.default))
+        kind, is_list, _ = shape_of(spec)
+        limits = spec.metadata
+        if value is None or kind not in (int, float):
+            continue
+        if exempt and exempt.get(spec.name) == (list(value) if is_list else value):
             continue
         most = limits["most"] or (MOST_WHOLE if kind is int else MOST_REAL)
         least = limits["least"] if limits["least"] is not None else 1 / MOST_REAL if limits["above"] == 0 else -most

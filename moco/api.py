@@ -82,9 +82,8 @@ def predict(
 
 def load(checkpoint: Location, *, backbone: nn.Module | None = None, **settings: Any) -> tuple[nn.Module, "Preprocess"]:
     """A checkpoint's backbone, in eval mode on the CPU, and the function that prepares an image for it."""
-    asked = Asked.of(
-        EncoderOptions, _given(EncoderOptions, settings | {"checkpoint": checkpoint}, None, None)[0], backbone
-    )
+    given, _ = _given(EncoderOptions, settings | {"checkpoint": checkpoint}, None, None)
+    asked = Asked.of(EncoderOptions, given, backbone)
     network = asked.backbone(options := asked.options())
     decoder = Decoder.of(options)
     return network, Preprocess(decoder, canvas_for(options, decoder), options.centre_crop)
@@ -109,9 +108,8 @@ class Preprocess:
         with warnings.catch_warnings():
             hide_pillow_warnings()
             images = alone(self.decoder.pixels(self.decoder.open(content)))
-        return render_any(render, images, centre_crops(images.sizes, self.canvas.size, self.centre_crop), self.canvas)[
-            0
-        ]
+        crops = centre_crops(images.sizes, self.canvas.size, self.centre_crop)
+        return render_any(render, images, crops, self.canvas)[0]
 
 
 def _given(cls: type[Options], settings: Mapping[str, Any], data: Any, val: Any) -> tuple[Given, Dataset | None]:

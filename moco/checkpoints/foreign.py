@@ -23,7 +23,7 @@ Shapes = Mapping[str, torch.Size]
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_modules|_parameters|_buffers)\.")  # the last three: a whole module
 _COPY_WORDS = frozenset("momentum ema target k key teacher averaged avg swa offline".split())
 _NO_BACKBONE = re.compile(r"fc\b|.*(head|classif|linear|proj|predict|decoder|mask|neck|queue|prototype)")
-_DEEPEST, _MOST_ITEMS = 8, 1_000_000
+_DEEPEST, _MOST_ITEMS = 32, 1_000_000
 _STEPS = "num_batches_tracked"  # old files lack BatchNorm's counters, which nothing reads
 
 
@@ -39,7 +39,7 @@ def flattened(content: Any) -> dict[str, Any]:
     pending, visits = [("", content, 0)], 0
     while pending and (visits := visits + 1) < _MOST_ITEMS:  # a file may hold itself
         path, value, depth = pending.pop()
-        if isinstance(value, Mapping) and depth < 4 * _DEEPEST and len(pending) < _MOST_ITEMS:
+        if isinstance(value, Mapping) and depth < _DEEPEST and len(pending) < _MOST_ITEMS:
             items = [(key, item) for key, item in value.items() if isinstance(key, str)]
             pending += [(f"{path}{key}.", item, depth + 1) for key, item in reversed(items)]
         elif isinstance(value, Tensor | int | str):

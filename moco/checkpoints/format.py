@@ -170,12 +170,8 @@ class Checkpoint:
     def forget_tensors(self) -> None:
         """Its settings and its lineage stay."""
         _ = self.settings, self.kind
-        for name in (
-            "state_dict",
-            "optimizer",
-            "sweep",
-            *(k for k, v in self._content.items() if isinstance(v, Tensor)),
-        ):
+        extras = [name for name, value in self._content.items() if isinstance(value, Tensor)]
+        for name in ("state_dict", "optimizer", "sweep", *extras):
             self._content.pop(name, None)
         for held in (self._weights, self._values or {}):
             held.clear()
@@ -347,12 +343,8 @@ class Checkpoint:
         if isinstance(network, Headed) and not all(name.startswith("body.") for name in weights):
             backbone, weights = network.body, self._of_a_body(network.body)
         wanted = backbone.state_dict()
-        if (
-            "pos_embed" in weights
-            and "pos_embed" in wanted
-            and head_name(network) == "head"
-            and self.settings.get("image_size")
-        ):
+        is_our_vit = head_name(network) == "head" and "pos_embed" in weights.keys() & wanted.keys()
+        if is_our_vit and self.settings.get("image_size"):
             weights["pos_embed"] = resized_positions(weights["pos_embed"], math.isqrt(wanted["pos_embed"].shape[1] - 1))
         for name in weights.keys() & wanted.keys():
             if weights[name].ndim == wanted[name].ndim == 4 and weights[name].shape[1] == 3 != wanted[name].shape[1]:

@@ -63,10 +63,8 @@ def compare(
     for rival in rivals:
         wanted = _samples(dataset, rival["bank"], rival["queries"])
         bank, asked = (found[np.isin(found.indices, part)] for found, part in zip(features, wanted, strict=True))
-        ours, theirs = (
-            knn_hits(bank, asked, dataset, options.knn_k, options.knn_t),
-            np.isin(asked.indices, rival["right"]),
-        )
+        ours = knn_hits(bank, asked, dataset, options.knn_k, options.knn_t)
+        theirs = np.isin(asked.indices, rival["right"])
         scores = {"top1": 100 * float(theirs.mean()), "our_top1": 100 * float(ours.mean())}
         rows.append({key: rival[key] for key in rival if key != "right"} | scores | paired_gain(ours, theirs))
     ms = 1000 * seconds_an_image(backbone, extractor)

@@ -52,10 +52,8 @@ class Encoder:
     def open(
         self, data: Data, skipped: Skipped, custom: nn.Module | None = None
     ) -> Iterator[tuple[nn.Module, Extractor]]:
-        backbone, options = (
-            frozen_backbone(self.weights, self.options, custom),
-            replace(self.options, batch_size=_BATCH),
-        )
+        backbone = frozen_backbone(self.weights, self.options, custom)
+        options = replace(self.options, batch_size=_BATCH)
         with open_feed(data, options, reused=False, quiet=True) as feed:
             place(backbone, feed.precision)
             yield backbone, Extractor(feed, skipped, options.batch_size)

@@ -77,11 +77,9 @@ def divide(
     copy_of[labelled] = first_copy
     sets = np.full(len(dataset.source), -1, np.int32)
     if not as_released:
-        links = (
-            [_chains(first_copy), _chains(dataset.groups[labelled])]
-            if dataset.groups is not None
-            else [_chains(first_copy)]
-        )
+        links = [_chains(first_copy)]
+        if dataset.groups is not None:
+            links.append(_chains(dataset.groups[labelled]))
         sets[labelled] = joined(len(labelled), links)
     if not len(val) and holds_out:
         train, val = hold_out(train, strata(dataset), None if as_released else sets)

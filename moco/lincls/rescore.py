@@ -64,10 +64,8 @@ def rescore(request: Request[LinclsOptions], dataset: Dataset | None, custom: nn
 
         def predict(features: Any) -> Predictions:
             """The data's classes are matched to the head's outputs by name."""
-            logits, labels = (
-                F.linear(features.values, head.weight.detach(), head.bias.detach()),
-                features.labels(dataset),
-            )
+            logits = F.linear(features.values, head.weight.detach(), head.bias.detach())
+            labels = features.labels(dataset)
             logits = logits * (trained.sharpness or 1)
             if dataset.tags is not None:
                 return Predictions(features.indices, logits[:, outputs], labels)

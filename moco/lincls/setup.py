@@ -46,9 +46,9 @@ def lincls(given: Given, dataset: Dataset | None = None, backbone: nn.Module | N
     def probe_another(settings: dict[str, Any]) -> dict[str, Any]:
         return _probe(_request_for(Given(settings)), dataset, backbone, division)[0]
 
-    return (
-        baselines.compare(summary, options, probe_another) if options.baselines and summary.get("finished") else summary
-    )
+    if options.baselines and summary.get("finished"):
+        return baselines.compare(summary, options, probe_another)
+    return summary
 
 
 def _probe(
@@ -88,8 +88,7 @@ def _division(start: Start[LinclsOptions], weights: Checkpoint | None, data: Dat
         return Division.restored(resumed)
     if shared is not None and resumed is None:
         return shared
-    is_tuned = weights is not None and weights.settings.get("finetune") and weights.taught is not None
-    before = weights.taught if weights and weights.taught and is_tuned else NOTHING
+    before = weights.taught if weights and weights.taught and weights.settings.get("finetune") else NOTHING
     division = divide(
         data, options, holds_out=options.solver != LOGISTIC, before=before, as_released=resumed is not None
     )

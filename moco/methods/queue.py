@@ -72,11 +72,9 @@ class MoCoQueue(Method):
     def mean_over_pairs(self, inputs: Inputs) -> Metrics:
         """The same with a soft target and any extra crops: each key against the queries of all other views."""
         options, views, (shuffle, images) = self.options, inputs.views, self._shuffle_and_images(inputs)
-        mine, natural, unshuffle = (
-            dist.share(len(shuffle)),
-            torch.arange(len(shuffle), device=shuffle.device),
-            shuffle.argsort(),
-        )
+        mine = dist.share(len(shuffle))
+        natural = torch.arange(len(shuffle), device=shuffle.device)
+        unshuffle = shuffle.argsort()
         momentum_update(self.encoder_k, self.encoder_q, inputs.momentum)
         keys = {1: self._keys(views[1])[unshuffle]} | ({0: self._keys(views[0])} if self.symmetric else {})
 
@@ -107,9 +105,9 @@ class MoCoQueue(Method):
         shuffle, im_k = inputs.shuffle, inputs.views[1]
         if shuffle is None:
             shuffle = torch.arange(len(im_k) * dist.world_size(), device=im_k.device)
-        return shuffle, dist.all_gather(
-            inputs.images
-        ) if self.options.mask_own_keys and inputs.images is not None else None
+        if not self.options.mask_own_keys or inputs.images is None:
+            return shuffle, None
+        return shuffle, dist.all_gather(inputs.images)
 
     def _embed(self, encoder: nn.Module, view: Tensor) -> Tensor:
         return F.normalize(self.encode(encoder, view).to(self.queue.dtype), dim=1)

@@ -97,8 +97,8 @@ def forgotten_defaults(resolved: Resolved[PretrainOptions]) -> Iterator[str]:
     """A command of moco-v3 parses here, and would train MoCo v1."""
     typed, options = {name for name, origin in resolved.origins.items() if origin == Origin.TYPED}, resolved.options
     is_plain = resolved.origins["method"] == Origin.DEFAULT and Origin.RECIPE not in resolved.origins.values()
-    signs = typed.intersection(_ONLY_IN_V3) - (
-        {"crop_min", "warmup_epochs"} if not options.multiprocessing_distributed else set()
-    )
+    signs = typed.intersection(_ONLY_IN_V3)
+    if not options.multiprocessing_distributed:  # theirs all have that flag, and these two suit v1 as well
+        signs -= {"crop_min", "warmup_epochs"}
     if is_plain and typed.isdisjoint({"mlp", "aug_plus", "moco_k", "auto"}) and (signs or options.arch in VIT_WIDTHS):
         yield f"this trains MoCo v1; if the command is one of moco-v3's, add --config {_V3_DEFAULTS.stem}"

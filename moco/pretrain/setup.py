@@ -50,10 +50,8 @@ def pretrain(
 
     with start_run(request, data.dataset, facts) as start:
         options = start.resolved.options
-        warnings, shortage = (
-            [*unused_flags(start.resolved), *forgotten_defaults(start.resolved), *check_recipe(options, facts)],
-            memory.advice(options),
-        )
+        warnings = [*unused_flags(start.resolved), *forgotten_defaults(start.resolved), *check_recipe(options, facts)]
+        shortage = memory.advice(options)
         memory.check(options)
         describe_data(data, options)
         for warning in filter(None, [*warnings, shortage]):

@@ -149,18 +149,8 @@ def test_frozen_batch_norm_keeps_its_statistics_and_the_warm_up_spares_the_backb
 
 
 def test_an_anchor_holds_the_backbone_near_its_start_and_resumes_exactly(images, pretrained, tmp_path):
-    command = (
-        "pretrain",
-        images,
-        *RUN,
-        "--method",
-        "adapt",
-        "--init-from",
-        pretrained,
-        "--knn-freq",
-        0,
-        "--output-dir",
-    )
+    flags = ("--method", "adapt", "--init-from", pretrained, "--knn-freq", 0)
+    command = ("pretrain", images, *RUN, *flags, "--output-dir")
     succeed(*command, "free")
     succeed(*command, "whole", "--anchor", 150)
     succeed(*command, "broken", "--anchor", 150, "--max-steps", 5)

@@ -125,10 +125,8 @@ def _tags(splits: Sequence[tuple[NDArray[Any] | None, int]], names: Sequence[str
     given = [labels for labels, _ in splits if labels is not None]
     if not given or any(labels.ndim != 2 or labels.shape[1:] != given[0].shape[1:] for labels in given):
         return None
-    whole, is_given = (
-        np.concatenate(given),
-        np.repeat([labels is not None for labels, _ in splits], [n for _, n in splits]),
-    )
+    whole = np.concatenate(given)
+    is_given = np.repeat([labels is not None for labels, _ in splits], [n for _, n in splits])
     is_binary = whole.dtype.kind in "buif" and len(whole) == is_given.sum() and np.isin(whole, (0, 1)).all()
     if not is_binary or whole.shape[1] == 1 or (whole.sum(1) == 1).all():
         return None

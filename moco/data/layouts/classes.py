@@ -29,9 +29,8 @@ def classes_from_folders(samples: Samples, folders: Column[Folder]) -> None:
     for part in np.unique(samples.parts):  # train/images/cat beside val/cat
         rows = np.flatnonzero(samples.parts == part)
         mine, others = folders.take(rows), folders.take(samples.parts != part)
-        if len(tops := {folder[0] for folder in mine.values}) == 1 and not tops & {
-            f[0] for f in others.values if f[1:]
-        }:
+        tops = {folder[0] for folder in mine.values}
+        if len(tops) == 1 and tops.isdisjoint(folder[0] for folder in others.values if folder[1:]):
             if all(len(folder) > 1 for folder in mine.values):
                 folders = folders.with_rows(rows, mine.map(lambda folder: folder[1:]))
             elif _is_portion(*tops) and all(len(folder) == 1 for folder in mine.values):
@@ -42,9 +41,8 @@ def classes_from_folders(samples: Samples, folders: Column[Folder]) -> None:
         lambda folder: "/".join(next(folder[:n] for n in range(1, len(folder) + 1) if folder[:n] in holders))
     )
     names = sorted(map(str, labels.values))
-    if len(names) > 1 and (
-        plain := [name for name in names if name.lower() in ("image", "images", "imgs", "jpegimages")]
-    ):
+    plain = [name for name in names if name.lower() in ("image", "images", "imgs", "jpegimages")]
+    if len(names) > 1 and plain:
         samples.doubts.append(
             f"the folders {few(names)} all count as images, and not as classes: choose with --include '{plain[0]}', "
             f"or make them classes with --label-column {level_of(samples, plain[0])}"
