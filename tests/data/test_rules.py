@@ -112,6 +112,8 @@ IMAGES = [f"train/{name}.jpg" for name in ("k1", "k2", "k3", "k4")]
 TABLES = {
     "ids.csv": "id,breed\nk1,cat\nk2,dog\nk3,cat\nk4,-1\n",
     "hot.csv": "image,cat,dog\nk1.jpg,1.0,0.0\nk2.jpg,0.0,1.0\nk3.jpg,1.0,0.0\nk4.jpg,0,0\n",
+    "sums.csv": "image,cat,dog\nk1.jpg,1,0\nk2.jpg,0,1\nk3.jpg,1,0\nk4.jpg,0,0\nSumme,2,1\n",
+    "savetxt.csv": "image,cat,dog\nk1.jpg,1.00e+00,0E+00\nk2.jpg,0.00e+00,\uff11\nk3.jpg,1,0\nk4.jpg,0,0\n",
     "places.csv": "path,x,y,species\ntrain/k1.jpg,1,2,cat\ntrain/k2.jpg,1,2,dog\n"
     "train/k3.jpg,3,4,cat\ntrain/k4.jpg,3,4,\n",
     "masks.csv": "mask,image,label\n"
@@ -356,3 +358,15 @@ def test_json_may_list_the_images_of_each_class_folder():
     }
     write(dict.fromkeys(f"{c}/{c}{n}.png" for c in "ab" for n in "01") | lists)
     assert list(read().values()) == [("train", "a"), ("test", "a"), ("train", "b"), ("test", "b")]
+
+
+def test_a_stray_word_among_zeros_and_ones_is_named():
+    rows = [f"k{n}.jpg,{n % 2},{n % 3 // 2},{'tbd' if n == 7 else n // 6}\n" for n in range(12)]
+    write({f"k{n}.jpg": None for n in range(12)} | {"labels.csv": "image,rust,scab,mould\n" + "".join(rows)})
+    with pytest.raises(UsageError, match="line 9: mould is 'tbd'"):
+        open_dataset("data")
+
+
+def test_an_empty_column_is_no_tag():
+    write({**dict.fromkeys(IMAGES), "t.csv": "image,cracked,comment\nk1,1,\nk2,0,\nk3,1,\nk4,0,\n"})
+    assert [label for _, label in read().values()] == ["1", "0", "1", "0"]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -66,7 +67,13 @@ def join_table(table: Table, finder: Finder | IdFinder, options: LayoutOptions) 
     """None if it names none of the images."""
     if not (columns := image_columns(table, finder.names_image)):
         return None
-    meaning, (*beside, name) = interpret(table, columns[0], options), table.name.split("/")
+
+    def is_a_sample(line: int, cell: str) -> bool:
+        """A row of totals is none, and has no say in what the columns mean. A missing image's row has."""
+        return bool(re.search(r"[\d.]", cell)) or finder.names_image(cell)
+
+    meaning = interpret(table, columns[0], options, is_a_sample)
+    *beside, name = table.name.split("/")
     if (part := part_in_name(name)) is None and beside:
         part = part_in_name(beside[-1])
     pairs = finder.join(meaning.images, tuple(beside), part)

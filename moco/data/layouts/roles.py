@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from urllib.parse import unquote
 
 import numpy as np
@@ -33,6 +34,7 @@ _NO_CLASS = re.compile(
 )
 _NO_VALUE = frozenset(("", "na", "n/a", "#n/a", "nan", "null", str(NO_LABEL)))
 _YES, _NO = frozenset(("1", "true", "yes")), frozenset(("0", "false", "no"))
+_NUMBER = re.compile(r"-?\d+([.,]\d+)?([eE][-+]\d\d)?")
 _CLASS_THEN_BOX = re.compile(r"(\S+)( -?[\d.]+){4}( .*)?")
 _MOST_VALUES = 100_000  # a column with more different ones is no label, and is not kept unless a flag names it
 
@@ -170,7 +172,9 @@ def _values(column: Column[str], is_declared: bool) -> Column[str]:
 
 
 def _value(cell: str) -> str | None:
-    cell = re.sub(r"^(-?\d+)[.,]0+$", r"\1", cell)  # a spreadsheet's 3.0
+    if _NUMBER.fullmatch(cell) and not (cell.isascii() and cell.isdigit()):  # 3.0 and 3e+00 are 3, but 003 is a name
+        number = Decimal(cell.replace(",", "."))
+        cell = f"{number.to_integral():f}" if number == number.to_integral() else cell
     return None if cell.lower() in _NO_VALUE else from_cell(cell)
 
 
@@ -198,12 +202,28 @@ def _parts(table: Table, number: int, column: Column[str], head: str) -> Column[
     parts = parts_of(column, part_in_name(head))
     if (unknown := column.filled & ~parts.filled).any():
         value = column.values[column.codes[unknown.argmax()]]
-        line = next(line for line, cells in table.rows() if cells[number:] and _value(cells[number]) == value)
         raise UsageError(
-            f"{table.name}, line {line}: the split is {value!r}; expected train, val, test or unused. "
+            f"{_place(table, number, value)}: the split is {value!r}; expected train, val, test or unused. "
             "Mend it, or give --split-column none"
         )
     return parts
+
+
+def _place(table: Table, number: int, value: str) -> str:
+    line = next(line for line, cells in table.rows() if cells[number:] and _value(cells[number]) == value)
+    return f"{table.name}, line {line}"
+
+
+def _check_answers(table: Table, columns: dict[int, Column[str]]) -> None:
+    """A stray word must not cost a table one of its columns of yes and no."""
+    for number, column in columns.items():
+        is_answer = [value.lower() in _YES | _NO for value in column.values]
+        words = (value for value, fits in zip(column.values, is_answer, strict=True) if not (fits or _is_number(value)))
+        if (word := next(words, None)) and column.spread(is_answer, False).sum() >= 0.9 * column.filled.sum():
+            raise UsageError(
+                f"{_place(table, number, word)}: {_title(table, number)} is {word!r}, among 0 and 1. "
+                "Mend it, or name the labels with --label-column"
+            )
 
 
 def _label_columns(table: Table, columns: dict[int, Column[str]], rows: int) -> list[int]:
@@ -220,7 +240,9 @@ def _label_columns(table: Table, columns: dict[int, Column[str]], rows: int) -> 
             return named
     if declared:
         return list(declared)
-    binary = [number for number, column in free.items() if _is_binary(column)]
+    binary = [number for number, column in free.items() if column.values and _is_binary(column)]
+    if binary:
+        _check_answers(table, free)
     if len(binary) > 1 and (any(heads.values()) or len(binary) == len(free)):
         return [number for number in binary if not _NO_CLASS.fullmatch(heads[number]) or len(heads[number]) == 1]
     if not any(heads.values()):  # four numbers in a row are a box
