@@ -31,6 +31,7 @@ class Export:
     network: nn.Module  # whose weights are written: a backbone, or a network with its head
     options: InputOptions
     classifier: Any = None  # the same network with the step to chances
+    is_fine_tuned: bool = False  # which images taught it stays out of a file that is handed on
 
     @property
     def outputs(self) -> int:
@@ -70,6 +71,8 @@ class Export:
             notes["stem_change"] = f"set {' and '.join(changes)}"
         if options.arch in VIT_WIDTHS:
             notes["vit_heads"] = Architecture.of(options).heads
+        if self.is_fine_tuned:
+            notes["fine_tuned"] = True
         return notes | {"settings": {name: getattr(options, name) for name in ENCODER_SETTINGS}}
 
 
@@ -77,7 +80,8 @@ def settings_in(notes: Any) -> dict[str, Any]:
     """Empty for anything but an export's notes. The first release's have only what other libraries need."""
     try:
         if "settings" in notes:
-            return {name: notes["settings"][name] for name in ENCODER_SETTINGS if name in notes["settings"]}
+            settings = {name: notes["settings"][name] for name in ENCODER_SETTINGS if name in notes["settings"]}
+            return settings | ({"finetune": True} if "fine_tuned" in notes else {})
         steps = notes["preprocessing"]
         size = {"image_size": steps["centre_crop"], "centre_crop": steps["centre_crop"] / steps["resize_shorter_side"]}
         built = {"arch": notes["arch"], "stem": notes["stem"], "vit_heads": notes.get("vit_heads"), "pixel_rules": 1}

@@ -121,6 +121,8 @@ def _verify(path: Path) -> None:
     """torch.save records each part's CRC-32, but torch.load does not check it."""
     try:
         with zipfile.ZipFile(path) as archive:
+            if any(name.endswith("/constants.pkl") for name in archive.namelist()):
+                raise UsageError(f"{path} is a TorchScript program, which is never run here: save its state_dict()")
             broken = archive.testzip() if any(member.CRC for member in archive.infolist()) else None
     except (zipfile.BadZipFile, ValueError, NotImplementedError, EOFError, RuntimeError):
         raise DamagedCheckpoint(f"{path} is cut short or damaged") from None

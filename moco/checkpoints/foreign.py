@@ -42,9 +42,13 @@ def flattened(content: Any) -> dict[str, Any]:
         if isinstance(value, Mapping) and depth < _DEEPEST and len(pending) < _MOST_ITEMS:
             items = [(key, item) for key, item in value.items() if isinstance(key, str)]
             pending += [(f"{path}{key}.", item, depth + 1) for key, item in reversed(items)]
-        elif isinstance(value, Tensor | int | str):
+        elif isinstance(value, Tensor | int | str) or _is_one_for_each_colour(value):
             values[_WRAPPERS.sub("", path).removesuffix(".")] = value
     return values
+
+
+def _is_one_for_each_colour(value: Any) -> bool:
+    return isinstance(value, list | tuple) and len(value) == 3 and all(isinstance(item, float) for item in value)
 
 
 def under(tensors: Mapping[str, Tensor], key: str) -> Weights:

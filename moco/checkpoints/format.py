@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from common.errors import UsageError
 from common.options import flag
-from moco.checkpoints import foreign
+from moco.checkpoints import foreign, statements
 from moco.checkpoints.foreign import Weights
 from moco.config import released
 from moco.config.options import InputOptions
@@ -49,6 +49,19 @@ class DataRecord(NamedTuple):
     classes: list[str]
 
 
+class Taught(NamedTuple):
+    """The images whose labels a network has seen."""
+
+    hashes: Hashes
+    groups: list[str]
+
+    def stored(self) -> dict[str, Any]:
+        return {"hashes": torch.from_numpy(self.hashes.view(np.uint8).copy()), "groups": self.groups}
+
+
+NOTHING = Taught(np.empty(0, HASH), [])
+
+
 class Lineage(NamedTuple):
     """What a run was made from."""
 
@@ -56,6 +69,7 @@ class Lineage(NamedTuple):
     weights: str | None  # the digest of the checkpoint that its backbone began from
     resumed_from: str | None  # and of the one that --resume named
     origins: Mapping[str, str]  # of its settings
+    fine_tuning: Taught | None = None  # of the weights that it began from or learned from
 
 
 class Sweep(NamedTuple):
@@ -63,13 +77,6 @@ class Sweep(NamedTuple):
 
     optimizer: dict[str, Any] | None
     heads: list[Tensor]
-
-
-class Taught(NamedTuple):
-    """The images whose labels a classifier has seen."""
-
-    hashes: Hashes
-    groups: list[str]
 
 
 class Trained(NamedTuple):
@@ -115,9 +122,9 @@ def serialise(
     if trained.sweep is not None:
         content["sweep"] = trained.sweep._asdict()
     if trained.taught is not None:
-        hashes = torch.from_numpy(trained.taught.hashes.view(np.uint8).copy())
-        content["taught"] = {"hashes": hashes, "groups": trained.taught.groups}
-        content |= {"sharpness": trained.sharpness, "has_tags": trained.has_tags}
+        content |= {"taught": trained.taught.stored(), "sharpness": trained.sharpness, "has_tags": trained.has_tags}
+    if lineage.fine_tuning is not None:
+        content["fine_tuning"] = lineage.fine_tuning.stored()
     buffer = io.BytesIO()
     torch.save(_portable(content), buffer)
     return buffer.getbuffer()
@@ -221,9 +228,8 @@ class Checkpoint:
     def lineage(self) -> Lineage:
         """Ours only."""
         content = self._content
-        return Lineage(
-            DataRecord(**content["data"]), content["weights"], content["resumed_from"], content.get("origins", {})
-        )
+        began = content["weights"], content["resumed_from"]
+        return Lineage(DataRecord(**content["data"]), *began, content.get("origins", {}), self._record("fine_tuning"))
 
     @property
     def stored(self) -> Stored:
@@ -254,7 +260,17 @@ class Checkpoint:
     @property
     def taught(self) -> Taught | None:
         """A probe's, unless the first release or another program wrote it."""
-        if not self.is_ours or (record := self._content.get("taught")) is None:
+        return self._record("taught")
+
+    @property
+    def backbone_taught(self) -> Taught | None:
+        """None unless it comes from a fine-tuning of ours. NOTHING if the images were not recorded, as in an export."""
+        if self.settings.get("finetune"):
+            return self.taught or NOTHING
+        return self._record("fine_tuning")
+
+    def _record(self, name: str) -> Taught | None:
+        if not self.is_ours or (record := self._content.get(name)) is None:
             return None
         return Taught(record["hashes"].numpy().view(HASH), record["groups"])
 
@@ -314,6 +330,14 @@ class Checkpoint:
             return {}
         return foreign.unseen_settings(self._found[0], self._values or {})
 
+    def doubts(self, given: Mapping[str, Any]) -> list[str]:
+        """What may be wrong in how another program's weights are read, unless the `given` settings have settled it."""
+        if not self._found or self.is_ours or self._known:
+            return []
+        open_ones = {name: doubt for name, (_, doubt) in self.assumed.items() if doubt and name not in given}
+        doubts = [f"{doubt}; {flag(name)} settles it" for name, doubt in open_ones.items()]
+        return [*doubts, *statements.contradictions(self.settings, self._values or {}, given)]
+
     @cached_property
     def settings(self) -> dict[str, Any]:
         """All of a run's settings if we wrote the file, or else those that its contents give away."""
@@ -323,7 +347,7 @@ class Checkpoint:
             return dict(self._known)
         found = dict(self._found[0].settings) if self._found else {}
         found |= {name: value for name, (value, _) in self.assumed.items() if (name, value) != ("stem_padding", 1)}
-        if not found and isinstance(arch := self._content.get("arch"), str):
+        if not found and (arch := statements.arch(self._values or {})):
             found["arch"] = arch
         if self.kind == PRETRAIN and (queue := self._weights.get("queue")) is not None:
             found |= dict(zip(("moco_dim", "moco_k"), queue.shape, strict=False))
@@ -385,11 +409,8 @@ class Checkpoint:
             if names
         ]
         if faults:
-            holds = (
-                f"; it holds {self.settings['arch']}"
-                if "arch" in self.settings
-                else "; -a timm/NAME names other networks"
-            )
+            other = ", or any network that is built in: name its own with -a timm/NAME"
+            holds = f"; it holds {self.settings['arch']}" if "arch" in self.settings else other
             raise UsageError(f"{self.path} does not fit {target}{holds} (weights: {'; '.join(faults)})")
         if not all(tensor.isfinite().all() for tensor in weights.values()):
             raise UsageError(f"{self.path} holds weights that are NaN or infinite")

@@ -42,9 +42,8 @@ def load_weights(location: str, given: Mapping[str, Any] | None = None) -> Check
     weights = weights.with_key(given.get("weights_key", ""))
     if weights.account:
         log_row("backbone", weights.account)
-    for name, (_, doubt) in weights.assumed.items():
-        if doubt and name not in given:
-            dist.rank_zero_warn(f"{weights.path}: {doubt}; {flag(name)} settles it")
+    for doubt in weights.doubts(given):
+        dist.rank_zero_warn(f"{weights.path}: {doubt}")
     return weights
 
 

@@ -31,11 +31,12 @@ def run(given: Given) -> None:
 
     outputs.check(options, output, is_an_export, asked.inputs())
     outputs.check(options, beside, _are_notes, asked.inputs())
+    is_fine_tuned = asked.weights is not None and asked.weights.backbone_taught is not None
     if options.classifier:
         classifier = Classifier(asked.weights, options, None)
-        export = exports.Export(classifier.network, options, classifier)
+        export = exports.Export(classifier.network, options, classifier, is_fine_tuned)
     else:
-        export = exports.Export(asked.backbone(options), options)
+        export = exports.Export(asked.backbone(options), options, None, is_fine_tuned)
     if dist.rank() == 0:
         with creating(output) as partial, creating(beside) as partial_notes:
             exports.WRITERS[kind](export, notes := export.notes(kind), partial)

@@ -6,9 +6,9 @@ from common.options import Given
 from moco.commands.encoder import Asked
 from moco.commands.table import KnnOptions
 from moco.data.dataset import sample
-from moco.evaluate.knn import knn_top1
-from moco.evaluate.scores import wilson_interval
-from moco.lincls.division import check_labels, divide
+from moco.evaluate.knn import knn_hits
+from moco.evaluate.scores import repetition, wilson_interval
+from moco.lincls.division import check_labels, divide, taught_the_backbone
 
 
 def run(given: Given) -> None:
@@ -20,9 +20,10 @@ def run(given: Given) -> None:
                 "kNN needs one class for each image, and these have tags: use moco lincls --cache-features"
             )
         check_labels(data.dataset, options)
-        parts = divide(data, asked.options(data.facts), holds_out=True)
+        parts = divide(data, asked.options(data.facts), holds_out=True, before=taught_the_backbone(asked.weights))
         bank = extractor.extract(backbone, sample(parts.train, options.knn_images, "kNN"), "training images")
         queries = extractor.extract(backbone, parts.val, "validation")
-    top1, count = knn_top1(bank, queries, data.dataset, options.knn_k, options.knn_t), len(queries.indices)
-    low, high = wilson_interval(top1, count)
+    hits = knn_hits(bank, queries, data.dataset, options.knn_k, options.knn_t)
+    top1, count = 100 * float(hits.mean()), len(hits)
+    low, high = wilson_interval(top1, count / repetition(hits, parts.sets[queries.indices]))
     dist.rank_zero_info(f"kNN top-1 {top1:.2f} on {count:,} images (95% interval {low:.1f} to {high:.1f})")

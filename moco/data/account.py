@@ -95,7 +95,7 @@ def describe_data(data: Data, options: InputOptions, *, with_knn: bool = True) -
     elif labelled and labelled.val_name == "test":
         log_row("", "no labelled val split: the test split validates")
     if labelled and (unlabelled := int((dataset.labels[dataset.train] == NO_LABEL).sum())):
-        log_row("", f"{unlabelled:,} training images have no label, and serve pretraining only")
+        log_row("", f"{unlabelled:,} training images have no label")
     if options.value_range:
         log_row("", f"in 16-bit and float images, {_in_words(options.value_range)} (--value-range)")
     for doubt in _doubts(data):

@@ -12,7 +12,7 @@ from common.errors import UsageError
 from common.log import log_row
 from common.options import Given, check_limits, flag
 from moco.checkpoints import files
-from moco.checkpoints.format import KINDS, PRETRAIN, Checkpoint, DataRecord, Lineage
+from moco.checkpoints.format import KINDS, NOTHING, PRETRAIN, Checkpoint, DataRecord, Lineage
 from moco.config import released
 from moco.config.options import TrainingOptions
 from moco.config.resolve import Derive, Facts, Origin, Resolved, derive_nothing, resolve
@@ -89,6 +89,13 @@ class Start(Generic[O]):
         origins = {**self.lineage.origins, **dict.fromkeys(settings, Origin.DERIVED)}
         return replace(self, resolved=resolved, lineage=self.lineage._replace(origins=origins))
 
+    def with_teacher(self, teacher: Checkpoint | None) -> "Start[O]":
+        """What labels have taught a teacher, it passes on."""
+        if self.checkpoint is not None or teacher is None or (taught := teacher.backbone_taught) is None:
+            return self
+        both = taught if self.lineage.fine_tuning is None else NOTHING
+        return replace(self, lineage=self.lineage._replace(fine_tuning=both))
+
     def forget_tensors(self, request: Request[O]) -> None:
         """Once the model has them, or a run would hold its checkpoints in memory to its end."""
         for checkpoint in filter(None, (self.checkpoint, request.resumed, request.weights)):
@@ -158,12 +165,13 @@ def log_derived(resolved: Resolved[Any]) -> None:
 
 def _lineage(request: Request[O], resolved: Resolved[O], dataset: Dataset) -> Lineage:
     weights, resumed = request.weights, request.resumed
-    inherited = resumed.lineage.weights if resumed and resumed.is_ours else None
+    inherited = resumed.lineage if resumed and resumed.is_ours else None
     return Lineage(
         data=DataRecord(dataset.fingerprint, len(dataset.source), list(dataset.outputs)),
-        weights=weights.digest if weights else inherited,
+        weights=weights.digest if weights else inherited and inherited.weights,
         resumed_from=resumed.digest if resumed else None,
         origins=resolved.origins,
+        fine_tuning=inherited.fine_tuning if inherited else weights and weights.backbone_taught,
     )
 
 

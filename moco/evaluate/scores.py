@@ -55,17 +55,31 @@ def _mean(values: NDArray[np.float64]) -> float:
     return float(np.nanmean(values)) if not np.isnan(values).all() else 0.0
 
 
-def wilson_interval(top1: float, count: int) -> list[float]:
+def repetition(values: NDArray[Any], sets: NDArray[np.integer] | None) -> float:
+    """How many of these images tell as much as one independent image, since copies and groups fare alike.
+
+    That is Kish's design effect. `sets` has a number for each image, or -1 for one that stands alone.
+    """
+    if sets is None:
+        return 1.0
+    set_of = np.unique(np.where(sets < 0, -1 - np.arange(len(sets)), sets), return_inverse=True)[1]
+    if not (deviations := values - values.mean()).any():
+        return float(len(sets) / (set_of.max() + 1))
+    return max(1.0, float((np.bincount(set_of, deviations) ** 2).sum() / (deviations**2).sum()))
+
+
+def wilson_interval(top1: float, count: float) -> list[float]:
     """Where the accuracy on more images like these lies, with 95% confidence."""
     share, z2 = top1 / 100, _Z95**2 / count
     half = math.sqrt(z2 * share * (1 - share) + z2**2 / 4)
     return [100 * (share + z2 / 2 + side * half) / (1 + z2) for side in (-1, 1)]
 
 
-def paired_gain(ours: NDArray[np.bool_], theirs: NDArray[np.bool_]) -> dict[str, Any]:
+def paired_gain(ours: NDArray[np.bool_], theirs: NDArray[np.bool_], sets: NDArray[np.integer] | None = None) -> dict[str, Any]:
     """In points, with the 95% interval of Agresti and Min (2005), which holds for few images too."""
     count, won, lost = len(ours) + 2, int((ours & ~theirs).sum()) + 0.5, int((theirs & ~ours).sum()) + 0.5
     centre, half = (won - lost) / count, 1.96 * math.sqrt(won + lost - (won - lost) ** 2 / count) / count
+    half *= math.sqrt(repetition(ours.astype(int) - theirs, sets))
     return {"gain": 100 * (won - lost) / len(ours), "gain_interval": [100 * (centre - half), 100 * (centre + half)]}
 
 
@@ -81,7 +95,7 @@ def paired_ap_gain(ours: NDArray[Any], theirs: NDArray[Any], tags: NDArray[np.bo
     return {"gain": whole, "gain_interval": [whole - half, whole + half]}
 
 
-def by_class(logits: Tensor, labels: Tensor, classes: Sequence[str]) -> dict[str, Any]:
+def by_class(logits: Tensor, labels: Tensor, classes: Sequence[str], sets: NDArray[np.integer] | None = None) -> dict[str, Any]:
     """`confusion` lists [true class, predicted class, count] where the count is not 0."""
     if labels.ndim == 2:
         rows = zip(classes, *by_tag(logits.cpu().numpy(), labels.cpu().numpy()), strict=True)
@@ -94,9 +108,11 @@ def by_class(logits: Tensor, labels: Tensor, classes: Sequence[str]) -> dict[str
         name: 100 * right / count for name, right, count in zip(classes, correct, counts, strict=True) if count
     }
     pairs, times = torch.stack([labels, predictions], 1).unique(dim=0, return_counts=True)
+    independent = len(labels) / repetition((predictions == labels).numpy(), sets)
     return {
         "balanced_top1": sum(per_class.values()) / len(per_class),
-        "top1_interval": wilson_interval(100 * sum(correct) / len(labels), len(labels)),
+        "top1_interval": wilson_interval(100 * sum(correct) / len(labels), independent),
+        "largest_class_share": 100 * max(counts) / len(labels),
         "per_class_top1": per_class,
         "confusion": torch.column_stack([pairs, times]).tolist(),
     }

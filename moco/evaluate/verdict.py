@@ -30,6 +30,7 @@ def judge(summary: Mapping[str, Any], rows: Sequence[Mapping[str, float]], folde
     elif "top1_interval" in summary:
         low, high = summary["top1_interval"]
         lines.append(f"Linear probe: {summary['top1']:.1f}% (95% interval {low:.1f} to {high:.1f}).")
+        lines += filter(None, [against_guessing(summary)])
         lines.append(against_baselines(summary))
     elif "per_tag" in summary:
         lines.append(f"Linear probe: mean average precision {summary['mean_ap']:.1f}%, AUC {summary['auc']:.1f}%.")
@@ -71,6 +72,13 @@ def against_rivals(comparison: Mapping[str, Any], folder: object) -> Verdict:
     elif mood == "good":
         lines.append(f"It was worth it. Use it: moco embed {shlex.quote(str(folder))} DATA")
     return Verdict(mood, lines)
+
+
+def against_guessing(summary: Mapping[str, Any]) -> str:
+    """Where one class is most of the images, a high top-1 may mean nothing."""
+    if summary["top1_interval"][0] > (share := summary.get("largest_class_share", -1)):
+        return ""
+    return f"That is not clearly better than always answering the largest class, which scores {share:.1f}%."
 
 
 def against_baselines(summary: Mapping[str, Any]) -> str:

@@ -11,15 +11,14 @@ from common import dist, seeded
 from common.errors import UsageError
 from common.log import log_row
 from common.text import counted
-from moco.checkpoints.format import Checkpoint, Taught
+from moco.checkpoints.format import NOTHING, Checkpoint, Taught
 from moco.config.options import InputOptions
 from moco.data.account import Data
-from moco.data.copies import HASH, copy_sets, joined
+from moco.data.copies import copy_sets, joined
 from moco.data.dataset import Dataset, Part, hold_out, units
 from moco.data.hashing import hash_images
 
 Indices = NDArray[np.int64]
-NOTHING = Taught(np.empty(0, HASH), [])
 _STORED = ("train", "val", "copies", "sets")
 
 
@@ -77,10 +76,7 @@ def divide(
     copy_of[labelled] = first_copy
     sets = np.full(len(dataset.source), -1, np.int32)
     if not as_released:
-        links = [_chains(first_copy)]
-        if dataset.groups is not None:
-            links.append(_chains(dataset.groups[labelled]))
-        sets[labelled] = joined(len(labelled), links)
+        sets[labelled] = _sets(dataset, labelled, first_copy)
     if not len(val) and holds_out:
         train, val = hold_out(train, strata(dataset), None if as_released else sets)
         if not len(val):
@@ -89,15 +85,27 @@ def divide(
             )
     scored = val if len(val) else train
     is_seen = (copy_of[scored] < len(before.hashes)) | (np.isin(copy_of[scored], copy_of[train]) & bool(len(val)))
-    _check_some_unseen(is_seen, "is a training image or a copy of one")
-    groups = [] if dataset.groups is None else np.unique(dataset.groups[train]).tolist()
+    is_seen |= _is_of_a_group(dataset, scored, set(before.groups))
+    in_fine_tuning = ", here or in the backbone's fine-tuning" if len(before.hashes) else ""
+    _check_some_unseen(is_seen, f"is a training image or a copy of one{in_fine_tuning}")
     taught = Taught(
         np.concatenate([before.hashes, hashes[np.isin(labelled, train)]]),
-        [*before.groups, *(dataset.group_names[group] for group in groups if group >= 0)],
+        [*before.groups, *_groups_of(dataset, train)],
     )
     if together := len(labelled) - len(np.unique(first_copy)):
-        log_row("copies", f"{counted(together, 'labelled image')} repeat others; moco check --duplicates names them")
+        log_row("copies", f"{counted(together, 'repeat')} among the labelled images; moco check --duplicates names them")
     return Division(train, val[~is_seen] if len(val) else val, scored[is_seen], sets, taught)
+
+
+def taught_the_backbone(weights: Checkpoint | None) -> Taught:
+    if weights is None or (taught := weights.backbone_taught) is None:
+        return NOTHING
+    if not len(taught.hashes):
+        dist.rank_zero_warn(
+            f"{weights.path} comes from a fine-tuning, and does not record which images taught it: the score holds if "
+            "none of these did"
+        )
+    return taught
 
 
 def taught_by_its_train_split(data: Data, options: InputOptions) -> Taught:
@@ -109,12 +117,13 @@ def unseen(data: Data, options: InputOptions, taught: Taught) -> Division:
     dataset, (train, val) = data.dataset, own_split(data.dataset)
     scored = val if len(val) else train
     hashes = hash_images(dataset.source, data.decoder(options), scored)
-    is_seen = copy_sets(np.concatenate([taught.hashes, hashes]))[1][len(taught.hashes) :] < len(taught.hashes)
-    if not len(val) and dataset.groups is not None:
-        known = set(taught.groups)
-        is_seen |= np.array([*(name in known for name in dataset.group_names), False])[dataset.groups[scored]]
+    first_copy = copy_sets(np.concatenate([taught.hashes, hashes]))[1][len(taught.hashes) :]
+    # Groups that cross the data's own splits are the user's choice, and have a warning of their own.
+    groups = set(taught.groups).difference(_groups_of(dataset, train) if len(val) else ())
+    is_seen = (first_copy < len(taught.hashes)) | _is_of_a_group(dataset, scored, groups)
     _check_some_unseen(is_seen, "taught this probe, or is a copy of one that did, or of the same group")
     sets = np.full(len(dataset.source), -1, np.int32)
+    sets[scored] = _sets(dataset, scored, first_copy)
     return Division(train if len(val) else val, scored[~is_seen], scored[is_seen], sets, taught)
 
 
@@ -123,6 +132,22 @@ def _check_some_unseen(is_seen: NDArray[np.bool_], why: str) -> None:
         raise UsageError(f"there is nothing to score on: each of the {len(is_seen):,} images {why}. Give other images")
     if is_seen.any():
         dist.rank_zero_warn(f"{is_seen.sum():,} of {len(is_seen):,} images are left out of the score: each {why}")
+
+
+def _groups_of(dataset: Dataset, images: Indices) -> list[str]:
+    groups = [] if dataset.groups is None else np.unique(dataset.groups[images]).tolist()
+    return [dataset.group_names[group] for group in groups if group >= 0]
+
+
+def _is_of_a_group(dataset: Dataset, images: Indices, names: set[str]) -> NDArray[np.bool_]:
+    if dataset.groups is None:
+        return np.zeros(len(images), bool)
+    return np.array([*(name in names for name in dataset.group_names), False])[dataset.groups[images]]
+
+
+def _sets(dataset: Dataset, images: Indices, first_copy: Indices) -> Indices:
+    groups = [] if dataset.groups is None else [_chains(dataset.groups[images])]
+    return joined(len(images), [_chains(first_copy), *groups])
 
 
 def _chains(numbers: NDArray[np.integer]) -> NDArray[np.int64]:

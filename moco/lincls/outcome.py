@@ -18,6 +18,7 @@ from moco.data.pixels import PixelStore
 from moco.engine.run import Run
 from moco.evaluate import scores
 from moco.evaluate.pictures import captioned_sheet
+from moco.evaluate.verdict import against_guessing
 
 MISTAKES, SCORED = "mistakes.csv", "scored.npz"
 _PICTURES = {"confident error": "mistakes/confident", "doubtful label": "mistakes/labels"}
@@ -34,10 +35,9 @@ class Predictions:
     def has_tags(self) -> bool:
         return self.labels.ndim == 2
 
-    def metrics(self, names: Sequence[str]) -> dict[str, Any]:
-        figures = scores.accuracies(self.logits, self.labels, len(names)) | scores.by_class(
-            self.logits, self.labels, names
-        )
+    def metrics(self, names: Sequence[str], sets: NDArray[np.int32]) -> dict[str, Any]:
+        figures = scores.accuracies(self.logits, self.labels, len(names))
+        figures |= scores.by_class(self.logits, self.labels, names, sets[self.indices])
         confidence = {} if self.has_tags else {"mean_confidence": float(self.logits.softmax(1).amax(1).mean())}
         return figures | confidence | {"val_images": len(self.indices)}
 
@@ -50,11 +50,12 @@ def with_copies(scored: Predictions, copies: Predictions | None) -> dict[str, An
     return {"copies_left_out": len(copies.indices), "with_copies": metrics[scores.headline(metrics)]}
 
 
-def write_outcome(run: Run, dataset: Dataset, store: PixelStore, scored: Predictions, *others: Predictions) -> None:
+def write_outcome(run: Run, dataset: Dataset, store: PixelStore, sets: NDArray[np.int32], scored: Predictions, *others: Predictions) -> None:
     """On rank 0. Wrong labels are looked for among the `others` too."""
     file, is_right = io.BytesIO(), None if scored.has_tags else scored.logits.argmax(1) == scored.labels
     kept = {"logits": scored.logits, "tags": scored.labels} if is_right is None else {"right": is_right}
-    np.savez(file, indices=scored.indices, **{name: values.cpu().numpy() for name, values in kept.items()})  # type: ignore[arg-type]
+    arrays: dict[str, Any] = {name: values.cpu().numpy() for name, values in kept.items()}
+    np.savez(file, indices=scored.indices, sets=sets[scored.indices], **arrays)
     write_atomically(run.folder / SCORED, file.getvalue())
     lists = {
         "confident error": sorted(_mistakes(scored, dataset), key=lambda row: -row["confidence"]),
@@ -105,7 +106,7 @@ def paired(ours: Path, theirs: Path) -> dict[str, Any]:
     with np.load(ours / SCORED) as first, np.load(theirs / SCORED) as second:
         _, mine, its = np.intersect1d(first["indices"], second["indices"], return_indices=True)
         if "right" in first:
-            return scores.paired_gain(first["right"][mine], second["right"][its]) if len(mine) else {}
+            return scores.paired_gain(first["right"][mine], second["right"][its], first["sets"][mine]) if len(mine) else {}
         return scores.paired_ap_gain(first["logits"][mine], second["logits"][its], first["tags"][mine])
 
 
@@ -128,4 +129,4 @@ def describe_in_full(results: Mapping[str, Any]) -> str:
     return (
         f"{where}: top-1 {results['top1']:.2f} (95% interval {low:.1f} to {high:.1f}), "
         f"balanced {results['balanced_top1']:.2f}{copies}{few}"
-    )
+    ) + (f"\n{doubt}" if (doubt := against_guessing(results)) else "")

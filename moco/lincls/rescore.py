@@ -38,6 +38,7 @@ def rescore(request: Request[LinclsOptions], dataset: Dataset | None, custom: nn
     weights = trained if trained.is_ours or not request.weights else request.weights
     request = replace(request, weights=weights, resumed=None)
     data = open_data(request.resolve().options, dataset)
+    data = _with_its_groups(data, trained, request.resolve().options)
     options, dataset = request.resolve(data.facts_for_trained).options, data.dataset
     if not dataset.has_label.any():
         raise UsageError(f"{options.data or 'the data'} has no labels to score on; moco predict needs none")
@@ -74,7 +75,7 @@ def rescore(request: Request[LinclsOptions], dataset: Dataset | None, custom: nn
         val = extractor.extract(backbone, parts.val, "validation")
         extractor.skipped.check()
         summary: dict[str, Any] = {"top1": None, "top5": None, "knn_top1": None, "classes": len(dataset.outputs)}
-        summary |= predict(val).metrics(dataset.outputs if dataset.tags else known)
+        summary |= predict(val).metrics(dataset.outputs if dataset.tags else known, parts.sets)
         if len(parts.train) and len(parts.copies):  # of a validation split
             summary |= with_copies(predict(val), predict(extractor.extract(backbone, parts.copies, "copies")))
         summary["copies_left_out"] = len(parts.copies)
@@ -101,6 +102,21 @@ def _trained_probe(request: Request[LinclsOptions], dataset: Dataset | None) -> 
     trained = load_resumed(str(folder), LINCLS)
     assert trained is not None
     return trained
+
+
+def _with_its_groups(data: Data, trained: Checkpoint, options: LinclsOptions) -> Data:
+    """Other data is read without the probe's flags, but may well hold the same patients."""
+    if data.dataset.groups is not None or options.group_column or not (trained.taught and trained.taught.groups):
+        return data
+    its = {name: trained.settings[name] for name in ("group_column", "group_pattern")}
+    with suppress(UsageError):
+        if options.data and (grouped := open_data(replace(options, **its))).dataset.groups is not None:
+            return grouped
+    dist.rank_zero_warn(
+        f"{trained.path} was trained on groups, and these images have none: the score holds if they are of other "
+        "groups. --group-column or --group-pattern names them"
+    )
+    return data
 
 
 def _what_taught(trained: Checkpoint, data: Data, options: LinclsOptions) -> Taught:

@@ -30,7 +30,7 @@ from moco.engine.resume import Request, Start, load_resumed, start_run
 from moco.engine.run import Run
 from moco.evaluate.features import Extractor
 from moco.lincls import baselines
-from moco.lincls.division import NOTHING, Division, check_labels, divide, own_split
+from moco.lincls.division import Division, check_labels, divide, own_split, taught_the_backbone
 from moco.lincls.rescore import rescore
 from moco.lincls.solved import solve_probe
 from moco.lincls.task import REFERENCE_LR, Probing
@@ -86,9 +86,9 @@ def _division(start: Start[LinclsOptions], weights: Checkpoint | None, data: Dat
     options, resumed = start.resolved.options, start.checkpoint
     if resumed is not None and resumed.taught is not None:
         return Division.restored(resumed)
-    if shared is not None and resumed is None:
+    before = taught_the_backbone(weights)
+    if shared is not None and resumed is None and not len(before.hashes):
         return shared
-    before = weights.taught if weights and weights.taught and weights.settings.get("finetune") else NOTHING
     division = divide(
         data, options, holds_out=options.solver != LOGISTIC, before=before, as_released=resumed is not None
     )

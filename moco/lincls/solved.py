@@ -54,7 +54,7 @@ def solve_probe(
 
     def solve() -> dict[str, Any]:
         results, predictions = _solve_and_score(run, network, dataset, division, found)
-        write_outcome(run, dataset, extractor.feed.store, *predictions)
+        write_outcome(run, dataset, extractor.feed.store, division.sets, *predictions)
         return results
 
     with closing(run):
@@ -108,7 +108,7 @@ def _solve_and_score(
     else:
         predictions, tests = [predict(val), out_of_fold], [(np.ones(len(folds), bool), val)]
     results: dict[str, Any] = {"top1": None, "top5": None, "knn_top1": None, "few_label_top1": {}}
-    results |= predictions[0].metrics(names)
+    results |= predictions[0].metrics(names, division.sets)
     results |= with_copies(predictions[0], predict(copies) if len(copies.indices) and not by_folds else None)
     if dataset.tags is None:
         results |= _with_fewer_labels(solution, dataset, train, tests)

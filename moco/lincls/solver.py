@@ -113,9 +113,9 @@ def few_label_scores(
 
 
 def curve_points(labels: NDArray[np.int64], share_that_teaches: float) -> list[int]:
-    """Numbers of labels a class that a typical class has more than."""
+    """Numbers of labels a class that three quarters of the classes have more than."""
     sizes = np.bincount(labels)
-    typical, classes = share_that_teaches * np.median(sizes[sizes > 0]), (sizes > 0).sum()
+    typical, classes = share_that_teaches * np.quantile(sizes[sizes > 0], 0.25, method="lower"), (sizes > 0).sum()
     return [count for count in _LABELS_A_CLASS if count < typical and count * classes <= _MOST_CURVE_IMAGES]
 
 

@@ -191,8 +191,9 @@ class Probing:
             copies = Predictions(
                 seen.indices, F.linear(seen.values, *self.probe.head(chosen)), seen.labels(self.dataset)
             )
-        dist.from_rank_zero(lambda: write_outcome(self.run, self.dataset, store, scored), "to list the mistakes")
-        return scored.metrics(self.dataset.outputs) | with_copies(scored, copies)
+        sets = self.division.sets
+        dist.from_rank_zero(lambda: write_outcome(self.run, self.dataset, store, sets, scored), "to list the mistakes")
+        return scored.metrics(self.dataset.outputs, sets) | with_copies(scored, copies)
 
     def _features_of(self, name: str, indices: NDArray[np.int64]) -> Features:
         return self._stored_features(name, indices).float()

@@ -140,7 +140,9 @@ class Headed(nn.Module):
             with torch.no_grad():
                 features = self.body(torch.zeros(2, *image_shape)).flatten(1)
         except (RuntimeError, AssertionError, AttributeError, TypeError, ValueError) as error:
-            raise UsageError(f"the backbone must turn images of {list(image_shape)} into one tensor: {error}") from None
+            raise UsageError(
+                f"the backbone must turn images of {list(image_shape)} (--image-size) into one tensor: {error}"
+            ) from None
         self.fc = nn.Linear(features.shape[1], num_classes)
         self.train()
 

@@ -49,8 +49,10 @@ def pretrain(
     facts = facts_for(request, teacher_weights, data, memory)
 
     with start_run(request, data.dataset, facts) as start:
-        options = start.resolved.options
+        start, options = start.with_teacher(teacher_weights), start.resolved.options
         warnings = [*unused_flags(start.resolved), *forgotten_defaults(start.resolved), *check_recipe(options, facts)]
+        if start.lineage.fine_tuning is not None and data.dataset.labelled:
+            warnings.append("these weights come from a fine-tuning: if these images taught it, the kNN checks flatter")
         shortage = memory.advice(options)
         memory.check(options)
         describe_data(data, options)

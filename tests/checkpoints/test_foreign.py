@@ -110,3 +110,31 @@ def test_a_network_that_is_not_ours_is_found_once_it_is_named():
 def test_flags_that_contradict_our_own_checkpoint_are_refused(pretrained, images, capsys, command, flag):
     words = [images if word == "DATA" else word for word in command.split()]
     assert f"does not fit {flag}" in refusal(capsys, *words, pretrained, *flag.split())
+
+
+@pytest.mark.parametrize(
+    ("stated", "doubt"),
+    [
+        ({"arch": "resnetblur18"}, "-a timm/resnetblur18"),
+        ({"args": argparse.Namespace(model="resnet18", model_kwargs={"act_layer": "gelu"})}, "act_layer gelu"),
+        ({"meta": {"cfg": "model = dict(backbone=dict(type='ResNet', style='caffe'))"}}, "style caffe"),
+        ({"args": {"img_size": 160, "mean": [127.5] * 3}}, "--image-size 160 --mean 0.5 0.5 0.5"),
+        ({"args": {"model": "resnet18", "img_size": 224, "std": [58.395, 57.12, 57.375], "gp": "avg"}}, None),
+    ],
+)
+def test_what_a_file_states_against_the_reading_of_its_shapes_is_named(stated, doubt, recwarn):
+    torch.save({"state_dict": keyed("", resnet()), **stated}, "weights.pth")
+    api.load("weights.pth")
+    ours = [str(warning.message) for warning in recwarn if "weights.pth" in str(warning.message)]
+    assert [doubt in message for message in ours] == ([True] if doubt else [])
+
+
+def test_a_network_of_timm_is_built_if_the_file_names_it():
+    network = timm.create_model("test_convnext", num_classes=0).eval()
+    assert_gives_its_features({"arch": "test_convnext", "state_dict": keyed("", network)}, network)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_torchscript_file_is_called_one(images, capsys):
+    torch.jit.script(nn.Conv2d(3, 4, 3)).save("program.pt")
+    assert "TorchScript" in refusal(capsys, "embed", "program.pt", images)

@@ -11,6 +11,7 @@ from helpers import load, refusal, succeed, summary
 from PIL import Image
 
 from moco import api
+from moco.evaluate.scores import wilson_interval
 
 NETWORK = {"arch": "convnet", "image_size": 16, "precision": "fp32", "device": "cpu"}
 SOLVERS = {"logistic": {"cache_features": True}, "sgd": {"cache_features": True, "epochs": 60, "batch_size": 400}}
@@ -108,3 +109,53 @@ def test_check_names_near_copies_with_the_harmful_ones_first():
             ["train/b/2.png", "val/a/small.jpg", "near", "crosses splits, two labels"],
             ["train/a/1.png", "train/a/same.png", "exact", ""],
         ]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_fine_tuned_backbone_is_never_scored_silently_on_what_taught_it(capsys):
+    write("plain", 7)
+    tuned = api.lincls("random", "data", **NETWORK, finetune=True, epochs=1, batch_size=30)["folder"]
+    further = api.pretrain("data", init_from=tuned, **NETWORK, batch_size=50, moco_k=50, epochs=1)["folder"]
+    student = api.pretrain("data", teacher=tuned, **NETWORK, batch_size=50, epochs=1)["folder"]
+    frozen = api.lincls(tuned, "data", cache_features=True, baselines=[further])
+    assert frozen["val_images"] == 10
+    for weights in (further, student, frozen["folder"]):
+        assert api.lincls(weights, "data", cache_features=True)["val_images"] == 10
+    beside = Path(api.lincls("random", "data", **NETWORK, cache_features=True, baselines=[tuned])["folder"])
+    assert [summary(folder)["val_images"] for folder in (beside, *beside.glob("baselines/*"))] == [100, 10]
+    succeed("export", further, "--format", "safetensors", "-o", "tuned.safetensors")
+    capsys.readouterr()
+    succeed("knn", "tuned.safetensors", "data")
+    assert "comes from a fine-tuning" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_probe_keeps_its_groups_on_other_data(capsys):
+    data, flags = write("groups", 8)
+    probe = api.lincls("random", data, **NETWORK, cache_features=True, **flags)["folder"]
+    for path in Path(data).glob("*/*_0.png"):
+        Path("new", path.parent.name).mkdir(parents=True, exist_ok=True)
+        Image.open(path).rotate(90).save(Path("new", path.parent.name, path.name))
+    assert "nothing to score on" in refusal(capsys, "lincls", "new", "--resume", probe, "-e")
+    for number, path in enumerate(list(Path("new").glob("*/*"))):
+        path.rename(path.with_stem(str(number)))
+    succeed("lincls", "new", "--resume", probe, "-e")
+    assert "was trained on groups" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_repeats_do_not_narrow_the_interval():
+    data, _ = write("rows", 9)
+    once, thrice = (api.lincls("random", each, **NETWORK, cache_features=True) for each in ("data", data))
+    assert thrice["val_images"] == 3 * once["val_images"]
+    assert thrice["top1_interval"] == pytest.approx(wilson_interval(thrice["top1"], once["val_images"]))
+
+
+def test_a_score_that_the_largest_class_explains_says_so(capsys):
+    rng = np.random.default_rng(10)
+    for number in range(100):
+        (folder := Path("data", "rare" if number < 10 else "usual")).mkdir(parents=True, exist_ok=True)
+        noise(rng, 32).save(folder / f"{number}.png")
+    succeed("lincls", "data", "--pretrained", "random", "-a", "convnet", "--image-size", 16, "--cache-features", "--output-dir", "probe")
+    assert "always answering the largest class, which scores 90.0%" in capsys.readouterr().out
+    assert list(summary(Path("probe"))["top1_by_labels_a_class"]) == ["1", "2", "5"]
