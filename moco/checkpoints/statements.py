@@ -1,4 +1,4 @@
-"""What another program's file says in words about its network. Shapes can't show that, so it is checked against them."""
+"""What another program's file says in words about its network, where shapes can't show it."""
 
 import re
 from collections.abc import Iterator, Mapping

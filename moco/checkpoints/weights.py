@@ -14,7 +14,7 @@ from common import dist
 from common.errors import UsageError
 from common.extras import require
 from common.log import log_row
-from common.options import did_you_mean, flag
+from common.options import did_you_mean
 from moco.checkpoints import files
 from moco.checkpoints.foreign import Weights
 from moco.checkpoints.format import Checkpoint

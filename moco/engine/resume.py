@@ -171,7 +171,7 @@ def _lineage(request: Request[O], resolved: Resolved[O], dataset: Dataset) -> Li
         weights=weights.digest if weights else inherited and inherited.weights,
         resumed_from=resumed.digest if resumed else None,
         origins=resolved.origins,
-        fine_tuning=inherited.fine_tuning if inherited else weights and weights.backbone_taught,
+        fine_tuning=inherited.fine_tuning if inherited else weights.backbone_taught if weights else None,
     )
 
 

@@ -25,7 +25,9 @@ class Classifier(nn.Module):
         super().__init__()
         if probe is None or probe.kind != LINCLS:
             what = "random weights" if probe is None else f"{probe.path}, which is {KINDS[probe.kind]}"
-            raise UsageError(f"there is no classifier in {what}: name a probe's folder, or train one with moco lincls --cache-features")
+            raise UsageError(
+                f"there is no classifier in {what}: name a probe's folder, which moco lincls --cache-features makes"
+            )
         self.network, self.has_tags = trained_network(probe, options, custom), probe.has_tags
         self.names = probe.class_names([str(number) for number in range(len(probe.head[1]))])
         if probe.sharpness is None:

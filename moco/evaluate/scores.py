@@ -75,7 +75,9 @@ def wilson_interval(top1: float, count: float) -> list[float]:
     return [100 * (share + z2 / 2 + side * half) / (1 + z2) for side in (-1, 1)]
 
 
-def paired_gain(ours: NDArray[np.bool_], theirs: NDArray[np.bool_], sets: NDArray[np.integer] | None = None) -> dict[str, Any]:
+def paired_gain(
+    ours: NDArray[np.bool_], theirs: NDArray[np.bool_], sets: NDArray[np.integer] | None = None
+) -> dict[str, Any]:
     """In points, with the 95% interval of Agresti and Min (2005), which holds for few images too."""
     count, won, lost = len(ours) + 2, int((ours & ~theirs).sum()) + 0.5, int((theirs & ~ours).sum()) + 0.5
     centre, half = (won - lost) / count, 1.96 * math.sqrt(won + lost - (won - lost) ** 2 / count) / count
@@ -95,7 +97,9 @@ def paired_ap_gain(ours: NDArray[Any], theirs: NDArray[Any], tags: NDArray[np.bo
     return {"gain": whole, "gain_interval": [whole - half, whole + half]}
 
 
-def by_class(logits: Tensor, labels: Tensor, classes: Sequence[str], sets: NDArray[np.integer] | None = None) -> dict[str, Any]:
+def by_class(
+    logits: Tensor, labels: Tensor, classes: Sequence[str], sets: NDArray[np.integer] | None = None
+) -> dict[str, Any]:
     """`confusion` lists [true class, predicted class, count] where the count is not 0."""
     if labels.ndim == 2:
         rows = zip(classes, *by_tag(logits.cpu().numpy(), labels.cpu().numpy()), strict=True)

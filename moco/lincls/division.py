@@ -93,7 +93,9 @@ def divide(
         [*before.groups, *_groups_of(dataset, train)],
     )
     if together := len(labelled) - len(np.unique(first_copy)):
-        log_row("copies", f"{counted(together, 'repeat')} among the labelled images; moco check --duplicates names them")
+        log_row(
+            "copies", f"{counted(together, 'repeat')} among the labelled images; moco check --duplicates names them"
+        )
     return Division(train, val[~is_seen] if len(val) else val, scored[is_seen], sets, taught)
 
 

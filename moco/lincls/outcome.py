@@ -50,7 +50,9 @@ def with_copies(scored: Predictions, copies: Predictions | None) -> dict[str, An
     return {"copies_left_out": len(copies.indices), "with_copies": metrics[scores.headline(metrics)]}
 
 
-def write_outcome(run: Run, dataset: Dataset, store: PixelStore, sets: NDArray[np.int32], scored: Predictions, *others: Predictions) -> None:
+def write_outcome(
+    run: Run, dataset: Dataset, store: PixelStore, sets: NDArray[np.int32], scored: Predictions, *others: Predictions
+) -> None:
     """On rank 0. Wrong labels are looked for among the `others` too."""
     file, is_right = io.BytesIO(), None if scored.has_tags else scored.logits.argmax(1) == scored.labels
     kept = {"logits": scored.logits, "tags": scored.labels} if is_right is None else {"right": is_right}
@@ -106,7 +108,9 @@ def paired(ours: Path, theirs: Path) -> dict[str, Any]:
     with np.load(ours / SCORED) as first, np.load(theirs / SCORED) as second:
         _, mine, its = np.intersect1d(first["indices"], second["indices"], return_indices=True)
         if "right" in first:
-            return scores.paired_gain(first["right"][mine], second["right"][its], first["sets"][mine]) if len(mine) else {}
+            return (
+                scores.paired_gain(first["right"][mine], second["right"][its], first["sets"][mine]) if len(mine) else {}
+            )
         return scores.paired_ap_gain(first["logits"][mine], second["logits"][its], first["tags"][mine])
 
 

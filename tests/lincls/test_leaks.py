@@ -156,6 +156,18 @@ def test_a_score_that_the_largest_class_explains_says_so(capsys):
     for number in range(100):
         (folder := Path("data", "rare" if number < 10 else "usual")).mkdir(parents=True, exist_ok=True)
         noise(rng, 32).save(folder / f"{number}.png")
-    succeed("lincls", "data", "--pretrained", "random", "-a", "convnet", "--image-size", 16, "--cache-features", "--output-dir", "probe")
+    succeed(
+        "lincls",
+        "data",
+        "--pretrained",
+        "random",
+        "-a",
+        "convnet",
+        "--image-size",
+        16,
+        "--cache-features",
+        "--output-dir",
+        "probe",
+    )
     assert "always answering the largest class, which scores 90.0%" in capsys.readouterr().out
     assert list(summary(Path("probe"))["top1_by_labels_a_class"]) == ["1", "2", "5"]
