@@ -55,7 +55,6 @@ def test_repeated_images_stay_on_one_side(solver, kind, seed):
         assert api.lincls("random", data, **NETWORK, **SOLVERS[solver])["top1"] > NEAR_CHANCE
 
 
-@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("change", ["delete", "pack"])
 def test_a_trained_probe_knows_its_images_by_content(change, capsys):
     write("plain", 5)
