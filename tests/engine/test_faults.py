@@ -313,7 +313,7 @@ tiny = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4))
 api.pretrain(sys.argv[1], backbone=tiny, image_size=4, batch_size=4, moco_k=8, epochs=420, max_steps=5000,
              print_freq=100, save_freq=10, knn_freq=40, keep_decoded=0, device="cpu")
 """
-    output = finish(start("-c", code, images))
+    output = finish(start("-c", code, images, env={"OMP_NUM_THREADS": "1"}))  # more would wait for busy cores
     early, late = ([int(word) for word in line.split()[1:]] for line in output.splitlines() if line.startswith("seen"))
     assert late[0] - early[0] < 16  # MiB
     assert late[1] == early[1]
