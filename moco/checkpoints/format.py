@@ -349,8 +349,8 @@ class Checkpoint:
         found |= {name: value for name, (value, _) in self.assumed.items() if (name, value) != ("stem_padding", 1)}
         if not found and (arch := statements.arch(self._values or {})):
             found["arch"] = arch
-        if self.kind == PRETRAIN and (queue := self._weights.get("queue")) is not None:
-            found |= dict(zip(("moco_dim", "moco_k"), queue.shape, strict=False))
+        if self.kind == PRETRAIN and "queue" in self._weights:
+            found |= dict(zip(("moco_dim", "moco_k"), self._weights["queue"].shape, strict=False))
             found["mlp"] = "encoder_q.fc.0.weight" in self._weights
         if self.has_v3_keys and "predictor.0.weight" in self._weights:
             found["method"] = "v3"

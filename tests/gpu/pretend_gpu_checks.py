@@ -6,7 +6,8 @@ test_pretend_gpu.py runs these, in a process that has the stand-in.
 import gc
 import re
 import signal
-import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from pathlib import Path
 
@@ -292,7 +293,8 @@ def test_the_feed_holds_less_with_micro_batches_and_makes_the_same_views(tmp_pat
         return views.render(replace(images, pixels=images.pixels.cpu().float()), rows, plain).to(canvas.device)
 
     monkeypatch.setattr(routing, "choose_render", lambda *args: choose.Choice(on_the_host, "Triton"))
-    peaks, seen = {}, {}
+    peaks, seen, begun, submit = {}, {}, weakref.WeakSet(), ThreadPoolExecutor.submit
+    monkeypatch.setattr(ThreadPoolExecutor, "submit", lambda *args: begun.add(future := submit(*args)) or future)
     for parts in (1, 4):
         options = PretrainOptions(data="large.npz", image_size=32, keep_decoded=0, precision="fp32")
         data = account.open_data(options)
@@ -302,7 +304,7 @@ def test_the_feed_holds_less_with_micro_batches_and_makes_the_same_views(tmp_pat
             seen[parts] = []
             for batch in feed.training(Order(data.dataset.train, 16, 0, True), range(5), MoCoQueue.view_plans(options)):
                 seen[parts].append([*(view.cpu() for view in batch.views), batch.indices, batch.shuffle])
-                time.sleep(0.3)  # lets the feed get as far ahead as it will
+                wait(begun)  # lets the feed get as far ahead as it will
         del batch
         peaks[parts] = (gpu.peak - before) / (2 * 16 * 3 * 32 * 32 * 4), gpu.peak_pinned / (16 * 3 * 24 * 24)
     torch.testing.assert_close(seen[4], seen[1], rtol=0, atol=1e-5)

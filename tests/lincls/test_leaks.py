@@ -110,7 +110,7 @@ def test_check_names_near_copies_with_the_harmful_ones_first():
         ]
 
 
-@pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_a_fine_tuned_backbone_is_never_scored_silently_on_what_taught_it(capsys):
     write("plain", 7)
     tuned = api.lincls("random", "data", **NETWORK, finetune=True, epochs=1, batch_size=30)["folder"]
@@ -128,7 +128,6 @@ def test_a_fine_tuned_backbone_is_never_scored_silently_on_what_taught_it(capsys
     assert "comes from a fine-tuning" in capsys.readouterr().err
 
 
-@pytest.mark.filterwarnings("ignore")
 def test_a_probe_keeps_its_groups_on_other_data(capsys):
     data, flags = write("groups", 8)
     probe = api.lincls("random", data, **NETWORK, cache_features=True, **flags)["folder"]
