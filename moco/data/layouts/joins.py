@@ -27,6 +27,9 @@ class Pairs(NamedTuple):
     ambiguous: int = 0  # rows that fit several images
     by_folder: bool = False
 
+    def rows_found(self) -> int:
+        return int(np.count_nonzero(np.bincount(self.rows)))  # np.unique's hash table would take 5 times the memory
+
 
 def _key(path: str, depth: int) -> int:
     """Of a path's last levels. An id may have lost its extension, and its leading zeros too."""
@@ -70,7 +73,7 @@ class Finder:
         if 2 * len(by_file.rows) > len(cells):
             return by_file
         # A video's id may also be the number of a frame.
-        return max(by_file, self._join_folders(cells, depth), key=lambda pairs: len(np.unique(pairs.rows)))
+        return max(by_file, self._join_folders(cells, depth), key=Pairs.rows_found)
 
     def _match(
         self, wanted: NDArray[np.int64], depth: int, beside: Folder, part: Part | None
@@ -125,8 +128,8 @@ class IdFinder:
 def by_sample(column: Column[T], pairs: Pairs) -> tuple[NDArray[np.int64], Column[T], dict[int, Sequence[T]]]:
     """The samples that get a value, those values, and by place the several values of samples whose rows disagree."""
     filled = column.filled[pairs.rows]
-    both = np.unique(pairs.samples[filled] * len(column.values) + column.codes[pairs.rows[filled]])
-    owners, codes = np.divmod(both, max(1, len(column.values)))
+    both = np.sort(pairs.samples[filled] * len(column.values) + column.codes[pairs.rows[filled]])
+    owners, codes = np.divmod(both[np.diff(both, prepend=-1) > 0], max(1, len(column.values)))
     samples, firsts, counts = np.unique(owners, return_index=True, return_counts=True)
     several: dict[int, Sequence[T]] = {
         place: [column.values[code] for code in codes[firsts[place] : firsts[place] + counts[place]]]

@@ -345,7 +345,7 @@ def _account(samples: Samples, joined: Sequence[Joined], tables_seen: Sequence[s
     telling = [each for each in joined if each.meaning.used]
     for each in telling[:6]:
         rows = len(each.meaning.images)
-        absent = rows - len(np.unique(each.pairs.rows)) - each.pairs.ambiguous
+        absent = rows - each.pairs.rows_found() - each.pairs.ambiguous
         note = (
             f"; {absent:,} of its {rows:,} rows name no image that is here"
             if absent and not _repeats_folders(each)

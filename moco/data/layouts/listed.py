@@ -68,9 +68,7 @@ def _follow(path: Path, table: Table, column: int, root: Path, options: LayoutOp
     if not len(meaning.images):
         raise UsageError(f"no images of {path} are left by --include and --exclude")
     samples = Samples.named(Files.loose(root, meaning.images))
-    keys = np.fromiter(map(hash, meaning.images), np.int64, len(samples))
-    _, firsts, sample_of = np.unique(keys, return_index=True, return_inverse=True)
-    _fill(samples, Joined(table, meaning, Pairs(np.arange(len(samples)), firsts[sample_of])), options)
+    _fill(samples, Joined(table, meaning, _first_mentions(meaning.images)), options)
     if skipped:
         samples.notes.append(f"left out, as they name no image: the lines {few(skipped)}")
     if options.channel_files:
@@ -79,6 +77,13 @@ def _follow(path: Path, table: Table, column: int, root: Path, options: LayoutOp
     samples.stamps = [stamp(path), stamp(root)]
     samples.apply_levels(options)
     return samples.index()
+
+
+def _first_mentions(paths: Names) -> Pairs:
+    """Each row's sample is the first row with its path."""
+    keys = np.fromiter(map(hash, paths), np.int64, len(paths))
+    order = keys.argsort(kind="stable")
+    return Pairs(np.arange(len(paths)), order[keys.searchsorted(keys, sorter=order)])
 
 
 def _look_around(path: Path, first: list[str], name: str, options: LayoutOptions, open_dataset: OpenDataset) -> Dataset:
@@ -97,7 +102,7 @@ def _look_around(path: Path, first: list[str], name: str, options: LayoutOptions
     table = replace(read_table(str(path), opener(path), finder.names_image), name=path.name)
     if (joined := join_table(table, finder, options)) is None or not len(joined.pairs.rows):
         raise UsageError(f"{missing}, and no images in {around} have their names")
-    if absent := len(joined.meaning.images) - len(np.unique(joined.pairs.rows)):
+    if absent := len(joined.meaning.images) - joined.pairs.rows_found():
         why = "fit no image, or several," if joined.pairs.ambiguous else "name no image"
         samples.doubts.append(f"{absent:,} rows of {path.name} {why} in {around}, and are left out")
     rows = _fill(samples, joined, options)
@@ -116,7 +121,7 @@ def _fill(samples: Samples, joined: Joined, options: LayoutOptions) -> np.ndarra
     order = np.lexsort((kept, rows))
     rows, kept = rows[order], kept[order]
     labels = meaning.labels.take(rows) if meaning.labels else Column.empty(len(rows))
-    if meaning.labels and len(np.unique(kept)) < len(kept):
+    if meaning.labels and np.bincount(kept).max() > 1:
         owners, merged = joined.labels()
         if len(merged.values) > len(meaning.labels.values):
             firsts = np.sort(np.unique(kept, return_index=True)[1])
