@@ -5,6 +5,11 @@ import torch
 from helpers import TINY, fashion, succeed, write_folder
 
 
+def pytest_itemcollected(item):
+    if "images" in item.fixturenames:  # it runs whole commands
+        item.add_marker("slow")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -18,6 +18,8 @@ from moco.commands.table import COMMANDS
 from moco.data.layouts import cache
 from moco.pretrain.task import Pretraining
 
+pytestmark = pytest.mark.slow
+
 EXTREMES = ("-1e40", "1e40", "9" * 400, "nan")
 FOUND_BY_FUZZING = ()
 
@@ -41,7 +43,6 @@ def test_every_numeric_flag_refuses_the_absurd(command, images, capsys):
             assert name in refusal(capsys, command, *words.get(command, ["random", images]), f"{name}={value}")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("command", ["pretrain", "lincls"])
 @pytest.mark.parametrize("value", ["0", "1e-20", "1000000000"])
 def test_values_at_the_limits_end_in_a_result_or_one_line(command, value, images, pretrained, capsys):

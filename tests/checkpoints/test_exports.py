@@ -12,6 +12,8 @@ from PIL import Image
 
 from moco import api
 
+pytestmark = pytest.mark.slow
+
 FORMATS = ("torchvision", "timm", "safetensors", "onnx", "detectron2")
 CASES = {  # with the formats that each can't have
     "-a resnet18": (),
@@ -51,7 +53,6 @@ def embedded(weights, data):
     return np.load("features.npz")["features"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("flags", CASES)
 def test_the_load_line_and_reading_back_give_embeds_features(images, flags):
     data, size = images / "val/trouser", ("--image-size", 32, "--mean", 0.2, 0.3, 0.4, "--centre-crop", 0.8)

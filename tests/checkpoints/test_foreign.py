@@ -14,7 +14,7 @@ from torch import nn
 
 from moco import api
 
-pytestmark = pytest.mark.filterwarnings("ignore::common.dist.RunWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::common.dist.RunWarning")]
 
 
 def resnet(padding=None):

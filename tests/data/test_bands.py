@@ -21,6 +21,8 @@ from moco.data.views import centre_crops
 from moco.kernels.bands import render_any
 from moco.kernels.views import Canvas, render
 
+pytestmark = pytest.mark.slow
+
 RNG = np.random.default_rng(0)
 STACK = RNG.integers(0, 4096, (5, 12, 16), np.uint16)
 

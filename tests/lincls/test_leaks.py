@@ -13,6 +13,8 @@ from PIL import Image
 from moco import api
 from moco.evaluate.scores import wilson_interval
 
+pytestmark = pytest.mark.slow
+
 NETWORK = {"arch": "convnet", "image_size": 16, "precision": "fp32", "device": "cpu"}
 SOLVERS = {"logistic": {"cache_features": True}, "sgd": {"cache_features": True, "epochs": 60, "batch_size": 400}}
 COUNT, CLASSES = 100, 10
@@ -110,7 +112,6 @@ def test_check_names_near_copies_with_the_harmful_ones_first():
         ]
 
 
-@pytest.mark.slow
 def test_a_fine_tuned_backbone_is_never_scored_silently_on_what_taught_it(capsys):
     write("plain", 7)
     tuned = api.lincls("random", "data", **NETWORK, finetune=True, epochs=1, batch_size=30)["folder"]
