@@ -86,14 +86,12 @@ def training(images, tmp_path, prefix=""):
     return process
 
 
-@pytest.mark.slow
 def test_a_signal_to_the_whole_group_spares_the_loader_workers_until_the_save(images, tmp_path):
     process = training(images, tmp_path)
     os.killpg(process.pid, signal.SIGTERM)
     assert "saved at step" in finish(process, 128 + signal.SIGTERM)
 
 
-@pytest.mark.slow
 def test_a_dead_loader_worker_is_named(images, tmp_path):
     process = training(images, tmp_path)
     worker = int(Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()[-1])
@@ -101,7 +99,6 @@ def test_a_dead_loader_worker_is_named(images, tmp_path):
     assert f"the loader worker with process id {worker} died" in finish(process, 1)
 
 
-@pytest.mark.slow
 def test_loader_workers_need_no_shared_memory(images):
     """A limit on the size of files holds for those in /dev/shm too. A batch is larger than this one."""
     prefix = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (20000, 20000))"
@@ -142,7 +139,6 @@ print("changed:", [number for number, (old, new) in enumerate(zip(before, state(
 """
 
 
-@pytest.mark.slow
 def test_the_callers_process_is_left_as_it_was(images):
     assert finish(start("-c", GUEST, images)).endswith("changed: []\n")
 
@@ -158,7 +154,6 @@ def main():
 """
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("transform", "call", "advice"),
     [

@@ -83,7 +83,6 @@ def test_an_export_that_cant_work_writes_nothing(pretrained, tmp_path, capsys):
     assert not any(tmp_path.iterdir())
 
 
-@pytest.mark.slow
 def test_the_python_api_and_two_processes_give_embeds_features(pretrained, images):
     succeed("embed", pretrained, *FP32, "-b", 10, "--nprocs", 2)
     ours, (backbone, preprocess) = np.load("features.npz"), api.load(pretrained)
@@ -104,7 +103,6 @@ def test_knn_and_neighbours(pretrained, capsys):
     assert (pixels == (40, 170, 90)).all(2).sum() > (pixels == (220, 50, 50)).all(2).sum()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("source", ["ours", "published", "state dict", "safetensors", "torchvision"])
 def test_init_from_loads_the_whole_backbone_into_both_encoders(runs, images, tmp_path, monkeypatch, capsys, source):
     state = load(runs("-a resnet18"))["state_dict"]

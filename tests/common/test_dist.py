@@ -186,19 +186,16 @@ def assert_as_one_process(folder, pretrained, output):
     assert output.count("run folder") == 1
 
 
-@pytest.mark.slow
 def test_nprocs_gives_one_process_s_losses(images, pretrained, tmp_path):
     output = finish(start(MAIN, images, *TINY, "--nprocs", 2, "--output-dir", "run"))
     assert_as_one_process(tmp_path / "run", pretrained, output)
 
 
-@pytest.mark.slow
 def test_torchrun_gives_one_process_s_losses(images, pretrained, tmp_path, port):
     output = finish(start(*torchrun(port, MAIN, images, *TINY, "--multiprocessing-distributed", "--output-dir", "run")))
     assert_as_one_process(tmp_path / "run", pretrained, output)
 
 
-@pytest.mark.slow
 def test_two_nodes_of_two_processes_need_no_shared_run_folder(images, tmp_path, port):
     command = (images, *TINY, "-b", 16, "--bn-groups", 4, "--output-dir", "run")
     succeed("pretrain", *command)
@@ -211,7 +208,6 @@ def test_two_nodes_of_two_processes_need_no_shared_run_folder(images, tmp_path, 
     assert not any((tmp_path / "node1").iterdir())
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["SLURM", "Open MPI"])
 def test_a_job_starts_from_a_launchers_variables_alone(images, pretrained, tmp_path, port, launcher):
     def variables(rank):
@@ -232,7 +228,6 @@ def test_a_job_starts_from_a_launchers_variables_alone(images, pretrained, tmp_p
     assert f"started by {launcher}" in output
 
 
-@pytest.mark.slow
 def test_every_rank_s_refusal_is_one_line(images):
     (line,) = finish(start(MAIN, images, *TINY, "-b", 9, "--bn-groups", 3, "--nprocs", 2), status=2).splitlines()
     assert "2 devices can't hold --bn-groups 3" in line

@@ -54,20 +54,17 @@ def paused(images, tmp_path):
     return tmp_path / "run"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("processes", [1, 2])
 def test_a_killed_run_ends_as_an_unbroken_one(images, tmp_path, processes):
     kill_and_resume(images, tmp_path, processes, kills=3 if processes == 1 else 2)
 
 
-@pytest.mark.slow
 def test_a_run_begun_on_one_process_ends_on_two(images, paused, pretrained):
     succeed("pretrain", images, *TINY, "--output-dir", "run", "--nprocs", 2)
     assert losses(paused) == pytest.approx(losses(pretrained), rel=1e-4)
     torch.testing.assert_close(load(paused)["state_dict"], load(pretrained)["state_dict"], atol=1e-4, rtol=1e-3)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("launcher", "target", "stop_signal"),
     [
@@ -89,7 +86,6 @@ def test_a_signal_stops_all_ranks_at_one_saved_step(images, tmp_path, port, laun
     assert len(losses(tmp_path / "run")) == step
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("stop_signal", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_that_reaches_the_ranks_again_as_they_exit_is_no_failure(images, tmp_path, stop_signal):
     """A signal to the group comes once directly, and once more whenever the launcher gets to pass it on."""
@@ -110,7 +106,6 @@ def test_a_signal_that_reaches_the_ranks_again_as_they_exit_is_no_failure(images
     assert stopped == f"stopped by {stop_signal.name}"
 
 
-@pytest.mark.slow
 def test_a_second_ctrl_c_exits_at_once_and_a_hung_rank_is_named(images, tmp_path):
     process = training(tmp_path, MAIN, images, *ENDLESS, "--nprocs", 2, "--dist-timeout", 18)
     os.kill(children(process)[1], signal.SIGSTOP)
@@ -122,7 +117,6 @@ def test_a_second_ctrl_c_exits_at_once_and_a_hung_rank_is_named(images, tmp_path
     assert "timed out" not in finish(process, 130)
 
 
-@pytest.mark.slow
 def test_a_dead_rank_ends_the_job_by_name_and_a_live_run_keeps_others_out(images, tmp_path, capsys):
     process = training(tmp_path, MAIN, images, *ENDLESS, "--nprocs", 2)
     assert "another run is writing to run" in refusal(capsys, "pretrain", images, *ENDLESS)
@@ -155,7 +149,6 @@ def test_with_no_whole_checkpoint_a_run_does_not_start_over(images, paused, caps
     assert "no older checkpoint that is whole" in refusal(capsys, "pretrain", images, *TINY, "--output-dir", "run")
 
 
-@pytest.mark.slow
 def test_a_full_disk_keeps_the_last_good_checkpoint(images, paused, pretrained):
     before = (paused / "last.pth.tar").read_bytes()
     limit = len(before) // 2  # no file may grow beyond this
@@ -295,7 +288,6 @@ def test_out_of_memory_names_what_to_change(images, capsys, monkeypatch):
     assert "--moco-k" in line
 
 
-@pytest.mark.slow
 def test_memory_and_open_files_stay_flat_over_5000_steps(images, tmp_path):
     code = """
 import gc, os, sys, torch

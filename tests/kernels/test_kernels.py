@@ -100,7 +100,6 @@ def test_other_convolutions_stay_as_they_are(kernel, odd):
         torch.testing.assert_close(kernel(x, layer), layer(x), atol=1e-4, rtol=0)
 
 
-@pytest.mark.slow
 def test_a_resnet_trains_on_the_cpus_fast_path_as_on_the_plain_one(images, tmp_path, capsys):
     flags = "-a resnet18 --image-size 64 -b 32 --lr 0.003 --max-steps 2 --knn-freq 0".split()
     succeed("pretrain", images, *TINY, *flags, "--output-dir", "fast")

@@ -83,7 +83,6 @@ def test_the_data_comes_from_the_checkpoint_and_few_classes_get_no_top5(pretrain
     assert f"top-1 {summary(folder)['top1']:.2f}" in capsys.readouterr().out
 
 
-@pytest.mark.slow
 def test_two_ranks_count_each_image_once_and_agree_with_one(probed, pretrained, seven, tmp_path):
     succeed("lincls", seven, "--pretrained", pretrained, *PROBE, "--nprocs", 2, "--output-dir", "two")
     assert losses(tmp_path / "two") == pytest.approx(losses(probed), rel=1e-3)

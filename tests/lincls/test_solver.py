@@ -97,7 +97,6 @@ def test_a_small_set_is_scored_whole_and_leaves_one_checkpoint(solved, few, pret
     assert "this run is finished" in capsys.readouterr().out
 
 
-@pytest.mark.slow
 def test_two_ranks_solve_alike(solved, few, pretrained):
     flags = ("--cache-features", "--precision", "fp32", "--device", "cpu", "--nprocs", 2)
     succeed("lincls", few, "--pretrained", pretrained, *flags, "--output-dir", "two")

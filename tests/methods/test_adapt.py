@@ -81,7 +81,6 @@ def test_a_taught_run_learns_resumes_exactly_and_stores_the_student_alone(
     assert [rival["name"] for rival in summary(tmp_path / "whole")["comparison"]["rivals"]] == ["the teacher"]
 
 
-@pytest.mark.slow
 def test_two_processes_agree_with_one(images, pretrained, tmp_path):
     command = ("pretrain", images, *RUN, "--init-from", pretrained, "--teacher", pretrained, "--freeze-bn")
     for processes in (2, 1):

@@ -162,7 +162,6 @@ def test_its_flags_serve_v2_and_its_runs_probe_in_micro_batches(images):
     succeed("lincls", "--pretrained", "sce", "--cache-features")
 
 
-@pytest.mark.slow
 def test_a_killed_run_resumes_exactly(images, tmp_path):
     command = ("-m", "moco", "pretrain", images, *RUN, "--epochs", 6, "--output-dir")
     finish(start(*command, "whole"))

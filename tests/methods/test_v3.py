@@ -154,7 +154,6 @@ def test_a_run_follows_the_schedule_and_resumes_exactly(images, tmp_path, optimi
     assert [row["lr"] for row in rows(tmp_path / "whole") if "lr" in row] == pytest.approx(expected)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("processes", "optimizer"), [(1, "lars"), (2, "adamw")])
 def test_a_killed_run_ends_as_an_unbroken_one(images, tmp_path, processes, optimizer):
     flags = f"--method v3 --moco-mlp-dim 32 --moco-m-cos --cos --warmup-epochs 1 --optimizer {optimizer}".split()
@@ -173,7 +172,6 @@ def test_the_fast_recipe_has_no_predictor_and_its_checkpoint_serves_like_any_oth
     assert summary(tmp_path / "probe")["top1"] > 50
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["lars", "muon"])
 def test_two_processes_agree_with_one(images, tmp_path, optimizer):
     command = ("pretrain", images, *V3, "--optimizer", optimizer, "--max-steps", 6)
@@ -182,7 +180,6 @@ def test_two_processes_agree_with_one(images, tmp_path, optimizer):
     assert losses(tmp_path / "2") == pytest.approx(losses(tmp_path / "1"), rel=1e-4)
 
 
-@pytest.mark.slow
 def test_a_vit_keeps_its_patch_projection_and_its_checkpoint_serves_the_probe(images, tmp_path):
     command = (
         "pretrain",

@@ -87,7 +87,6 @@ def test_it_runs_on_fifty_photos_says_why_and_resumes(tmp_path, capsys):
     assert folder.name not in log
 
 
-@pytest.mark.slow
 def test_a_vit_trains_on_28_px_images(images, capsys):
     succeed("pretrain", images, "--config", "auto", "-a", "vit_small", "--max-steps", 1, "--knn-freq", 0)
     assert "--image-size 32 " in capsys.readouterr().out

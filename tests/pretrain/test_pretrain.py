@@ -103,7 +103,6 @@ def test_half_precision_stays_near_full(images, pretrained, tmp_path, precision)
     assert losses(tmp_path / "run")[0] != losses(pretrained)[0]
 
 
-@pytest.mark.slow
 def test_a_terminal_gets_a_bar_instead_of_lines(images):
     controller, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 120))

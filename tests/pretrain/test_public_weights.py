@@ -104,7 +104,6 @@ def test_adapt_says_what_it_downloads_and_derives_a_safe_recipe(images, pretrain
     )
 
 
-@pytest.mark.slow
 def test_offline_adapt_names_the_ways_on(images, tmp_path):
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
     last_line = finish(start("-m", "moco", "pretrain", images, "--config", "adapt", env=offline), 2).splitlines()[-1]
