@@ -28,7 +28,7 @@ class Pairs(NamedTuple):
     by_folder: bool = False
 
     def rows_found(self) -> int:
-        return int(np.count_nonzero(np.bincount(self.rows)))  # np.unique's hash table would take 5 times the memory
+        return int(np.count_nonzero(np.bincount(self.rows)))  # spares the memory of np.unique's hash table
 
 
 def _key(path: str, depth: int) -> int:
@@ -128,6 +128,7 @@ class IdFinder:
 def by_sample(column: Column[T], pairs: Pairs) -> tuple[NDArray[np.int64], Column[T], dict[int, Sequence[T]]]:
     """The samples that get a value, those values, and by place the several values of samples whose rows disagree."""
     filled = column.filled[pairs.rows]
+    # The distinct pairs by sorting, which takes less memory than np.unique's hash table.
     both = np.sort(pairs.samples[filled] * len(column.values) + column.codes[pairs.rows[filled]])
     owners, codes = np.divmod(both[np.diff(both, prepend=-1) > 0], max(1, len(column.values)))
     samples, firsts, counts = np.unique(owners, return_index=True, return_counts=True)
