@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from moco.data.decode import Decoder
-from moco.data.layouts import open_dataset
+from moco.images.decode import Decoder
+from moco.samples.layouts import read_samples
 
 
 def main() -> None:
@@ -21,7 +21,7 @@ def main() -> None:
     parser.add_argument("--images", nargs="+", type=int, default=[5000, 50_000])
     parser.add_argument("--planted", type=int, default=10)
     args = parser.parse_args()
-    source, decoder, rng = open_dataset(args.data).source, Decoder(), np.random.default_rng(0)
+    source, decoder, rng = read_samples(args.data).source, Decoder(), np.random.default_rng(0)
     for count in args.images:
         with tempfile.TemporaryDirectory() as scratch:
             (root := Path(scratch, "images")).mkdir()

@@ -20,13 +20,13 @@ from common.options import Given
 from moco import api
 from moco.commands.encoder import Asked
 from moco.commands.table import EncoderOptions
-from moco.data.decode import Decoder
-from moco.data.layouts import open_dataset
-from moco.data.pixels import PixelStore
-from moco.data.user import from_torch
+from moco.images.decode import Decoder
+from moco.images.pixels import PixelStore
 from moco.kernels.views import Canvas, render
 from moco.methods.method import augmentation
 from moco.methods.table import PretrainOptions
+from moco.samples.layouts import read_samples
+from moco.samples.layouts.pytorch import from_torch
 
 
 def speed_of(work: Callable[[], object], items: int, repeats: int = 5) -> float:
@@ -42,7 +42,7 @@ def speed_of(work: Callable[[], object], items: int, repeats: int = 5) -> float:
 
 def compare_views(photos: Path, size: int, count: int) -> None:
     """MoCo v2's views of decoded images: the photos themselves at 224 px, and thumbnails of them at 32."""
-    source, decoder = open_dataset(photos).source, Decoder()
+    source, decoder = read_samples(photos).source, Decoder()
     pictures = [Image.fromarray(decoder.load(source, index % len(source))) for index in range(count)]
     pictures = [picture.resize((size, size)) if size == 32 else picture for picture in pictures]
     images = PixelStore(from_torch(pictures).source, decoder, torch.device("cpu"), 1).load(np.arange(count)).images
@@ -62,7 +62,7 @@ def compare_views(photos: Path, size: int, count: int) -> None:
 def compare_with_decoders(photos: Path, count: int) -> None:
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(hardware.cores_for(dist.placement())) as pool:
         tree = link_tree(photos, Path(scratch, "images"), count)
-        load = partial(Decoder().load, open_dataset(tree).source)
+        load = partial(Decoder().load, read_samples(tree).source)
         decoders = speed_of(lambda: sum(pool.map(lambda index: len(load(index)), range(count))), count, 1)
         asked = Asked.of(EncoderOptions, Given({"checkpoint": "random", "data": str(tree)}))
         with asked.open() as (backbone, extractor, _):

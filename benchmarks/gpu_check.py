@@ -30,7 +30,7 @@ _NO_MEASUREMENT = "A rehearsal on the CPU, with tiny runs: these figures are no 
 
 
 @dataclass(frozen=True)
-class Part:
+class Split:
     name: str
     work: str  # for the table
     seconds: int
@@ -54,7 +54,7 @@ class Plan:
             self.small = Work("resnet18", size=32, batch=256, warm_up=10, steps=40, windows=3)
         self.images = training.link_tree(photos, scratch / "images", max(self.main.images, self.small.images))
 
-    def parts(self) -> Iterator[Part]:
+    def parts(self) -> Iterator[Split]:
         v2 = f"{self.main.arch}, MoCo v2, batch {self.main.batch}, from JPEGs"
         fast = f"`cifar10-fast` on {self.small.size} px photos"
         yield self._tests()
@@ -77,16 +77,16 @@ class Plan:
         work = "MoCo v2 the stock way, with compiled blocks"
         yield self._speed("compiled", work, 150, "compiled", self.rival, beside="ours")
 
-    def _tests(self) -> Part:
+    def _tests(self) -> Split:
         tests = ["tests/gpu/test_gpu.py", "tests/kernels/kernel_checks.py", _JPEG_TEST]
         if self.rehearse:
             tests += ["-p", "pretend_gpu.plugin", "-k", "no-fast-path or second_gradient or jpeg"]
         command = ["-m", "pytest", "-q", "-p", "no:cacheprovider", f"--basetemp={self.scratch / 'tests'}", *tests]
-        return Part("tests", "the GPU tests", 150, command, lambda output: output.strip().splitlines()[-1])
+        return Split("tests", "the GPU tests", 150, command, lambda output: output.strip().splitlines()[-1])
 
     def _speed(
         self, name: str, title: str, seconds: int, way: str, work: Work, *, beside: str = "", without: str = ""
-    ) -> Part:
+    ) -> Split:
         def read(output: str) -> str:
             timing = self.timings[name] = Timing.parse(output)
             result = f"{timing.speed:,.0f} images/s ({timing.spread}), {timing.peak / 2**30:.1f} GiB"
@@ -98,9 +98,9 @@ class Plan:
 
         # Compiling takes minutes on a CPU too, so a rehearsal only wraps the blocks.
         env = {choose.WITHOUT: without} | ({"TORCHDYNAMO_DISABLE": "1"} if self.rehearse else {})
-        return Part(name, title, seconds, work.command(way, self.images), read, env)
+        return Split(name, title, seconds, work.command(way, self.images), read, env)
 
-    def _accuracy(self, recipe: str, seconds: int) -> Part:
+    def _accuracy(self, recipe: str, seconds: int) -> Split:
         folder = self.scratch / recipe
         flags = ["--config", recipe, str(self.cifar), "--output-dir", str(folder), "-p", "500"]
         if self.rehearse:
@@ -110,9 +110,9 @@ class Plan:
             summary = run_folder.read_summary(folder)
             return f"kNN {summary['knn_top1']:.1f} after {summary['step']:,} steps"
 
-        return Part(recipe, f"`--config {recipe}`", seconds, ["-m", "moco", "pretrain", *flags], read)
+        return Split(recipe, f"`--config {recipe}`", seconds, ["-m", "moco", "pretrain", *flags], read)
 
-    def _linear(self, recipe: str) -> Part:
+    def _linear(self, recipe: str) -> Split:
         """Of the run that the part of that recipe made."""
         folder = self.scratch / f"{recipe}-linear"
         flags = ["--pretrained", str(self.scratch / recipe), "--cache-features", "--output-dir", str(folder)]
@@ -120,10 +120,10 @@ class Plan:
         def read(output: str) -> str:
             return f"linear {run_folder.read_summary(folder)['top1']:.1f}"
 
-        return Part(folder.name, f"the solved probe of `{recipe}`", 60, ["-m", "moco", "lincls", *flags], read)
+        return Split(folder.name, f"the solved probe of `{recipe}`", 60, ["-m", "moco", "lincls", *flags], read)
 
 
-def run(part: Part, seconds: float, log: Path, env: dict[str, str]) -> tuple[bool, str]:
+def run(part: Split, seconds: float, log: Path, env: dict[str, str]) -> tuple[bool, str]:
     """Whether it ended well, and its result or what went wrong."""
     with log.open("w") as file:
         process = subprocess.Popen(

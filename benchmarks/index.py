@@ -12,9 +12,9 @@ from pathlib import Path
 # In a process of its own, without PyTorch, so that the peak is the index's and the interpreter's.
 _MEASURE = """
 import sys, time
-from moco.data.layouts import open_dataset
+from moco.samples.layouts import read_samples
 start = time.perf_counter()
-data = open_dataset(sys.argv[1])
+data = read_samples(sys.argv[1])
 seconds = time.perf_counter() - start
 peak = next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("VmHWM"))
 print(f"{len(data.source):>12,} images {seconds:7.2f} s {peak * 1024 / 1e6:7.0f} MB at the peak")

@@ -25,8 +25,8 @@ from benchmarks import rivals
 from common import dist, hardware
 from moco import api
 from moco.config.groups import default_groups
-from moco.data.layouts import open_dataset
 from moco.pretrain.task import Pretraining
+from moco.samples.layouts import read_samples
 
 WAYS = {
     "reference": "fp32, Pillow views, one BatchNorm group",
@@ -101,7 +101,7 @@ class Timing:
 
 def link_tree(photos: Path, root: Path, count: int) -> Path:
     """A folder of `count` links to the photos, in two classes."""
-    source: Any = open_dataset(photos).source
+    source: Any = read_samples(photos).source
     for number in range(count):
         name = source.name(number % len(source))
         link = root / str(number % 2) / f"{number}{Path(name).suffix}"

@@ -39,3 +39,10 @@ def permutation(key: tuple[int | str, ...], length: int) -> NDArray[np.int64]:
 def integer(key: tuple[int | str, ...]) -> int:
     """A seed of 32 bits, for code that draws from a generator of its own."""
     return int(_hash(key, [0])[0] >> np.uint64(32))
+
+
+def sample(indices: NDArray[np.int64], most: int, purpose: str) -> NDArray[np.int64]:
+    """At most this many, in their order. The choice is the same for every run on the data."""
+    if len(indices) <= most:
+        return indices
+    return indices[np.sort(permutation((purpose,), len(indices))[:most])]

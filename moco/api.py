@@ -25,17 +25,18 @@ from moco.commands.predict import predictions
 from moco.commands.table import EncoderOptions, PredictOptions
 from moco.config.lincls import LinclsOptions
 from moco.config.options import RECIPES
-from moco.data.dataset import Dataset
-from moco.data.decode import Decoder, hide_pillow_warnings
-from moco.data.pixels import alone
-from moco.data.routing import canvas_for
-from moco.data.user import Transform, from_torch
-from moco.data.views import centre_crops
+from moco.images.decode import Decoder, hide_pillow_warnings
+from moco.images.pixels import alone
+from moco.images.routing import canvas_for
+from moco.images.transform import Transform
+from moco.images.views import centre_crops
 from moco.kernels.bands import render_any
 from moco.kernels.views import Canvas, render
 from moco.lincls import setup as lincls_setup
 from moco.methods.table import PretrainOptions
 from moco.pretrain import setup as pretrain_setup
+from moco.samples.layouts.pytorch import from_torch
+from moco.samples.table import Samples
 
 __all__ = ["RunError", "UsageError", "lincls", "load", "predict", "pretrain"]
 
@@ -55,18 +56,18 @@ def pretrain(
     `data` is a path, or a PyTorch Dataset of images, beside which `val` may be another. `backbone` maps a batch of
     images to features; it is copied, not changed. `transform` makes one normalised view from a Pillow image.
     """
-    given, dataset = _given(PretrainOptions, settings | {"own_transform": transform is not None}, data, val)
+    given, samples = _given(PretrainOptions, settings | {"own_transform": transform is not None}, data, val)
     with _as_a_guest(given):
-        return pretrain_setup.pretrain(given, dataset, backbone, transform)
+        return pretrain_setup.pretrain(given, samples, backbone, transform)
 
 
 def lincls(
     pretrained: Location, data: Any = None, *, val: Any = None, backbone: nn.Module | None = None, **settings: Any
 ) -> dict[str, Any]:
     """Probe a checkpoint or run folder, and return the summary. Pass `backbone` if pretraining had one."""
-    given, dataset = _given(LinclsOptions, settings | {"pretrained": pretrained}, data, val)
+    given, samples = _given(LinclsOptions, settings | {"pretrained": pretrained}, data, val)
     with _as_a_guest(given):
-        return lincls_setup.lincls(given, dataset, backbone)
+        return lincls_setup.lincls(given, samples, backbone)
 
 
 def predict(
@@ -75,9 +76,9 @@ def predict(
     """The rows that `moco predict` writes. `data` is a path, a list of image files, or a PyTorch Dataset."""
     if isinstance(data, list | tuple) and data and all(isinstance(item, str | os.PathLike) for item in data):
         data, settings = data[0], settings | {"files": [os.fspath(item) for item in data[1:]]}
-    given, dataset = _given(PredictOptions, settings | {"checkpoint": probe}, data, None)
+    given, samples = _given(PredictOptions, settings | {"checkpoint": probe}, data, None)
     with _as_a_guest(given):
-        return list(predictions(Asked.of(PredictOptions, given, backbone), dataset))
+        return list(predictions(Asked.of(PredictOptions, given, backbone), samples))
 
 
 def load(checkpoint: Location, *, backbone: nn.Module | None = None, **settings: Any) -> tuple[nn.Module, "Preprocess"]:
@@ -112,7 +113,7 @@ class Preprocess:
         return render_any(render, images, crops, self.canvas)[0]
 
 
-def _given(cls: type[Options], settings: Mapping[str, Any], data: Any, val: Any) -> tuple[Given, Dataset | None]:
+def _given(cls: type[Options], settings: Mapping[str, Any], data: Any, val: Any) -> tuple[Given, Samples | None]:
     typed = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in settings.items()}
     recipe = read_config(cls, find_config(cls, config, RECIPES)) if (config := typed.pop("config", None)) else {}
     names = [spec.name for spec in fields(cls)]

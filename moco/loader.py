@@ -1,4 +1,4 @@
-"""Per-image transforms for code written against facebookresearch/moco. Our own runs render views in `moco.data`."""
+"""Per-image transforms for code written against facebookresearch/moco. Our own runs render views in `moco.images`."""
 
 import random
 from collections.abc import Callable, Sequence

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from common.errors import UsageError
 from common.options import read_config
-from moco.data.layouts import cache, open_dataset
 from moco.methods.table import PretrainOptions
+from moco.samples.layouts import cache, read_samples
 
 IMAGES = ["train/a/1.png", "train/b/2.png", "val/3.png", "4.png"]
 WORDS = [
@@ -51,7 +51,7 @@ def try_text(rng, root):
     for read in (
         [lambda: read_config(PretrainOptions, path)]
         if name == "r.yaml"
-        else [lambda: open_dataset(path), lambda: open_dataset(root)]
+        else [lambda: read_samples(path), lambda: read_samples(root)]
     ):
         with suppress(UsageError):
             read()
@@ -70,10 +70,10 @@ def try_archive(rng, root):
         content[rng.randrange(3000)] = rng.randrange(256)
     (path := root.parent / "data.tar").write_bytes(content)
     with suppress(UsageError):
-        want = open_dataset(path).fingerprint
+        want = read_samples(path).fingerprint
         for stored in cache.cache_folder().glob("*/facts"):
             stored.write_bytes(mutated(stored.read_text("latin-1"), rng).encode("latin-1", "replace"))
-        assert open_dataset(path).fingerprint == want
+        assert read_samples(path).fingerprint == want
 
 
 def try_one(seed, folder):

@@ -15,8 +15,8 @@ from common.options import flag, shape_of
 from common.ranks import find_placement
 from moco.checkpoints.format import Checkpoint
 from moco.commands.table import COMMANDS
-from moco.data.layouts import cache
 from moco.pretrain.task import Pretraining
+from moco.samples.layouts import cache
 
 pytestmark = pytest.mark.slow
 

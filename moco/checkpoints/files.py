@@ -17,7 +17,7 @@ from common.files import digest
 from moco.checkpoints import exports
 from moco.checkpoints.format import Checkpoint
 from moco.checkpoints.unpickling import load_tensors
-from moco.data.layouts.cifar import unpickle_arrays
+from moco.samples.layouts.cifar import unpickle_arrays
 
 LAST, PREVIOUS = "last.pth.tar", "previous.pth.tar"
 EPOCH, EPOCHS = "checkpoint_{:04d}.pth.tar", "checkpoint_[0-9][0-9][0-9][0-9]*.pth.tar"

@@ -19,11 +19,11 @@ from moco.checkpoints.foreign import Weights
 from moco.config import released
 from moco.config.options import InputOptions
 from moco.config.resolve import Stored
-from moco.data.copies import HASH, Hashes
 from moco.models.backbones import VIT_HEADS, Headed
 from moco.models.bands import widened
 from moco.models.heads import HEAD_NAMES, head_name, without_head
 from moco.models.vit import resized_positions
+from moco.samples.copies import HASH, Hashes
 
 FORMAT_VERSION = 1
 PRETRAIN, LINCLS, WEIGHTS = "pretrain", "lincls", "weights"

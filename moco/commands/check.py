@@ -15,20 +15,20 @@ from common.options import Given, check_limits
 from moco.commands import duplicates, outputs
 from moco.commands.table import CheckOptions
 from moco.config.resolve import Origin
-from moco.data.account import Data, describe_data, open_data
-from moco.data.copies import HASH, LEAST_SIDE, Hashes, hash_of, is_known
-from moco.data.dataset import NO_LABEL, Dataset, Part
-from moco.data.decode import Decoder
-from moco.data.hashing import for_each_image
-from moco.data.layouts.manifest import write_manifest
-from moco.data.order import Order
-from moco.data.raw import UnreadableImage
-from moco.data.routing import open_feed
 from moco.engine.resume import log_derived
 from moco.evaluate.pictures import view_sheet
+from moco.images.decode import Decoder
+from moco.images.order import Order
+from moco.images.raw import UnreadableImage
+from moco.images.routing import open_feed
 from moco.methods.table import METHODS
 from moco.pretrain.memory import DeviceMemory
 from moco.pretrain.settings import facts_for, request_for, unused_flags
+from moco.samples.copies import HASH, LEAST_SIDE, Hashes, hash_of, is_known
+from moco.samples.data import Data, describe_data, open_data
+from moco.samples.hashing import for_each_image
+from moco.samples.layouts.manifest import write_manifest
+from moco.samples.table import NO_LABEL, Samples, Split
 
 _LISTED = 20
 
@@ -55,50 +55,50 @@ def run(given: Given) -> None:
     for warning in unused_flags(resolved):
         dist.rank_zero_warn(warning)
     describe_data(data, options)
-    _describe_classes(data.dataset)
+    _describe_classes(data.samples)
     if options.manifest and options.data and not options.dry_run:
         with creating(Path(options.manifest)) as partial:
-            write_manifest(partial, data.dataset, options.data)
+            write_manifest(partial, data.samples, options.data)
         log_row("manifest", f"{options.manifest} has a row for each image; edit it, and give it as the data")
-    hashes = _read_all(data.dataset, replace(data.decoder(options), least_side=LEAST_SIDE))
+    hashes = _read_all(data.samples, replace(data.decoder(options), least_side=LEAST_SIDE))
     unreadable = int((~is_known(hashes)).sum())
-    _describe_copies(data.dataset, hashes, "" if options.dry_run else options.duplicates)
+    _describe_copies(data.samples, hashes, "" if options.dry_run else options.duplicates)
     if resolved.origins["image_size"] == Origin.DEFAULT:  # the same crops, without the blur of enlarging them
         options = replace(options, image_size=min(options.image_size, max(16, data.survey.typical_side)))
     if not options.dry_run:
         _draw_views(data, options)
-    if unreadable > options.max_skipped * len(data.dataset.source):
+    if unreadable > options.max_skipped * len(data.samples.source):
         raise RunError(
             f"training would stop: more than --max-skipped {options.max_skipped:g} of the images can't be read"
         )
 
 
-def _describe_classes(dataset: Dataset) -> None:
-    known = dataset.labels != NO_LABEL
-    if dataset.labelled is None:
+def _describe_classes(samples: Samples) -> None:
+    known = samples.labels != NO_LABEL
+    if samples.labelled is None:
         return
     counts = {
-        part: np.bincount(dataset.labels[known & (dataset.parts == part)], minlength=len(dataset.classes))
-        for part in Part
+        part: np.bincount(samples.labels[known & (samples.splits == part)], minlength=len(samples.classes))
+        for part in Split
     }
     lines = [
-        f"{name}: " + ", ".join(f"{counts[part][label]:,} {part.name.lower()}" for part in Part if counts[part].any())
-        for label, name in enumerate(dataset.classes)
+        f"{name}: " + ", ".join(f"{counts[part][label]:,} {part.name.lower()}" for part in Split if counts[part].any())
+        for label, name in enumerate(samples.classes)
     ]
-    sizes = np.bincount(dataset.labels[known])
+    sizes = np.bincount(samples.labels[known])
     _list("classes", f"{len(lines):,}, of {sizes.min():,} to {sizes.max():,} images", lines)
 
 
-def _read_all(dataset: Dataset, decoder: Decoder) -> Hashes:
+def _read_all(samples: Samples, decoder: Decoder) -> Hashes:
     def read(index: int) -> tuple[tuple[int, int], str, Hashes]:
-        raw = decoder.load_raw(dataset.source, index)
+        raw = decoder.load_raw(samples.source, index)
         return raw.size, raw.mode, hash_of(raw, decoder)
 
     sizes, modes, unreadable = Counter[tuple[int, int]](), Counter[str](), []
-    hashes = np.zeros(len(dataset.source), HASH)
-    for index, result in for_each_image(read, range(len(dataset.source)), "reading"):
+    hashes = np.zeros(len(samples.source), HASH)
+    for index, result in for_each_image(read, range(len(samples.source)), "reading"):
         if isinstance(result, UnreadableImage):
-            unreadable.append(f"{dataset.source.name(index)}: {result}")
+            unreadable.append(f"{samples.source.name(index)}: {result}")
         else:
             sizes[result[0]] += 1
             modes[result[1]] += 1
@@ -115,8 +115,8 @@ def _read_all(dataset: Dataset, decoder: Decoder) -> Hashes:
     return hashes
 
 
-def _describe_copies(dataset: Dataset, hashes: Hashes, output: str) -> None:
-    pairs, name = duplicates.find_pairs(dataset, hashes), dataset.source.name
+def _describe_copies(samples: Samples, hashes: Hashes, output: str) -> None:
+    pairs, name = duplicates.find_pairs(samples, hashes), samples.source.name
     near, across = sum(not pair.is_exact for pair in pairs), sum(pair.crosses_splits for pair in pairs)
     heading = f"{len(pairs):,} images repeat another, {near:,} of them nearly; {across:,} in a different split"
     heading += f", and {sum(pair.has_two_labels for pair in pairs):,} with another label"
@@ -125,7 +125,7 @@ def _describe_copies(dataset: Dataset, hashes: Hashes, output: str) -> None:
     _list("duplicates", heading if pairs else "none", lines)
     if output:
         with creating(Path(output)) as partial:
-            duplicates.write_pairs(partial, dataset, pairs)
+            duplicates.write_pairs(partial, samples, pairs)
         log_row("", f"{output} lists them all")
 
 
@@ -138,8 +138,8 @@ def _list(topic: str, heading: str, lines: Sequence[str], most: int = _LISTED) -
 
 
 def _draw_views(data: Data, options: CheckOptions) -> None:
-    order = Order(data.dataset.train, min(16, len(data.dataset.train)), options.seed, drop_last=True)
+    order = Order(data.samples.train, min(16, len(data.samples.train)), options.seed, drop_last=True)
     plans = METHODS[options.method].load().view_plans(options)
     with open_feed(data, options, reused=False, quiet=True) as feed, creating(Path(options.output)) as partial:
-        view_sheet(feed, data.dataset, order, plans).save(partial, "PNG")
+        view_sheet(feed, data.samples, order, plans).save(partial, "PNG")
     log_row("views", f"{options.output} shows images beside their views; each view should still show the same thing")

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from common.text import csv_rows
-from moco.data.copies import Hashes, copy_sets
-from moco.data.dataset import Dataset, Part
+from moco.samples.copies import Hashes, copy_sets
+from moco.samples.table import Samples, Split
 
 HEADS = ("path", "copy", "kind", "problem", "split", "copy_split", "label", "copy_label")
 
@@ -21,28 +21,28 @@ class Pair:
     has_two_labels: bool
 
 
-def find_pairs(dataset: Dataset, hashes: Hashes) -> list[Pair]:
+def find_pairs(samples: Samples, hashes: Hashes) -> list[Pair]:
     """Each copy with the first image that it repeats."""
-    (same, near), parts, pairs = copy_sets(hashes), dataset.parts, []
+    (same, near), parts, pairs = copy_sets(hashes), samples.splits, []
     for copy in np.flatnonzero(near != np.arange(len(near))).tolist():
         first = int(same[copy] if same[copy] != copy else near[copy])
-        labels = {dataset.label_name(first), dataset.label_name(copy)} - {""}
-        crosses = parts[first] != parts[copy] and Part.UNUSED not in parts[[first, copy]]
+        labels = {samples.label_name(first), samples.label_name(copy)} - {""}
+        crosses = parts[first] != parts[copy] and Split.UNUSED not in parts[[first, copy]]
         pairs.append(Pair(first, copy, bool(same[copy] != copy), bool(crosses), len(labels) > 1))
     return sorted(pairs, key=lambda pair: (-pair.crosses_splits - pair.has_two_labels, pair.first))
 
 
-def write_pairs(path: Path, dataset: Dataset, pairs: list[Pair]) -> None:
+def write_pairs(path: Path, samples: Samples, pairs: list[Pair]) -> None:
     with csv_rows(path, HEADS) as write:
         for pair in pairs:
             both = (pair.first, pair.copy)
             problems = {"crosses splits": pair.crosses_splits, "two labels": pair.has_two_labels}
             write(
                 [
-                    *map(dataset.source.name, both),
+                    *map(samples.source.name, both),
                     "exact" if pair.is_exact else "near",
                     ", ".join(words for words, holds in problems.items() if holds),
-                    *(Part(dataset.parts[index]).name.lower() for index in both),
-                    *map(dataset.label_name, both),
+                    *(Split(samples.splits[index]).name.lower() for index in both),
+                    *map(samples.label_name, both),
                 ]
             )

@@ -17,10 +17,10 @@ from common.text import csv_rows
 from moco.commands import outputs
 from moco.commands.encoder import Asked
 from moco.commands.table import EmbedOptions
-from moco.data.dataset import Dataset, Part
 from moco.evaluate.features import Features
+from moco.samples.table import Samples, Split
 
-_SPLITS = np.array([part.name.lower() for part in Part])
+_SPLITS = np.array([part.name.lower() for part in Split])
 
 
 def run(given: Given) -> None:
@@ -33,18 +33,18 @@ def run(given: Given) -> None:
     is_ours = outputs.is_features if write is _write_npz else outputs.csv_with("path,label,split,f0")
     outputs.check(options, output, is_ours, asked.inputs())
     with asked.open() as (backbone, extractor, data):
-        batches = extractor.stream(backbone, np.arange(len(data.dataset.source)), "embedding")
+        batches = extractor.stream(backbone, np.arange(len(data.samples.source)), "embedding")
         if dist.rank() != 0:
             sum(1 for _ in batches)  # every rank does its share, and rank 0 writes
             return
         with creating(output) as partial:
-            write(partial, batches, data.dataset)
+            write(partial, batches, data.samples)
     skipped = len(extractor.skipped.known)
     but = f", {skipped:,} skipped" if skipped else ""
-    dist.rank_zero_info(f"wrote {output}: {len(data.dataset.source) - skipped:,} images{but}")
+    dist.rank_zero_info(f"wrote {output}: {len(data.samples.source) - skipped:,} images{but}")
 
 
-def _write_npz(path: Path, batches: Iterable[Features], dataset: Dataset) -> None:
+def _write_npz(path: Path, batches: Iterable[Features], samples: Samples) -> None:
     """An array's header holds its length, which is known only at the end, so the rows wait in a file."""
     with tempfile.TemporaryFile(dir=path.parent) as rows, zipfile.ZipFile(path, "w") as archive:
         parts, width = [], 0
@@ -59,23 +59,23 @@ def _write_npz(path: Path, batches: Iterable[Features], dataset: Dataset) -> Non
             np.lib.format.write_array_header_1_0(member, header)
             shutil.copyfileobj(rows, member)
         others = {
-            "paths": np.array([dataset.source.name(index) for index in indices.tolist()], str),
-            "labels": dataset.labels[indices],
-            "classes": np.array(dataset.classes, str),
-            "splits": _SPLITS[dataset.parts[indices]],
+            "paths": np.array([samples.source.name(index) for index in indices.tolist()], str),
+            "labels": samples.labels[indices],
+            "classes": np.array(samples.classes, str),
+            "splits": _SPLITS[samples.splits[indices]],
         }
-        if (tags := dataset.tags) is not None:
+        if (tags := samples.tags) is not None:
             others |= {"tags": tags.of(indices), "tag_names": np.array(tags.names, str)}
         for name, values in others.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, values, allow_pickle=False)
 
 
-def _write_csv(path: Path, batches: Iterable[Features], dataset: Dataset) -> None:
+def _write_csv(path: Path, batches: Iterable[Features], samples: Samples) -> None:
     first = next(batches := iter(batches))
     with csv_rows(
         path, ["path", "label", "split", *(f"f{column}" for column in range(first.values.shape[1]))]
     ) as write:
         for batch in chain([first], batches):
             for index, values in zip(batch.indices.tolist(), batch.values.float().cpu().numpy(), strict=True):
-                write([dataset.source.name(index), dataset.label_name(index), _SPLITS[dataset.parts[index]], *values])
+                write([samples.source.name(index), samples.label_name(index), _SPLITS[samples.splits[index]], *values])

@@ -15,13 +15,13 @@ from moco.checkpoints.weights import load_weights
 from moco.commands.table import EncoderOptions
 from moco.config.options import CUSTOM
 from moco.config.resolve import Facts, resolve
-from moco.data.account import Data, describe_data, open_data
-from moco.data.dataset import Dataset
-from moco.data.routing import open_feed
-from moco.data.skipped import Skipped
 from moco.evaluate.encoder import frozen_backbone
 from moco.evaluate.features import Extractor
+from moco.images.routing import open_feed
+from moco.images.skipped import Skipped
 from moco.models.backbones import place
+from moco.samples.data import Data, describe_data, open_data
+from moco.samples.table import Samples
 
 E = TypeVar("E", bound=EncoderOptions)
 
@@ -56,12 +56,12 @@ class Asked(Generic[E]):
         return frozen_backbone(self.weights, options, self.custom)
 
     @contextmanager
-    def open(self, dataset: Dataset | None = None) -> Iterator[tuple[nn.Module, Extractor, Data]]:
-        data = open_data(self.options(), dataset)
+    def open(self, samples: Samples | None = None) -> Iterator[tuple[nn.Module, Extractor, Data]]:
+        data = open_data(self.options(), samples)
         options = self.options(data.facts)
         backbone = self.backbone(options)
         describe_data(data, options)
-        skipped = Skipped(data.dataset.source, options.max_skipped)
+        skipped = Skipped(data.samples.source, options.max_skipped)
         with open_feed(data, options, reused=False) as feed:
             place(backbone, feed.precision)
             yield backbone, Extractor(feed, skipped, options.batch_size), data

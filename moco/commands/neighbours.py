@@ -9,16 +9,16 @@ from common import dist
 from common.errors import UsageError
 from common.files import creating
 from common.options import Given
+from common.seeded import sample
 from moco.commands import outputs
 from moco.commands.encoder import Asked
 from moco.commands.table import NeighboursOptions
-from moco.data.account import open_data
-from moco.data.dataset import sample
-from moco.data.layouts import of_files
-from moco.data.routing import open_feed
-from moco.data.skipped import Skipped
 from moco.evaluate.features import Extractor
 from moco.evaluate.pictures import Shown, neighbour_sheet, spread_queries
+from moco.images.routing import open_feed
+from moco.images.skipped import Skipped
+from moco.samples.data import open_data
+from moco.samples.layouts import of_files
 
 _MOST_PICTURES = 5000
 
@@ -32,8 +32,8 @@ def run(given: Given) -> None:
     outputs.check(options, options.output, outputs.is_sheet, asked.inputs(*options.query))
     own = of_files(options.query) if options.query else None
     with asked.open() as (backbone, extractor, data):
-        features = extractor.extract(backbone, sample(data.dataset.train, options.knn_images, "kNN"), "embedding")
-        bank = Shown(features, data.dataset, extractor.feed.store)
+        features = extractor.extract(backbone, sample(data.samples.train, options.knn_images, "kNN"), "embedding")
+        bank = Shown(features, data.samples, extractor.feed.store)
         if own is None:
             picture = neighbour_sheet(spread_queries(bank, options.queries), bank, options.neighbours)
         else:
@@ -45,5 +45,5 @@ def run(given: Given) -> None:
     if dist.rank() == 0:
         with creating(Path(options.output)) as partial:
             Image.fromarray(picture).save(partial, "PNG")
-    key = "; green shares its query's class, and red does not" if data.dataset.labelled and own is None else ""
+    key = "; green shares its query's class, and red does not" if data.samples.labelled and own is None else ""
     dist.rank_zero_info(f"wrote {options.output}: queries on the left{key}")

@@ -19,12 +19,12 @@ from common.options import Given, check_limits
 from moco.commands import outputs
 from moco.commands.table import PackOptions
 from moco.config.resolve import resolve
-from moco.data.account import Data, describe_data, open_data
-from moco.data.dataset import NO_LABEL, Dataset, Part
-from moco.data.decode import Decoder, as_picture
-from moco.data.hashing import for_each_image
-from moco.data.layouts.rules import CLASS_NAMES, PACK_RECORD
-from moco.data.raw import Raw, UnreadableImage
+from moco.images.decode import Decoder, as_picture
+from moco.images.raw import Raw, UnreadableImage
+from moco.samples.data import Data, describe_data, open_data
+from moco.samples.hashing import for_each_image
+from moco.samples.layouts.rules import CLASS_NAMES, PACK_RECORD
+from moco.samples.table import NO_LABEL, Samples, Split
 
 _LOSSLESS_SIDE = 128  # JPEG's blocks would be a large part of so small an image
 
@@ -59,48 +59,48 @@ def run(given: Given) -> None:
 
 
 def _write_shards(folder: Path, data: Data, options: PackOptions) -> int:
-    dataset, written = data.dataset, 0
+    samples, written = data.samples, 0
     decoder = replace(data.decoder(options), least_side=options.shorter_side, channels=data.survey.channels)
-    for part in (Part.TRAIN, Part.VAL, Part.TEST):
-        indices = np.flatnonzero(dataset.parts == part).tolist()
+    for part in (Split.TRAIN, Split.VAL, Split.TEST):
+        indices = np.flatnonzero(samples.splits == part).tolist()
         for number, start in enumerate(range(0, len(indices), options.shard_images)):
             name = f"{part.name.lower()}-{number:06d}.tar"
             images = for_each_image(
-                lambda index: _encode(dataset, index, decoder, options),
+                lambda index: _encode(samples, index, decoder, options),
                 indices[start : start + options.shard_images],
                 name,
             )
             with tarfile.open(folder / name, "w") as shard:
                 for index, result in images:
                     if isinstance(result, UnreadableImage):
-                        dist.rank_zero_warn(f"skipping {dataset.source.name(index)}: {result}")
+                        dist.rank_zero_warn(f"skipping {samples.source.name(index)}: {result}")
                         continue
                     for suffix, content in result.items():
                         member = tarfile.TarInfo(f"{index:09d}.{suffix}")
                         member.size = len(content)
                         shard.addfile(member, io.BytesIO(content))
                     written += 1
-    if dataset.classes:
-        names = "".join(" ".join(name.splitlines()) + "\n" for name in dataset.classes)
+    if samples.classes:
+        names = "".join(" ".join(name.splitlines()) + "\n" for name in samples.classes)
         (folder / CLASS_NAMES).write_text(names, "utf-8", errors="backslashreplace")
-    bands = options.bands or dataset.packed_bands
-    record = {"classes": [*dataset.classes], "tags": [*dataset.tags.names] if dataset.tags else [], "bands": bands}
+    bands = options.bands or samples.packed_bands
+    record = {"classes": [*samples.classes], "tags": [*samples.tags.names] if samples.tags else [], "bands": bands}
     (folder / PACK_RECORD).write_text(json.dumps(record))
     return written
 
 
-def _encode(dataset: Dataset, index: int, decoder: Decoder, options: PackOptions) -> dict[str, bytes]:
+def _encode(samples: Samples, index: int, decoder: Decoder, options: PackOptions) -> dict[str, bytes]:
     """One sample's members, by suffix: the image, its label and group, and the path that it came from."""
-    raw = decoder.load_raw(dataset.source, index)
+    raw = decoder.load_raw(samples.source, index)
     keeps_values = decoder.channels or (raw.is_deep and not (options.value_range or raw.has_alpha))
     members = _as_tiff(raw, decoder, options) if keeps_values else _as_picture(raw, decoder, options)
-    if dataset.labels[index] != NO_LABEL:
-        members["cls"] = str(dataset.labels[index]).encode()
-    if (tags := dataset.tags) is not None and tags.set_of[index] != NO_LABEL:
+    if samples.labels[index] != NO_LABEL:
+        members["cls"] = str(samples.labels[index]).encode()
+    if (tags := samples.tags) is not None and tags.set_of[index] != NO_LABEL:
         members["cls"] = json.dumps(np.flatnonzero(tags.sets[tags.set_of[index]]).tolist()).encode()
-    if dataset.groups is not None and dataset.groups[index] >= 0:
-        members["group"] = os.fsencode(dataset.group_names[dataset.groups[index]])
-    return members | {"path.txt": os.fsencode(dataset.source.name(index))}
+    if samples.groups is not None and samples.groups[index] >= 0:
+        members["group"] = os.fsencode(samples.group_names[samples.groups[index]])
+    return members | {"path.txt": os.fsencode(samples.source.name(index))}
 
 
 def _shrunk(image: Image.Image, side: int, how: Image.Resampling) -> Image.Image:

@@ -17,14 +17,14 @@ from common.text import counted, csv_rows
 from moco.commands import outputs
 from moco.commands.encoder import Asked
 from moco.commands.table import PredictOptions
-from moco.data.account import describe_data, open_data
-from moco.data.dataset import Dataset
-from moco.data.layouts import of_files
-from moco.data.routing import open_feed
-from moco.data.skipped import Skipped
 from moco.evaluate.classifier import Classifier
 from moco.evaluate.features import Extractor
+from moco.images.routing import open_feed
+from moco.images.skipped import Skipped
 from moco.models.backbones import place
+from moco.samples.data import describe_data, open_data
+from moco.samples.layouts import of_files
+from moco.samples.table import Samples
 
 _RUNNERS_UP = ("second", "third")
 
@@ -51,29 +51,29 @@ def run(given: Given) -> None:
         raise RunError(f"none of the images can be read: {first['path']}: {first['error']}")
 
 
-def predictions(asked: Asked[PredictOptions], dataset: Dataset | None = None) -> Iterator[Row]:
+def predictions(asked: Asked[PredictOptions], samples: Samples | None = None) -> Iterator[Row]:
     """In the data's order; or with --least-sure, only that many, least sure first."""
     options = asked.options()
     if options.files:
-        dataset = of_files([options.data or "", *options.files])
-    data = open_data(options, dataset, may_be_unreadable=True)
-    options, dataset = asked.options(data.facts_for_trained), data.dataset
+        samples = of_files([options.data or "", *options.files])
+    data = open_data(options, samples, may_be_unreadable=True)
+    options, samples = asked.options(data.facts_for_trained), data.samples
     classifier = Classifier(asked.weights, options, asked.custom)
     describe_data(data, options, with_knn=False)
-    indices = np.arange(len(dataset.source))
-    if options.least_sure and not (is_labelled := dataset.has_label).all():
+    indices = np.arange(len(samples.source))
+    if options.least_sure and not (is_labelled := samples.has_label).all():
         indices = indices[~is_labelled]
     with open_feed(data, options, reused=False) as feed:
         place(classifier, feed.precision)
-        rows = _rows(classifier, Extractor(feed, Skipped(dataset.source, 1), options.batch_size), dataset, indices)
+        rows = _rows(classifier, Extractor(feed, Skipped(samples.source, 1), options.batch_size), samples, indices)
         if options.least_sure:
             readable = (row for row in rows if not row["error"])
             rows = iter(heapq.nsmallest(options.least_sure, readable, key=lambda row: row["confidence"]))
         yield from rows
 
 
-def _rows(classifier: Classifier, extractor: Extractor, dataset: Dataset, indices: np.ndarray) -> Iterator[Row]:
-    names, has_labels = classifier.names, bool(dataset.has_label.any())
+def _rows(classifier: Classifier, extractor: Extractor, samples: Samples, indices: np.ndarray) -> Iterator[Row]:
+    names, has_labels = classifier.names, bool(samples.has_label.any())
     if classifier.has_tags:
         columns = [f"chance of {name}" for name in names]
     else:
@@ -81,7 +81,7 @@ def _rows(classifier: Classifier, extractor: Extractor, dataset: Dataset, indice
     blank = dict.fromkeys(["prediction", "confidence", *columns])
 
     def row(index: int, answer: list[Any] | None) -> Row:
-        path, label = dataset.source.name(index), {"label": dataset.label_name(index)} if has_labels else {}
+        path, label = samples.source.name(index), {"label": samples.label_name(index)} if has_labels else {}
         if answer is not None:
             return {"path": path, **dict(zip(blank, answer, strict=True)), **label, "error": ""}
         return {"path": path, **blank, **label, "error": extractor.skipped.known[index].removeprefix(f"{path}: ")}

@@ -1,6 +1,6 @@
 """Cut the demo's images from Fashion-MNIST: the first 500 training and 100 test images of each class.
 
-apt-get install dataset-fashion-mnist
+apt-get install samples-fashion-mnist
 python moco/demo/cut_fashion_mnist.py /usr/share/datasets/fashion-mnist moco/demo/fashion-mnist.npz
 """
 

@@ -14,12 +14,12 @@ from common import console, dist, hardware, run_folder, stop
 from common.errors import RunError, Stopped
 from common.log import log_row
 from moco.checkpoints.format import Trained
-from moco.data.feed import Batch
-from moco.data.order import PADDING
 from moco.engine.executor import Executor
 from moco.engine.meter import Meter
 from moco.engine.profiling import profiled
 from moco.engine.run import Run
+from moco.images.feed import Batch
+from moco.images.order import PADDING
 
 _ACCURACIES = ("contrastive_top1", "train_top1")  # a task has one of them
 _SHARE_FOR_SAVING = 0.05

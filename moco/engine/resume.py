@@ -16,8 +16,8 @@ from moco.checkpoints.format import KINDS, NOTHING, PRETRAIN, Checkpoint, DataRe
 from moco.config import released
 from moco.config.options import TrainingOptions
 from moco.config.resolve import Derive, Facts, Origin, Resolved, derive_nothing, resolve
-from moco.data.dataset import Dataset
-from moco.data.layouts import data_name
+from moco.samples.layouts import data_name
+from moco.samples.table import Samples
 
 O = TypeVar("O", bound=TrainingOptions)  # noqa: E741
 _OUR_FILES = ("*.pth.tar", run_folder.CONFIG, run_folder.SUMMARY, "metrics.jsonl")
@@ -49,10 +49,10 @@ class Request(Generic[O]):
     def names_the_run_of(self, checkpoint: Checkpoint | None) -> bool:
         return bool(checkpoint and self.resumed and _same(self.resumed.path.parent, checkpoint.path.parent))
 
-    def to_open(self, dataset: Dataset | None) -> O:
+    def to_open(self, samples: Samples | None) -> O:
         """The settings to open the data with. If the run has begun already, they have the rules that it began with."""
         options = self.resolve().options
-        folder = self.folder(dataset.name if dataset else data_name(options.data or ""))
+        folder = self.folder(samples.name if samples else data_name(options.data or ""))
 
         def its_settings() -> dict[str, Any]:
             return run_folder.read_settings(folder) if files.is_run_folder(folder) else {}
@@ -123,9 +123,9 @@ def load_resumed(location: str | None, kind: str) -> Checkpoint | None:
 
 
 @contextmanager
-def start_run(request: Request[O], dataset: Dataset, facts: Facts) -> Iterator[Start[O]]:
+def start_run(request: Request[O], samples: Samples, facts: Facts) -> Iterator[Start[O]]:
     """Hold the run's folder. If a run is there already, it must be this one, and goes on."""
-    folder, dry_run, resumed = request.folder(dataset.name), request.resolve().options.dry_run, request.resumed
+    folder, dry_run, resumed = request.folder(samples.name), request.resolve().options.dry_run, request.resumed
     with ExitStack() as stack:
 
         def claim() -> Checkpoint | None:
@@ -136,7 +136,7 @@ def start_run(request: Request[O], dataset: Dataset, facts: Facts) -> Iterator[S
         earlier = dist.from_rank_zero(claim, "to open the run folder")
         resolved = request.resolve(facts, earlier)
         log_derived(resolved)
-        lineage = _lineage(request, resolved, dataset)
+        lineage = _lineage(request, resolved, samples)
         if earlier is not None:
             _check_same_beginning(request, earlier, lineage)
             lineage = earlier.lineage._replace(data=lineage.data)
@@ -163,11 +163,11 @@ def log_derived(resolved: Resolved[Any]) -> None:
             log_row("auto", f"{setting:<26} {reason}")
 
 
-def _lineage(request: Request[O], resolved: Resolved[O], dataset: Dataset) -> Lineage:
+def _lineage(request: Request[O], resolved: Resolved[O], samples: Samples) -> Lineage:
     weights, resumed = request.weights, request.resumed
     inherited = resumed.lineage if resumed and resumed.is_ours else None
     return Lineage(
-        data=DataRecord(dataset.fingerprint, len(dataset.source), list(dataset.outputs)),
+        data=DataRecord(samples.fingerprint, len(samples.source), list(samples.outputs)),
         weights=weights.digest if weights else inherited and inherited.weights,
         resumed_from=resumed.digest if resumed else None,
         origins=resolved.origins,

@@ -15,9 +15,9 @@ from common.metrics import MetricsLog
 from common.options import Scope
 from moco.checkpoints import files
 from moco.checkpoints.format import LINCLS, Trained, serialise
-from moco.data.dataset import Source
-from moco.data.skipped import Skipped
 from moco.engine.resume import Start
+from moco.images.skipped import Skipped
+from moco.images.source import Source
 
 
 @dataclass

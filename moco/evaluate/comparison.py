@@ -14,11 +14,12 @@ from numpy.typing import NDArray
 from torch import nn
 
 from common import dist, hardware
+from common.seeded import sample
 from moco.config.options import TrainingOptions
-from moco.data.dataset import Dataset, sample
 from moco.evaluate.features import Extractor, Features, evaluating
 from moco.evaluate.knn import knn_hits
 from moco.evaluate.scores import paired_gain
+from moco.samples.table import Samples
 
 _FEWEST, _MOST_BANK, _MOST_QUERIES = 150, 10_000, 5_000  # images
 _TIMED_IMAGES = 16
@@ -42,28 +43,28 @@ def seconds_an_image(backbone: nn.Module, extractor: Extractor) -> float:
 
 
 def score_rival(
-    backbone: nn.Module, extractor: Extractor, dataset: Dataset, options: TrainingOptions, seconds: float
+    backbone: nn.Module, extractor: Extractor, samples: Samples, options: TrainingOptions, seconds: float
 ) -> Row:
     cost = seconds_an_image(backbone, extractor)
     affordable = max(_FEWEST, int(seconds * dist.world_size() / cost))
-    assert dataset.labelled is not None
-    queries = min(len(dataset.labelled.val), _MOST_QUERIES, affordable // 2)
-    sizes = {"bank": min(len(dataset.labelled.train), _MOST_BANK, affordable - queries), "queries": queries}
-    bank, asked = _extract(backbone, extractor, dataset, **sizes)
-    right = asked.indices[knn_hits(bank, asked, dataset, options.knn_k, options.knn_t)]
+    assert samples.labelled is not None
+    queries = min(len(samples.labelled.val), _MOST_QUERIES, affordable // 2)
+    sizes = {"bank": min(len(samples.labelled.train), _MOST_BANK, affordable - queries), "queries": queries}
+    bank, asked = _extract(backbone, extractor, samples, **sizes)
+    right = asked.indices[knn_hits(bank, asked, samples, options.knn_k, options.knn_t)]
     return sizes | {"size": extractor.feed.canvas.size, "ms_an_image": 1000 * cost, "right": right.tolist()}
 
 
 def compare(
-    backbone: nn.Module, extractor: Extractor, dataset: Dataset, options: TrainingOptions, rivals: Sequence[Row]
+    backbone: nn.Module, extractor: Extractor, samples: Samples, options: TrainingOptions, rivals: Sequence[Row]
 ) -> Row:
     """For the summary. The samples are nested, so ours needs one pass, over the largest."""
     largest = {name: max(rival[name] for rival in rivals) for name in ("bank", "queries")}
-    features, rows = _extract(backbone, extractor, dataset, **largest), []
+    features, rows = _extract(backbone, extractor, samples, **largest), []
     for rival in rivals:
-        wanted = _samples(dataset, rival["bank"], rival["queries"])
+        wanted = _samples(samples, rival["bank"], rival["queries"])
         bank, asked = (found[np.isin(found.indices, part)] for found, part in zip(features, wanted, strict=True))
-        ours = knn_hits(bank, asked, dataset, options.knn_k, options.knn_t)
+        ours = knn_hits(bank, asked, samples, options.knn_k, options.knn_t)
         theirs = np.isin(asked.indices, rival["right"])
         scores = {"top1": 100 * float(theirs.mean()), "our_top1": 100 * float(ours.mean())}
         rows.append({key: rival[key] for key in rival if key != "right"} | scores | paired_gain(ours, theirs))
@@ -71,10 +72,10 @@ def compare(
     return {"size": extractor.feed.canvas.size, "ms_an_image": ms, "rivals": rows}
 
 
-def _samples(dataset: Dataset, bank: int, queries: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    assert dataset.labelled is not None
-    return sample(dataset.labelled.train, bank, "kNN"), sample(dataset.labelled.val, queries, "kNN")
+def _samples(samples: Samples, bank: int, queries: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    assert samples.labelled is not None
+    return sample(samples.labelled.train, bank, "kNN"), sample(samples.labelled.val, queries, "kNN")
 
 
-def _extract(backbone: nn.Module, extractor: Extractor, dataset: Dataset, bank: int, queries: int) -> list[Features]:
-    return [extractor.extract(backbone, images, "comparison") for images in _samples(dataset, bank, queries)]
+def _extract(backbone: nn.Module, extractor: Extractor, samples: Samples, bank: int, queries: int) -> list[Features]:
+    return [extractor.extract(backbone, images, "comparison") for images in _samples(samples, bank, queries)]

@@ -12,12 +12,12 @@ from common.options import Given, Scope, pick
 from moco.checkpoints.format import Checkpoint
 from moco.config.options import ENCODER_SETTINGS, PIXEL_SETTINGS, InputOptions
 from moco.config.resolve import resolve
-from moco.data.account import Data
-from moco.data.routing import open_feed
-from moco.data.skipped import Skipped
 from moco.evaluate.features import Extractor
+from moco.images.routing import open_feed
+from moco.images.skipped import Skipped
 from moco.models.backbones import Architecture, place
 from moco.models.heads import without_head
+from moco.samples.data import Data
 
 _BATCH = 64
 

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from common import console, dist, hardware
 from common.errors import RunError
-from moco.data.dataset import Dataset
-from moco.data.feed import Feed
-from moco.data.order import PADDING
-from moco.data.skipped import Skipped
+from moco.images.feed import Feed
+from moco.images.order import PADDING
+from moco.images.skipped import Skipped
+from moco.samples.table import Samples
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,8 @@ class Features:
     values: Tensor  # [n, width]
     indices: NDArray[np.int64]  # of their images
 
-    def labels(self, dataset: Dataset) -> Tensor:
-        return torch.from_numpy(dataset.targets(self.indices)).to(self.values.device)
+    def labels(self, samples: Samples) -> Tensor:
+        return torch.from_numpy(samples.targets(self.indices)).to(self.values.device)
 
     def float(self) -> "Features":
         return Features(self.values.float(), self.indices)

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common import console, dist, hardware
-from moco.data.feed import Batch
 from moco.evaluate.features import evaluating
+from moco.images.feed import Batch
 from moco.methods.method import Method
 from moco.models.backbones import statistics_kept
 from moco.models.heads import get_head, without_head

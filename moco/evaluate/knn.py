@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from common import dist
-from moco.data.dataset import Dataset
 from moco.evaluate.features import Features
+from moco.samples.table import Samples
 
 _SIMILARITIES = 2**25  # held at a time
 _SAME = 1 - 1e-6  # an image with the very features of a query is its copy, which must not tell it its label
@@ -25,22 +25,22 @@ def nearest(queries: Tensor, bank: Tensor, k: int, *, copies: bool = True) -> It
         yield similarities, rows
 
 
-def knn_top1(bank: Features, queries: Features, dataset: Dataset, k: int, temperature: float) -> float:
+def knn_top1(bank: Features, queries: Features, samples: Samples, k: int, temperature: float) -> float:
     """In percent."""
-    return 100 * int(knn_hits(bank, queries, dataset, k, temperature).sum()) / len(queries.indices)
+    return 100 * int(knn_hits(bank, queries, samples, k, temperature).sum()) / len(queries.indices)
 
 
-def knn_hits(bank: Features, queries: Features, dataset: Dataset, k: int, temperature: float) -> NDArray[np.bool_]:
+def knn_hits(bank: Features, queries: Features, samples: Samples, k: int, temperature: float) -> NDArray[np.bool_]:
     """One rank counts for all, since on GPUs a near tie could fall differently on each."""
-    return dist.from_rank_zero(lambda: count_hits(bank, queries, dataset, k, temperature), "to find neighbours")
+    return dist.from_rank_zero(lambda: count_hits(bank, queries, samples, k, temperature), "to find neighbours")
 
 
-def count_hits(bank: Features, queries: Features, dataset: Dataset, k: int, temperature: float) -> NDArray[np.bool_]:
+def count_hits(bank: Features, queries: Features, samples: Samples, k: int, temperature: float) -> NDArray[np.bool_]:
     """With more voters than a tenth of the bank, the largest class would always win."""
-    labels, predictions = bank.labels(dataset), []
+    labels, predictions = bank.labels(samples), []
     for similarities, rows in nearest(queries.values, bank.values, max(1, min(k, len(labels) // 10)), copies=False):
         weights = ((similarities - similarities[:, :1]) / temperature).exp()
         predictions.append(
-            weights.new_zeros(len(rows), len(dataset.classes)).scatter_add_(1, labels[rows], weights).argmax(1)
+            weights.new_zeros(len(rows), len(samples.classes)).scatter_add_(1, labels[rows], weights).argmax(1)
         )
-    return (torch.cat(predictions) == queries.labels(dataset)).cpu().numpy()
+    return (torch.cat(predictions) == queries.labels(samples)).cpu().numpy()

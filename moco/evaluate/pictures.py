@@ -17,16 +17,16 @@ from torchvision.utils import make_grid
 from common import seeded
 from common.console import as_text
 from moco.config.options import InputOptions
-from moco.data.dataset import Dataset
-from moco.data.decode import Pixels, as_picture
-from moco.data.feed import Feed, TrainingFeed
-from moco.data.order import Order
-from moco.data.pixels import PixelStore, table_of
-from moco.data.views import ViewPlan, centre_crops
 from moco.evaluate.features import Features
 from moco.evaluate.knn import nearest
+from moco.images.decode import Pixels, as_picture
+from moco.images.feed import Feed, TrainingFeed
+from moco.images.order import Order
+from moco.images.pixels import PixelStore, table_of
+from moco.images.views import ViewPlan, centre_crops
 from moco.kernels.bands import composite, render_any
 from moco.kernels.views import Canvas, Images, render
+from moco.samples.table import Samples
 
 _PAIRS, _COLUMNS = 16, 8
 _TILE, _PREVIEW, _LOADED_AT_ONCE = 112, 128, 128
@@ -51,7 +51,7 @@ def pair_sheet(feed: TrainingFeed, order: Order, plans: Sequence[ViewPlan], opti
     return sheet(to_bytes(torch.stack(views, 1).flatten(0, 1), options.mean, options.std), _COLUMNS)
 
 
-def view_sheet(feed: Feed, dataset: Dataset, order: Order, plans: Sequence[ViewPlan]) -> Image.Image:
+def view_sheet(feed: Feed, samples: Samples, order: Order, plans: Sequence[ViewPlan]) -> Image.Image:
     """Each image of a batch under its name: the whole of it, and then its views as the first epoch has them."""
     plain, mean, std = [replace(plan, shuffled=False) for plan in plans], feed.canvas.mean, feed.canvas.std
     (batch,) = feed.training(order, range(1), plain)
@@ -62,13 +62,13 @@ def view_sheet(feed: Feed, dataset: Dataset, order: Order, plans: Sequence[ViewP
     page = Image.new("RGB", (cell[0] * columns, cell[1] * -(-len(images) // columns)), "white")
     for number, index in enumerate(images.tolist()):
         left, top = cell[0] * (number % columns), cell[1] * (number // columns)
-        whole = _whole(feed.store.decoder.load(dataset.source, index))
+        whole = _whole(feed.store.decoder.load(samples.source, index))
         shown = [whole, *(Image.fromarray(view[number].permute(1, 2, 0).contiguous().numpy()) for view in views)]
         for place, picture in enumerate(shown):
             page.paste(
                 ImageOps.pad(picture, (_PREVIEW, _PREVIEW), color="white"), (left + place * (_PREVIEW + 4), top + 16)
             )
-        name = _printable(dataset.source.name(index))
+        name = _printable(samples.source.name(index))
         ImageDraw.Draw(page).text((left, top + 2), name[-(cell[0] // 7) :], "black", _font())
     return page
 
@@ -132,14 +132,14 @@ def _font() -> ImageFont.FreeTypeFont:
 
 class Shown(NamedTuple):
     features: Features
-    dataset: Dataset
+    samples: Samples
     store: PixelStore
 
 
 def spread_queries(bank: Shown, count: int) -> Shown:
     """One of each class, then a second of each, and so on."""
     shuffled = seeded.permutation(("queries",), len(bank.features.indices))
-    labels = bank.dataset.labels[bank.features.indices[shuffled]]
+    labels = bank.samples.labels[bank.features.indices[shuffled]]
     by_class = labels.argsort(kind="stable")
     place_in_class = (np.arange(len(labels)) - np.searchsorted(labels[by_class], labels[by_class]))[by_class.argsort()]
     return bank._replace(features=bank.features[np.sort(shuffled[place_in_class.argsort(kind="stable")[:count]])])
@@ -147,7 +147,7 @@ def spread_queries(bank: Shown, count: int) -> Shown:
 
 def neighbour_sheet(queries: Shown, bank: Shown, k: int) -> NDArray[np.uint8]:
     """A row for each query: itself, and its nearest others. Where both have labels, a bar says if they agree."""
-    is_own = queries.dataset is bank.dataset
+    is_own = queries.samples is bank.samples
     k = min(k, len(bank.features.indices) - is_own)
     cosines, rows = (
         torch.cat(parts)
@@ -161,10 +161,10 @@ def neighbour_sheet(queries: Shown, bank: Shown, k: int) -> NDArray[np.uint8]:
         near = [(index, cosine) for index, cosine in pairs if not (is_own and index == query)][:k]
         tiles.append(thumbnails(queries.store, np.array([query]), _TILE))
         tiles += [thumbnails(bank.store, np.array([index for index, _ in near]), _TILE)] if near else []
-        wanted, labels = queries.dataset.label_name(query), [bank.dataset.label_name(index) for index, _ in near]
-        captions.append([queries.dataset.source.name(query), wanted, "query"])
+        wanted, labels = queries.samples.label_name(query), [bank.samples.label_name(index) for index, _ in near]
+        captions.append([queries.samples.source.name(query), wanted, "query"])
         captions += [
-            [bank.dataset.source.name(i), label, f"{cosine:.3f}"]
+            [bank.samples.source.name(i), label, f"{cosine:.3f}"]
             for (i, cosine), label in zip(near, labels, strict=True)
         ]
         bars += [None, *(label and wanted and (_AGREES if label == wanted else _DIFFERS) for label in labels)]

@@ -10,8 +10,8 @@ from torch import Tensor
 from torchvision.utils import make_grid
 
 from common.files import write_atomically
-from moco.data.dataset import NO_LABEL, Dataset
 from moco.evaluate.features import Features
+from moco.samples.table import NO_LABEL, Samples
 
 _CONFIG = """embeddings {{
   tensor_name: "features"
@@ -22,15 +22,15 @@ _CONFIG = """embeddings {{
 """
 
 
-def write_projector(folder: Path, features: Features, dataset: Dataset, thumbnails: Tensor) -> None:
+def write_projector(folder: Path, features: Features, samples: Samples, thumbnails: Tensor) -> None:
     """In place of the last set: a projector that kept every check's points would grow without bound."""
     values = io.StringIO()
     for row in features.values.tolist():
         values.write("\t".join(f"{value:.4g}" for value in row) + "\n")
     lines = ["label\tpath"]
     for index in features.indices.tolist():
-        label = "none" if dataset.labels[index] == NO_LABEL else dataset.classes[dataset.labels[index]]
-        lines.append("\t".join(re.sub(r"[\t\r\n]", " ", text) for text in (label, dataset.source.name(index))))
+        label = "none" if samples.labels[index] == NO_LABEL else samples.classes[samples.labels[index]]
+        lines.append("\t".join(re.sub(r"[\t\r\n]", " ", text) for text in (label, samples.source.name(index))))
     side, columns = thumbnails.shape[-1], math.isqrt(len(thumbnails) - 1) + 1
     sprite, png = Image.new("RGB", (side * columns, side * columns)), io.BytesIO()  # it must be square
     sprite.paste(Image.fromarray(make_grid(thumbnails, columns, 0).permute(1, 2, 0).contiguous().numpy()))

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from moco.data.dataset import HELD_OUT_MOST, hold_out, stratified
 from moco.evaluate.scores import brier
+from moco.samples.split import HELD_OUT_MOST, hold_out, stratified
 
 
 class LearningRate(NamedTuple):

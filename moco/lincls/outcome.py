@@ -13,12 +13,12 @@ from torch import Tensor
 
 from common.files import creating, write_atomically
 from common.text import csv_rows
-from moco.data.dataset import Dataset
-from moco.data.pixels import PixelStore
 from moco.engine.run import Run
 from moco.evaluate import scores
 from moco.evaluate.pictures import captioned_sheet
 from moco.evaluate.verdict import against_guessing
+from moco.images.pixels import PixelStore
+from moco.samples.table import Samples
 
 MISTAKES, SCORED = "mistakes.csv", "scored.npz"
 _PICTURES = {"confident error": "mistakes/confident", "doubtful label": "mistakes/labels"}
@@ -51,7 +51,7 @@ def with_copies(scored: Predictions, copies: Predictions | None) -> dict[str, An
 
 
 def write_outcome(
-    run: Run, dataset: Dataset, store: PixelStore, sets: NDArray[np.int32], scored: Predictions, *others: Predictions
+    run: Run, samples: Samples, store: PixelStore, sets: NDArray[np.int32], scored: Predictions, *others: Predictions
 ) -> None:
     """On rank 0. Wrong labels are looked for among the `others` too."""
     file, is_right = io.BytesIO(), None if scored.has_tags else scored.logits.argmax(1) == scored.labels
@@ -60,9 +60,9 @@ def write_outcome(
     np.savez(file, indices=scored.indices, sets=sets[scored.indices], **arrays)
     write_atomically(run.folder / SCORED, file.getvalue())
     lists = {
-        "confident error": sorted(_mistakes(scored, dataset), key=lambda row: -row["confidence"]),
+        "confident error": sorted(_mistakes(scored, samples), key=lambda row: -row["confidence"]),
         "doubtful label": sorted(
-            (row for each in (scored, *others) for row in _mistakes(each, dataset)), key=lambda row: row["chance"]
+            (row for each in (scored, *others) for row in _mistakes(each, samples)), key=lambda row: row["chance"]
         ),
     }
     heads = ["kind", "path", "label", "prediction", "confidence", "chance_of_label"]
@@ -70,11 +70,11 @@ def write_outcome(
         for kind, rows in lists.items():
             for row in rows[:_LISTED]:
                 numbers = round(row["confidence"], 4), round(row["chance"], 4)
-                write_row([kind, dataset.source.name(row["index"]), row["label"], row["prediction"], *numbers])
+                write_row([kind, samples.source.name(row["index"]), row["label"], row["prediction"], *numbers])
             if shown := rows[:_SHOWN]:
                 captions = [
                     [
-                        dataset.source.name(row["index"]),
+                        samples.source.name(row["index"]),
                         f"label: {row['label']}",
                         f"{row['confidence']:.2f}: {row['prediction']}",
                     ]
@@ -83,7 +83,7 @@ def write_outcome(
                 run.log_picture(_PICTURES[kind], captioned_sheet(store, [row["index"] for row in shown], captions, 6))
 
 
-def _mistakes(predictions: Predictions, dataset: Dataset) -> list[dict[str, Any]]:
+def _mistakes(predictions: Predictions, samples: Samples) -> list[dict[str, Any]]:
     """With tags, an image's worst one counts."""
     chances, labels = scores.chances(predictions.logits, tags=predictions.has_tags).cpu(), predictions.labels.cpu()
     if predictions.has_tags:
@@ -94,10 +94,10 @@ def _mistakes(predictions: Predictions, dataset: Dataset) -> list[dict[str, Any]
         of_the_label, is_wrong = chances.gather(1, labels[:, None])[:, 0], guess != labels
     rows = []
     for row in is_wrong.nonzero()[:, 0].tolist():
-        index, name = int(predictions.indices[row]), dataset.outputs[int(guess[row])]
+        index, name = int(predictions.indices[row]), samples.outputs[int(guess[row])]
         prediction = f"not {name}" if predictions.has_tags and labels[row, guess[row]] else name
         numbers = {"confidence": float(confidence[row]), "chance": float(of_the_label[row])}
-        rows.append({"index": index, "label": dataset.label_name(index), "prediction": prediction, **numbers})
+        rows.append({"index": index, "label": samples.label_name(index), "prediction": prediction, **numbers})
     return rows
 
 

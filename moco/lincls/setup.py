@@ -21,30 +21,30 @@ from moco.config.lincls import LOGISTIC, SGD_FLAGS, LinclsOptions
 from moco.config.options import CUSTOM, RECIPES
 from moco.config.resolve import Derived, Facts, Resolved
 from moco.config.schedules import half_cosine, lr_factor
-from moco.data.account import Data, describe_data, open_data
-from moco.data.dataset import Dataset
-from moco.data.order import Order
-from moco.data.routing import open_feed
 from moco.engine.loop import Loop
 from moco.engine.resume import Request, Start, load_resumed, start_run
 from moco.engine.run import Run
 from moco.evaluate.features import Extractor
+from moco.images.order import Order
+from moco.images.routing import open_feed
 from moco.lincls import baselines
 from moco.lincls.division import Division, check_labels, divide, own_split, taught_the_backbone
 from moco.lincls.rescore import rescore
 from moco.lincls.solved import solve_probe
 from moco.lincls.task import REFERENCE_LR, Probing
 from moco.models.backbones import Architecture
+from moco.samples.data import Data, describe_data, open_data
+from moco.samples.table import Samples
 
 
-def lincls(given: Given, dataset: Dataset | None = None, backbone: nn.Module | None = None) -> dict[str, Any]:
+def lincls(given: Given, samples: Samples | None = None, backbone: nn.Module | None = None) -> dict[str, Any]:
     request = _request_for(given if backbone is None else given.with_typed(arch=CUSTOM))
     if given.settings.get("evaluate"):
-        return rescore(request, dataset, backbone)
-    summary, options, division = _probe(request, dataset, backbone, None)
+        return rescore(request, samples, backbone)
+    summary, options, division = _probe(request, samples, backbone, None)
 
     def probe_another(settings: dict[str, Any]) -> dict[str, Any]:
-        return _probe(_request_for(Given(settings)), dataset, backbone, division)[0]
+        return _probe(_request_for(Given(settings)), samples, backbone, division)[0]
 
     if options.baselines and summary.get("finished"):
         return baselines.compare(summary, options, probe_another)
@@ -52,32 +52,32 @@ def lincls(given: Given, dataset: Dataset | None = None, backbone: nn.Module | N
 
 
 def _probe(
-    request: Request[LinclsOptions], dataset: Dataset | None, backbone: nn.Module | None, division: Division | None
+    request: Request[LinclsOptions], samples: Samples | None, backbone: nn.Module | None, division: Division | None
 ) -> tuple[dict[str, Any], LinclsOptions, Division]:
     """A baseline gets the `division` of the probe that it is compared with."""
-    asked = request.to_open(dataset)
-    data = open_data(asked, dataset)
-    check_labels(data.dataset, asked)
+    asked = request.to_open(samples)
+    data = open_data(asked, samples)
+    check_labels(data.samples, asked)
     if asked.batch_size % dist.world_size():
         raise UsageError(f"--batch-size {asked.batch_size} can't be shared equally by {dist.world_size()} devices")
 
-    with start_run(request, data.dataset, data.facts) as start:
+    with start_run(request, data.samples, data.facts) as start:
         options, source = start.resolved.options, start.checkpoint or request.weights
         if start.checkpoint is None and options.start_epoch >= options.epochs:
             raise UsageError(f"--start-epoch {options.start_epoch} leaves nothing of --epochs {options.epochs}")
-        network = _network(options, source, data.dataset, backbone, with_head=start.checkpoint is not None)
+        network = _network(options, source, data.samples, backbone, with_head=start.checkpoint is not None)
         describe_data(data, options, with_knn=False)
         log_row("weights", str(request.weights.path) if request.weights else options.pretrained or options.resume)
         for warning in _doubts(start.resolved, request) if division is None else ():
             dist.rank_zero_warn(warning)
         division = _division(start, request.weights, data, division)
         order = _order(division.train, options)
-        run = Run(start, data.dataset.source, 1 if options.solver == LOGISTIC else order.steps_per_epoch)
+        run = Run(start, data.samples.source, 1 if options.solver == LOGISTIC else order.steps_per_epoch)
         with open_feed(data, options, reused=not options.cache_features) as feed:
             extractor = Extractor(feed, run.skipped, options.batch_size)
             if options.solver == LOGISTIC:
-                return solve_probe(run, network, data.dataset, division, extractor), options, division
-            task = Probing(run, network, dataset=data.dataset, division=division, order=order, extractor=extractor)
+                return solve_probe(run, network, data.samples, division, extractor), options, division
+            task = Probing(run, network, samples=data.samples, division=division, order=order, extractor=extractor)
             start.forget_tensors(request)
             return Loop(task, run).train(), options, division
 
@@ -92,7 +92,7 @@ def _division(start: Start[LinclsOptions], weights: Checkpoint | None, data: Dat
     division = divide(
         data, options, holds_out=options.solver != LOGISTIC, before=before, as_released=resumed is not None
     )
-    if len(division.val) and not len(own_split(data.dataset)[1]):
+    if len(division.val) and not len(own_split(data.samples)[1]):
         log_row("", f"no labelled validation split: {len(division.val):,} training images are held out to score on")
     return division
 
@@ -159,13 +159,13 @@ def _with_its_schedule(given: Given, probe: Checkpoint) -> Given:
 
 
 def _network(
-    options: LinclsOptions, source: Checkpoint | None, dataset: Dataset, custom: nn.Module | None, *, with_head: bool
+    options: LinclsOptions, source: Checkpoint | None, samples: Samples, custom: nn.Module | None, *, with_head: bool
 ) -> nn.Module:
-    outputs = len(dataset.outputs)
+    outputs = len(samples.outputs)
     if source is not None and with_head:  # the reference's head has 1000 outputs, whatever the data
         outputs = len(source.head[0])
-        if outputs < len(dataset.classes) and not source.is_ours:
-            raise UsageError(f"{source.path} tells {outputs} classes apart, but the data has {len(dataset.classes)}")
+        if outputs < len(samples.classes) and not source.is_ours:
+            raise UsageError(f"{source.path} tells {outputs} classes apart, but the data has {len(samples.classes)}")
     torch.manual_seed(options.seed)
     network = Architecture.of(options, custom).build(outputs)
     if source is not None and with_head:

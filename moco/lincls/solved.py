@@ -11,10 +11,10 @@ from torch import nn
 
 from common import dist, run_folder
 from common.log import log_row
+from common.seeded import sample
 from moco.checkpoints import files
 from moco.checkpoints.format import Trained
 from moco.config.lincls import LinclsOptions
-from moco.data.dataset import Dataset, sample
 from moco.engine.run import Run
 from moco.evaluate import scores
 from moco.evaluate.features import Extractor, Features
@@ -25,12 +25,13 @@ from moco.lincls.heads import FEW_LABELS
 from moco.lincls.outcome import Predictions, describe, describe_in_full, with_copies, write_outcome
 from moco.models.backbones import place
 from moco.models.heads import get_head, without_head
+from moco.samples.table import Samples
 
 _LOGGED = ("top1", "top5", "knn_top1", "mean_ap", "auc", "val_loss")
 
 
 def solve_probe(
-    run: Run, network: nn.Module, dataset: Dataset, division: Division, extractor: Extractor
+    run: Run, network: nn.Module, samples: Samples, division: Division, extractor: Extractor
 ) -> dict[str, Any]:
     options: LinclsOptions = run.options
     how = "the validation images score it" if len(division.val) else f"{options.folds}-fold cross-validation scores it"
@@ -53,8 +54,8 @@ def solve_probe(
     extractor.skipped.check()
 
     def solve() -> dict[str, Any]:
-        results, predictions = _solve_and_score(run, network, dataset, division, found)
-        write_outcome(run, dataset, extractor.feed.store, division.sets, *predictions)
+        results, predictions = _solve_and_score(run, network, samples, division, found)
+        write_outcome(run, samples, extractor.feed.store, division.sets, *predictions)
         return results
 
     with closing(run):
@@ -70,7 +71,7 @@ def solve_probe(
             taught=division.taught,
             extra=division.stored(),
             sharpness=1.0,
-            has_tags=dataset.tags is not None,
+            has_tags=samples.tags is not None,
         )
         dist.from_rank_zero(lambda: run.save(trained, [files.PROBE_EPOCH, files.BEST], []), "to save")
         progress = {"step": 1, "epoch": 1, "finished": True, "restarts": run.state.restarts, "images_per_second": speed}
@@ -82,22 +83,22 @@ def solve_probe(
 
 @torch.no_grad()
 def _solve_and_score(
-    run: Run, network: nn.Module, dataset: Dataset, division: Division, found: Features
+    run: Run, network: nn.Module, samples: Samples, division: Division, found: Features
 ) -> tuple[dict[str, Any], list[Predictions]]:
     """Leaves the solution in the network's head. Of the predictions, the first are those that score."""
-    options, names = run.options, dataset.outputs
+    options, names = run.options, samples.outputs
     train, val, copies = (
         found[np.isin(found.indices, part)] for part in (division.train, division.val, division.copies)
     )
-    labels, by_folds = train.labels(dataset), not len(division.val)
-    folds = assign_folds(train.indices, dataset, division.sets, options.folds)
+    labels, by_folds = train.labels(samples), not len(division.val)
+    folds = assign_folds(train.indices, samples, division.sets, options.folds)
     solution = solver.solve(train.values, labels, len(names), folds, every_fold=by_folds)
     get_head(network).weight.copy_(solution.weight)
     get_head(network).bias.copy_(solution.bias)
 
     def predict(features: Features) -> Predictions:
         logits = F.linear(features.values.float(), solution.weight, solution.bias)
-        return Predictions(features.indices, logits, features.labels(dataset))
+        return Predictions(features.indices, logits, features.labels(samples))
 
     out_of_fold = Predictions(train.indices[solution.rows], solution.out_of_fold, labels[solution.rows])
     if by_folds:
@@ -110,14 +111,14 @@ def _solve_and_score(
     results: dict[str, Any] = {"top1": None, "top5": None, "knn_top1": None, "few_label_top1": {}}
     results |= predictions[0].metrics(names, division.sets)
     results |= with_copies(predictions[0], predict(copies) if len(copies.indices) and not by_folds else None)
-    if dataset.tags is None:
-        results |= _with_fewer_labels(solution, dataset, train, tests)
-    if dataset.tags is None and options.knn_images:
+    if samples.tags is None:
+        results |= _with_fewer_labels(solution, samples, train, tests)
+    if samples.tags is None and options.knn_images:
         banks = [
             train[np.isin(train.indices, sample(train.indices[may], options.knn_images, "kNN"))] for may, _ in tests
         ]
         hits = [
-            count_hits(bank.float(), test.float(), dataset, options.knn_k, options.knn_t)
+            count_hits(bank.float(), test.float(), samples, options.knn_k, options.knn_t)
             for bank, (_, test) in zip(banks, tests, strict=True)
         ]
         results["knn_top1"] = 100 * float(np.concatenate(hits).mean())
@@ -138,14 +139,14 @@ def _solve_and_score(
 
 
 def _with_fewer_labels(
-    solution: solver.Solution, dataset: Dataset, train: Features, tests: list[tuple[np.ndarray, Features]]
+    solution: solver.Solution, samples: Samples, train: Features, tests: list[tuple[np.ndarray, Features]]
 ) -> dict[str, Any]:
-    sizes = np.bincount(dataset.labels[train.indices], minlength=len(dataset.classes))
-    points = solver.curve_points(dataset.labels[train.indices].astype(np.int64), float(tests[0][0].mean()))
+    sizes = np.bincount(samples.labels[train.indices], minlength=len(samples.classes))
+    points = solver.curve_points(samples.labels[train.indices].astype(np.int64), float(tests[0][0].mean()))
     counts = [np.full_like(sizes, point) for point in points]
     counts += [np.maximum(1, np.round(share * sizes)).astype(np.int64) for share in FEW_LABELS]
-    scored = [(may, test.values, test.labels(dataset)) for may, test in tests]
-    top1 = solver.few_label_scores(solution, (train.values, train.labels(dataset)), scored, counts)
+    scored = [(may, test.values, test.labels(samples)) for may, test in tests]
+    top1 = solver.few_label_scores(solution, (train.values, train.labels(samples)), scored, counts)
     return {
         "top1_by_labels_a_class": dict(zip(map(str, points), top1, strict=False)),
         "few_label_top1": {f"{share:.0%}": value for share, value in zip(FEW_LABELS, top1[len(points) :], strict=True)},

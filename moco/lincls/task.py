@@ -13,15 +13,12 @@ from torch import Tensor, nn
 from common import dist, hardware, seeded
 from common.errors import RunError
 from common.log import log_row
+from common.seeded import sample
 from common.text import counted
 from moco.checkpoints import files
 from moco.checkpoints.format import Checkpoint, Sweep, Trained
 from moco.config.lincls import LinclsOptions
 from moco.config.schedules import lr_factor
-from moco.data.dataset import Dataset, sample
-from moco.data.feed import Batch
-from moco.data.order import PADDING, Order
-from moco.data.views import Augmentation, ViewPlan
 from moco.engine.executor import Executor, why_no_graph
 from moco.engine.fast_path import use_fast_kernels
 from moco.engine.optim import optimizers
@@ -29,6 +26,9 @@ from moco.engine.run import Run
 from moco.evaluate import scores
 from moco.evaluate.features import Extractor, Features
 from moco.evaluate.knn import knn_top1
+from moco.images.feed import Batch
+from moco.images.order import PADDING, Order
+from moco.images.views import Augmentation, ViewPlan
 from moco.lincls.division import Division, strata
 from moco.lincls.heads import (
     SWEEP,
@@ -45,6 +45,7 @@ from moco.lincls.outcome import Predictions, describe, describe_in_full, with_co
 from moco.models import norm
 from moco.models.backbones import place
 from moco.models.heads import get_head, head_name, without_head
+from moco.samples.table import Samples
 
 _FINETUNE_LR, REFERENCE_LR = 0.01, 30.0
 _SCALE_IMAGES = 1024
@@ -55,9 +56,9 @@ class Probing:
     section, saves_sparingly = "probe", True
 
     def __init__(
-        self, run: Run, network: nn.Module, *, dataset: Dataset, division: Division, order: Order, extractor: Extractor
+        self, run: Run, network: nn.Module, *, samples: Samples, division: Division, order: Order, extractor: Extractor
     ) -> None:
-        self.run, self.dataset, self.order, self.extractor = run, dataset, order, extractor
+        self.run, self.samples, self.order, self.extractor = run, samples, order, extractor
         self.division = division
         self.options: LinclsOptions = run.options
         options, resumed = self.options, run.start.checkpoint
@@ -67,7 +68,7 @@ class Probing:
             most_rows = len(resumed.sweep.heads[0]) // head.out_features
         else:
             most_rows = rows_that_fit(head, len(self.division.train))
-        self.subsets = Subsets.of(division.train, strata(dataset), wants_sweep, most_rows, division.sets)
+        self.subsets = Subsets.of(division.train, strata(samples), wants_sweep, most_rows, division.sets)
         self.sweeps = len(self.subsets.held_out) > 0
         lone = options.lr if options.lr is not None else _FINETUNE_LR if options.finetune else REFERENCE_LR
         lone *= options.batch_size / 256 if options.scale_lr else 1
@@ -136,7 +137,7 @@ class Probing:
         membership = self.subsets.membership
         # Each row's mean is over its images in the global batch. DDP averages over ranks, which undoes the factor.
         shares = membership[batch.indices] * (dist.world_size() / membership[self.order.batch(step)].sum(0).clip(min=1))
-        labels = self.dataset.targets(np.where(batch.indices == PADDING, self.division.train[0], batch.indices))
+        labels = self.samples.targets(np.where(batch.indices == PADDING, self.division.train[0], batch.indices))
         inputs = (torch.from_numpy(labels), torch.from_numpy(shares).float())
         on_device = [hardware.to_device(tensor, dist.device()) for tensor in inputs]
         return self.executor.step([batch.views[0], *on_device], [lr.value * self._factor(step) for lr in self.lrs])
@@ -160,15 +161,15 @@ class Probing:
             dist.broadcast(norm.running_statistics(self.probe))
         val = self._features_of("validation", self.division.val)
         chosen, details = self._best_lr(self.subsets.choosing_row), {}
-        logits, labels = F.linear(val.values, *self.probe.head(chosen)), val.labels(self.dataset)
-        metrics = scores.accuracies(logits, labels, len(self.dataset.outputs))
+        logits, labels = F.linear(val.values, *self.probe.head(chosen)), val.labels(self.samples)
+        metrics = scores.accuracies(logits, labels, len(self.samples.outputs))
         sharpness, headline = scores.fit_sharpness(logits, labels), scores.headline(metrics)
         if final:
             details = self._outcome(Predictions(val.indices, sharpness * logits, labels), chosen)
             details |= self._sweep_details(val)
-            if options.knn_images and self.dataset.tags is None:
+            if options.knn_images and self.samples.tags is None:
                 bank = self._features_of("training images", sample(self.division.train, options.knn_images, "kNN"))
-                metrics["knn_top1"] = knn_top1(bank, val, self.dataset, options.knn_k, options.knn_t)
+                metrics["knn_top1"] = knn_top1(bank, val, self.samples, options.knn_k, options.knn_t)
 
         ends_epoch = state.step % self.run.steps_per_epoch == 0
         is_best = ends_epoch and metrics[headline] > state.results.get("best_top1", -1)
@@ -189,11 +190,11 @@ class Probing:
         if len(self.division.copies):
             seen = self._features_of("copies", self.division.copies)
             copies = Predictions(
-                seen.indices, F.linear(seen.values, *self.probe.head(chosen)), seen.labels(self.dataset)
+                seen.indices, F.linear(seen.values, *self.probe.head(chosen)), seen.labels(self.samples)
             )
         sets = self.division.sets
-        dist.from_rank_zero(lambda: write_outcome(self.run, self.dataset, store, sets, scored), "to list the mistakes")
-        return scored.metrics(self.dataset.outputs, sets) | with_copies(scored, copies)
+        dist.from_rank_zero(lambda: write_outcome(self.run, self.samples, store, sets, scored), "to list the mistakes")
+        return scored.metrics(self.samples.outputs, sets) | with_copies(scored, copies)
 
     def _features_of(self, name: str, indices: NDArray[np.int64]) -> Features:
         return self._stored_features(name, indices).float()
@@ -209,7 +210,7 @@ class Probing:
 
     def _held_out_errors(self, row: int) -> list[float]:
         held_out = self._features_of("held-out images", self.subsets.held_out)
-        labels, heads = held_out.labels(self.dataset), (self.probe.head(lr, row) for lr in range(len(self.lrs)))
+        labels, heads = held_out.labels(self.samples), (self.probe.head(lr, row) for lr in range(len(self.lrs)))
         return torch.stack([calibrated_error(F.linear(held_out.values, *head), labels) for head in heads]).tolist()
 
     def _best_lr(self, row: int) -> int:
@@ -221,7 +222,7 @@ class Probing:
         few = {}
         for share, row in self.subsets.few_labels.items():
             logits = F.linear(val.values, *self.probe.head(self._best_lr(row), row))
-            metrics = scores.accuracies(logits, val.labels(self.dataset), 0)
+            metrics = scores.accuracies(logits, val.labels(self.samples), 0)
             few[f"{share:.0%}"] = metrics[scores.headline(metrics)]
         by_lr = dict(zip(map(str, self.lrs), self._held_out_errors(self.subsets.choosing_row), strict=True))
         return {"held_out_error_by_rate": by_lr, "few_label_top1": few}
@@ -243,7 +244,7 @@ class Probing:
             sweep=sweep,
             taught=self.division.taught,
             sharpness=self.run.state.results.get("sharpness"),
-            has_tags=self.dataset.tags is not None,
+            has_tags=self.samples.tags is not None,
         )
 
     def _trained_tensors(self) -> list[Tensor]:
@@ -289,6 +290,6 @@ class Probing:
             **results,
             "lr": lr.value,
             "standardised": lr.standardised,
-            "classes": len(self.dataset.outputs),
-            "class_names": list(self.dataset.outputs),
+            "classes": len(self.samples.outputs),
+            "class_names": list(self.samples.outputs),
         }

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from common.errors import UsageError
-from moco.data.views import ViewPlan
+from moco.images.views import ViewPlan
 from moco.methods.losses import in_batch_contrast, soft_contrast, soft_target
 from moco.methods.method import Choose, Inputs, Method, Metrics, NewEncoder, Situation, augmentation, momentum_update
 from moco.methods.table import PretrainOptions

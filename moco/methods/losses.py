@@ -29,7 +29,7 @@ class Target(NamedTuple):
 
 @torch.no_grad()
 def soft_target(k: Tensor, bank: Tensor, *, share: float, key_T: float, own: float, left_out: Tensor | None) -> Target:
-    """Part one-hot on the key, and by `share` the softmax of the key's similarities, with `own` as that to itself.
+    """Split one-hot on the key, and by `share` the softmax of the key's similarities, with `own` as that to itself.
 
     MoCo has a share of 0. SCE has 0.5, with an `own` of 0; distillation has 1, with an `own` of 1.
     """

@@ -14,7 +14,7 @@ from common import torch_private
 from common.errors import UsageError
 from moco.config.resolve import Derived, Facts
 from moco.config.schedules import half_cosine, lr_factor
-from moco.data.views import Augmentation, ViewPlan
+from moco.images.views import Augmentation, ViewPlan
 from moco.methods.table import PretrainOptions
 from moco.models import norm
 from moco.models.backbones import encode

@@ -12,7 +12,7 @@ from common import dist
 from common.errors import UsageError
 from moco.config.groups import check_groups, default_groups
 from moco.config.resolve import Derived
-from moco.data.views import ViewPlan
+from moco.images.views import ViewPlan
 from moco.methods.losses import Target, soft_contrast, soft_target
 from moco.methods.method import Choose, Inputs, Method, Metrics, NewEncoder, Situation, augmentation, momentum_update
 from moco.methods.table import PretrainOptions

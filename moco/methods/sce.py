@@ -7,7 +7,7 @@ from dataclasses import replace
 from torch import Tensor, nn
 
 from moco.config.resolve import Derived
-from moco.data.views import ViewPlan
+from moco.images.views import ViewPlan
 from moco.methods.method import Choose, Inputs, Method, Metrics, NewEncoder, Situation
 from moco.methods.queue import MoCoQueue, with_extra_crops
 from moco.methods.table import PretrainOptions

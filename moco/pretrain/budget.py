@@ -9,16 +9,16 @@ from torch import nn
 from common import console, dist, hardware
 from common.errors import UsageError
 from common.log import log_row
-from moco.data.account import Data
-from moco.data.feed import Feed
 from moco.engine.resume import Start
 from moco.evaluate.comparison import seconds_an_image
 from moco.evaluate.encoder import Encoder
 from moco.evaluate.features import evaluating
+from moco.images.feed import Feed
 from moco.methods.table import METHODS, PretrainOptions
 from moco.pretrain.memory import DeviceMemory
 from moco.pretrain.task import Pretraining
 from moco.pretrain.teacher import images_that_fit
+from moco.samples.data import Data
 
 _AIM = 0.94  # of the budget, since speeds drift
 _TEACHER_SHARE = 0.4
@@ -37,8 +37,8 @@ def fit_images(start: Start[PretrainOptions], teacher: Encoder | None, data: Dat
         return start
     if (count := images_that_fit(teacher, data, _TEACHER_SHARE * options.seconds)) is None:
         return start
-    count = min(len(data.dataset.train), max(count, options.batch_size))
-    log_row("time", f"the teacher has time for {count:,} of the {len(data.dataset.train):,} images, so those train")
+    count = min(len(data.samples.train), max(count, options.batch_size))
+    log_row("time", f"the teacher has time for {count:,} of the {len(data.samples.train):,} images, so those train")
     return start.with_measured(train_images=count)
 
 

@@ -7,19 +7,20 @@ import torch
 
 from common import dist
 from common.metrics import TENSORBOARD
+from common.seeded import sample
 from moco.checkpoints import files
-from moco.data.dataset import Dataset, sample
-from moco.data.feed import Batch, TrainingFeed
-from moco.data.order import Order
 from moco.engine.run import Run
 from moco.evaluate import comparison, health
 from moco.evaluate.features import Extractor
 from moco.evaluate.knn import knn_top1
 from moco.evaluate.pictures import Shown, neighbour_sheet, pair_sheet, spread_queries, thumbnails
 from moco.evaluate.projector import write_projector
+from moco.images.feed import Batch, TrainingFeed
+from moco.images.order import Order
 from moco.methods.method import Method
 from moco.models import norm
 from moco.models.heads import without_head
+from moco.samples.table import Samples
 
 _KNN_QUERIES, _SHOWN = 10_000, 1024
 _HEALTH_SHARE = 0.01  # of the images trained on between checks; each costs about as much as training on it
@@ -28,10 +29,10 @@ _HEALTH_LEAST, _HEALTH_MOST = 256, 2048
 
 
 class Monitor:
-    def __init__(self, run: Run, method: Method, *, dataset: Dataset, extractor: Extractor, feed: TrainingFeed) -> None:
-        self.run, self.method, self.dataset, self.extractor, self.feed = run, method, dataset, extractor, feed
+    def __init__(self, run: Run, method: Method, *, samples: Samples, extractor: Extractor, feed: TrainingFeed) -> None:
+        self.run, self.method, self.samples, self.extractor, self.feed = run, method, samples, extractor, feed
         self.options, self.encoder, self.plans = method.options, method.encoder, method.paired_plans(method.options)
-        self.order = Order(dataset.train, self.options.batch_size, seed=-1, drop_last=True)  # the same at every check
+        self.order = Order(samples.train, self.options.batch_size, seed=-1, drop_last=True)  # the same at every check
 
     def is_due(self, *, final: bool) -> bool:
         """Before the first step, after the first epoch, every --knn-freq epochs, and at the end.
@@ -52,7 +53,7 @@ class Monitor:
             self._show_features()
         if final and (rivals := state.results.get("rivals")):
             backbone = without_head(self.encoder)
-            state.results["comparison"] = comparison.compare(backbone, self.extractor, self.dataset, options, rivals)
+            state.results["comparison"] = comparison.compare(backbone, self.extractor, self.samples, options, rivals)
         if not due or state.results.get("checked_step") == state.step:
             return []
         self.run.log_picture("views/pairs", pair_sheet(self.feed, self.order, self.plans, options))
@@ -72,7 +73,7 @@ class Monitor:
         knn = f"kNN {metrics['knn_top1']:.2f}  " if "knn_top1" in metrics else ""
         when = "before training" if state.step == 0 else f"after step {state.step:,}"
         dist.rank_zero_info(f"{when}: {knn}{health.describe(metrics)}")
-        self._warn(start, metrics, min(len(self.dataset.train), len(batches) * options.batch_size))
+        self._warn(start, metrics, min(len(self.samples.train), len(batches) * options.batch_size))
         return [files.BEST] if is_best else []
 
     def _warn(self, start: dict[str, float], metrics: dict[str, float], images: int) -> None:
@@ -98,18 +99,18 @@ class Monitor:
     def images_at_the_end(self) -> int:
         """Those that the last check passes through the network besides the first check's."""
         rivals = self.run.state.results.get("rivals", [])
-        shown = min(_SHOWN, self._affordable(), len(self.dataset.train)) if self.options.knn_freq else 0
+        shown = min(_SHOWN, self._affordable(), len(self.samples.train)) if self.options.knn_freq else 0
         return shown + max((rival["bank"] + rival["queries"] for rival in rivals), default=0)
 
     def _sample_batches(self) -> list[Batch]:
-        options, images = self.options, len(self.dataset.train)
+        options, images = self.options, len(self.samples.train)
         wanted = min(_HEALTH_MOST, _HEALTH_SHARE * images * min(options.knn_freq, options.epochs / 2))
         wanted = min(max(wanted, min(_HEALTH_LEAST, images)), self._affordable() / 4)  # each passes four times
         count = max(2, int(wanted) // options.batch_size)
         return list(self.feed.training(self.order, range(count), self.plans))
 
     def _knn(self) -> dict[str, float]:
-        options, labelled = self.options, self.dataset.labelled
+        options, labelled = self.options, self.samples.labelled
         if labelled is None:
             return {}
         network = self.encoder if options.knn_features == "head" else without_head(self.encoder)
@@ -119,18 +120,18 @@ class Monitor:
         queries = self.extractor.extract(
             network, sample(labelled.val, min(_KNN_QUERIES, self._affordable()), "kNN"), "kNN queries"
         )
-        return {"knn_top1": knn_top1(bank, queries, self.dataset, options.knn_k, options.knn_t)}
+        return {"knn_top1": knn_top1(bank, queries, self.samples, options.knn_k, options.knn_t)}
 
     def _show_features(self) -> None:
         """Nearest neighbours and the projector, on a sample."""
-        indices, store = sample(self.dataset.train, min(_SHOWN, self._affordable()), "shown"), self.extractor.feed.store
+        indices, store = sample(self.samples.train, min(_SHOWN, self._affordable()), "shown"), self.extractor.feed.store
         features = self.extractor.extract(without_head(self.encoder), indices, "projector")
 
         def draw() -> None:
-            shown = Shown(features, self.dataset, store)
+            shown = Shown(features, self.samples, store)
             self.run.log_picture("features/neighbours", neighbour_sheet(spread_queries(shown, 6), shown, k=5))
             write_projector(
-                self.run.folder / TENSORBOARD, features, self.dataset, thumbnails(store, features.indices, 32)
+                self.run.folder / TENSORBOARD, features, self.samples, thumbnails(store, features.indices, 32)
             )
 
         dist.from_rank_zero(draw, "to draw the features")

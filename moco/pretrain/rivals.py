@@ -4,10 +4,10 @@ from torch import nn
 
 from moco.checkpoints.format import Checkpoint
 from moco.config.options import ENCODER_SETTINGS
-from moco.data.account import Data
 from moco.engine.run import Run
 from moco.evaluate import comparison, verdict
 from moco.evaluate.encoder import Encoder
+from moco.samples.data import Data
 
 _SECONDS, _SHARE_OF_TIME = 30.0, 0.04  # for each rival, without --time and with it
 
@@ -28,8 +28,8 @@ def score_rivals(
     if not rivals or "rivals" in run.state.results:
         return
     rows, seconds = [], _SHARE_OF_TIME * options.seconds if options.seconds else _SECONDS
-    for name, rival in rivals.items() if data.dataset.labelled else ():
+    for name, rival in rivals.items() if data.samples.labelled else ():
         with rival.open(data, run.skipped, None if rival is teacher else custom) as (backbone, extractor):
-            row = comparison.score_rival(backbone, extractor, data.dataset, options, seconds)
+            row = comparison.score_rival(backbone, extractor, data.samples, options, seconds)
         rows.append({"name": name, "weights": str(rival.weights.path)} | row)
     run.state.results["rivals"] = rows

@@ -13,13 +13,13 @@ from moco.checkpoints.format import PRETRAIN, Checkpoint
 from moco.checkpoints.weights import RANDOM, DownloadError, load_weights
 from moco.config.options import RECIPES, VIT_WIDTHS
 from moco.config.resolve import Derived, Facts, Origin, Resolved
-from moco.data.account import Data
 from moco.engine.resume import Request, load_resumed
 from moco.methods.table import METHOD_FLAGS, METHODS, PretrainOptions
 from moco.models.backbones import TIMM
 from moco.pretrain import auto
 from moco.pretrain.memory import DeviceMemory
 from moco.pretrain.public import OFFLINE, with_public_weights
+from moco.samples.data import Data
 
 _V3_DEFAULTS = RECIPES / "mocov3-defaults.yaml"
 _ONLY_IN_V3 = ("moco_m_cos", "moco_mlp_dim", "stop_grad_conv1", "warmup_epochs", "crop_min")  # of the two references

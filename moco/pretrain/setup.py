@@ -12,19 +12,18 @@ from common import dist
 from common.errors import RunError, UsageError
 from common.log import log_row
 from common.options import Given
+from common.seeded import sample
 from moco.checkpoints.format import Checkpoint
 from moco.config.options import CUSTOM
 from moco.config.resolve import Facts
-from moco.data.account import describe_data, open_data
-from moco.data.dataset import Dataset, sample
-from moco.data.order import Order
-from moco.data.routing import open_feed
-from moco.data.user import Transform, TransformFeed
 from moco.engine.loop import Loop
 from moco.engine.resume import start_run
 from moco.engine.run import Run
 from moco.evaluate.encoder import Encoder
 from moco.evaluate.features import Extractor
+from moco.images.order import Order
+from moco.images.routing import open_feed
+from moco.images.transform import Transform, TransformFeed
 from moco.methods.method import Method
 from moco.methods.table import METHODS, PretrainOptions
 from moco.models.backbones import Architecture
@@ -34,24 +33,26 @@ from moco.pretrain.rivals import score_rivals
 from moco.pretrain.settings import facts_for, forgotten_defaults, request_for, unused_flags
 from moco.pretrain.task import Pretraining
 from moco.pretrain.teacher import TeacherFeatures, teacher_features
+from moco.samples.data import describe_data, open_data
+from moco.samples.table import Samples
 
 
 def pretrain(
-    given: Given, dataset: Dataset | None = None, backbone: nn.Module | None = None, transform: Transform | None = None
+    given: Given, samples: Samples | None = None, backbone: nn.Module | None = None, transform: Transform | None = None
 ) -> dict[str, Any]:
     request, teacher_weights = request_for(given if backbone is None else given.with_typed(arch=CUSTOM))
-    asked = request.to_open(dataset)
+    asked = request.to_open(samples)
     if not asked.auto:  # fails before the data is listed, which can take minutes
         Architecture.of(asked, backbone)
     if asked.own_transform and transform is None:
         raise UsageError("this run has a transform of your own: use it from Python, and pass that as `transform`")
-    data, memory = open_data(asked, dataset), DeviceMemory(backbone)
+    data, memory = open_data(asked, samples), DeviceMemory(backbone)
     facts = facts_for(request, teacher_weights, data, memory)
 
-    with start_run(request, data.dataset, facts) as start:
+    with start_run(request, data.samples, facts) as start:
         start, options = start.with_teacher(teacher_weights), start.resolved.options
         warnings = [*unused_flags(start.resolved), *forgotten_defaults(start.resolved), *check_recipe(options, facts)]
-        if start.lineage.fine_tuning is not None and data.dataset.labelled:
+        if start.lineage.fine_tuning is not None and data.samples.labelled:
             warnings.append("these weights come from a fine-tuning: if these images taught it, the kNN checks flatter")
         shortage = memory.advice(options)
         memory.check(options)
@@ -62,17 +63,17 @@ def pretrain(
         teacher = Encoder.beside(options, teacher_weights, **whole) if teacher_weights else None
         start = budget.fit_images(start, teacher, data)
         options = start.resolved.options
-        images = sample(data.dataset.train, options.train_images or facts.images, "train")
+        images = sample(data.samples.train, options.train_images or facts.images, "train")
         targets = teacher_features(teacher, data, images, dry_run=options.dry_run) if teacher else None
         method = build_method(options, None if start.checkpoint else request.weights, backbone, targets)
         order = Order(images, options.batch_size, options.seed, drop_last=True)
-        run = Run(start, data.dataset.source, order.steps_per_epoch)
+        run = Run(start, data.samples.source, order.steps_per_epoch)
         sizes = [plan.size for plan in method.view_plans(options)]
         with _explaining(shortage), open_feed(data, options, parts=options.micro_batches, sizes=sizes) as feed:
             extractor = Extractor(feed, run.skipped, options.batch_size // options.micro_batches)
             views = feed if transform is None else TransformFeed(feed, transform, options.workers)
             task = Pretraining(
-                run, method, dataset=data.dataset, order=order, feed=views, extractor=extractor, teacher=targets
+                run, method, samples=data.samples, order=order, feed=views, extractor=extractor, teacher=targets
             )
             if options.dry_run:
                 budget.log_estimate(task, feed, memory, run.total_steps)

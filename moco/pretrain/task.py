@@ -10,20 +10,20 @@ from common import dist, hardware, seeded, torch_private
 from common.log import log_row
 from moco.checkpoints import files
 from moco.checkpoints.format import Checkpoint, Trained
-from moco.data.dataset import Dataset
-from moco.data.feed import Batch, TrainingFeed
-from moco.data.order import Order
 from moco.engine.executor import Executor, why_no_graph
 from moco.engine.fast_path import use_fast_kernels
 from moco.engine.optim import optimizers
 from moco.engine.run import Run
 from moco.evaluate.features import Extractor
+from moco.images.feed import Batch, TrainingFeed
+from moco.images.order import Order
 from moco.methods.method import Inputs, Method
 from moco.models import norm
 from moco.models.backbones import NAMES, place
 from moco.models.heads import head_name, without_head
 from moco.pretrain.monitor import Monitor
 from moco.pretrain.teacher import TeacherFeatures
+from moco.samples.table import Samples
 
 _RISING_STEPS = 10
 
@@ -36,7 +36,7 @@ class Pretraining:
         run: Run,
         method: Method,
         *,
-        dataset: Dataset,
+        samples: Samples,
         order: Order,
         feed: TrainingFeed,
         extractor: Extractor,
@@ -63,7 +63,7 @@ class Pretraining:
             self._restore(run.start.checkpoint)
         rule = type(self.optimizer).__name__
         log_row("step", f"{rule} on a batch of {options.batch_size}; {self.executor.description}")
-        self.monitor = Monitor(run, method, dataset=dataset, extractor=extractor, feed=feed)
+        self.monitor = Monitor(run, method, samples=samples, extractor=extractor, feed=feed)
 
     def _parameter_groups(self) -> list[dict[str, Any]]:
         """A key encoder's parameters are listed too, though they get no gradient: that is the reference's layout."""

@@ -17,13 +17,13 @@ from common import dist
 from common.files import write_atomically, writing
 from common.log import log_row
 from common.options import Scope
-from moco.data.account import Data
-from moco.data.dataset import sample
-from moco.data.layouts.cache import cache_folder
-from moco.data.raw import UnreadableImage
-from moco.data.skipped import Skipped
+from common.seeded import sample
 from moco.evaluate.comparison import seconds_an_image
 from moco.evaluate.encoder import Encoder, frozen_backbone
+from moco.images.raw import UnreadableImage
+from moco.images.skipped import Skipped
+from moco.samples.data import Data
+from moco.samples.layouts.cache import cache_folder
 
 _STORED = np.float16  # unit vectors
 _MARK_SECONDS = 10  # between notes of how far the pass is, from where a stopped one goes on
@@ -50,11 +50,11 @@ class TeacherFeatures:
 
 def images_that_fit(teacher: Encoder, data: Data, seconds: float) -> int | None:
     """How many the teacher gets through in this time. None if that is all of them."""
-    images = data.dataset.train
+    images = data.samples.train
     left = len(images) - min(dist.all_gather_objects(_rows_done(_path(teacher, data, images))))
     if not left:
         return None
-    with teacher.open(data, Skipped(data.dataset.source, 1)) as (backbone, extractor):
+    with teacher.open(data, Skipped(data.samples.source, 1)) as (backbone, extractor):
         count = int(seconds * dist.world_size() / seconds_an_image(backbone, extractor))
     return count if count < left else None
 
@@ -80,10 +80,10 @@ def teacher_features(teacher: Encoder, data: Data, images: NDArray[np.int64], *,
 def _path(teacher: Encoder, data: Data, images: NDArray[np.int64]) -> Path:
     """Some layouts' fingerprints don't cover the pixels, so a few images are hashed too."""
     settings = teacher.options.settings(Scope.RECIPE)
-    digest = hashlib.sha256(f"{teacher.weights.digest} {data.dataset.fingerprint} {len(images)} {settings}".encode())
-    for index in sample(data.dataset.train, 32, "teacher").tolist():
+    digest = hashlib.sha256(f"{teacher.weights.digest} {data.samples.fingerprint} {len(images)} {settings}".encode())
+    for index in sample(data.samples.train, 32, "teacher").tolist():
         with suppress(UnreadableImage):
-            digest.update(data.decoder(teacher.options).load(data.dataset.source, index).tobytes())
+            digest.update(data.decoder(teacher.options).load(data.samples.source, index).tobytes())
     return cache_folder() / "teacher" / f"{digest.hexdigest()[:24]}.f16"
 
 
@@ -97,7 +97,7 @@ def _rows_done(path: Path) -> int:
 def _compute(teacher: Encoder, data: Data, images: NDArray[np.int64], path: Path, done: int) -> None:
     """All ranks share the work, and each node's first writes all of it."""
     marked = time.monotonic()
-    skipped, waiting = Skipped(data.dataset.source, teacher.options.max_skipped), list[NDArray[np.float16]]()
+    skipped, waiting = Skipped(data.samples.source, teacher.options.max_skipped), list[NDArray[np.float16]]()
 
     def write() -> None:
         if dist.local_rank() == 0 and waiting:

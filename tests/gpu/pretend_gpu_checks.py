@@ -36,12 +36,12 @@ from torch import nn
 from common import dist, hardware
 from common.ranks import Placement
 from moco import demo
-from moco.data import account, routing
-from moco.data.order import Order
 from moco.engine import graph
 from moco.engine.executor import Executor
 from moco.engine.optim import optimizers
 from moco.evaluate.features import Extractor
+from moco.images import account, routing
+from moco.images.order import Order
 from moco.kernels import choose, norm_triton, views, views_triton
 from moco.methods.queue import MoCoQueue
 from moco.methods.table import PretrainOptions

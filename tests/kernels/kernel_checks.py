@@ -12,7 +12,7 @@ from test_views import CANVAS, RECIPES, noise, with_torchvision, worst_error
 from torch import nn
 from torchvision.models.resnet import Bottleneck, ResNet
 
-from moco.data.views import centre_crops
+from moco.images.views import centre_crops
 from moco.kernels import norm, norm_triton, views, views_triton
 from moco.kernels.checks import norm_error, render_error
 from moco.kernels.choose import choose_norm

@@ -11,11 +11,11 @@ from PIL import Image
 from test_views import CANVAS, RECIPES, noise
 from torch import nn
 
-from moco.data.decode import Decoder
-from moco.data.gpu_jpeg import GpuJpeg
-from moco.data.layouts import open_dataset
-from moco.data.pixels import PixelStore
+from moco.images.decode import Decoder
+from moco.images.gpu_jpeg import GpuJpeg
+from moco.images.pixels import PixelStore
 from moco.kernels import checks, choose, conv, norm, orthogonal
+from moco.samples.layouts import read_samples
 
 needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="Triton is not installed")
 
@@ -132,7 +132,7 @@ def test_the_batch_jpeg_decoder_leaves_odd_files_to_the_usual_one(tmp_path, devi
     (tmp_path / "f.jpg").write_bytes(
         whole.replace(b"\xff\xc4\x00\x1f\x00", b"\xff\xc4\x00\x1f\x0f")
     )  # a bad table, found only in decoding
-    source, decoder, device = open_dataset(tmp_path).source, Decoder(), torch.device(device)
+    source, decoder, device = read_samples(tmp_path).source, Decoder(), torch.device(device)
     batch_decoder = GpuJpeg(decoder, device)
     assert batch_decoder.why_not() is None
     store = PixelStore(source, decoder, device, 2, batch_decoder)

@@ -9,8 +9,8 @@ from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as T
 
 from common import seeded
-from moco.data.pixels import table_of
-from moco.data.views import Augmentation, centre_crops
+from moco.images.pixels import table_of
+from moco.images.views import Augmentation, centre_crops
 from moco.kernels.views import Canvas, Colour, Images, render
 from moco.methods.table import METHODS, PretrainOptions
 

@@ -24,13 +24,13 @@ from sklearn import metrics
 from sklearn.neighbors import KNeighborsClassifier
 from torchvision import transforms
 
-from moco.data.layouts import open_dataset
 from moco.evaluate import scores
 from moco.evaluate.features import Features
 from moco.evaluate.knn import knn_top1
 from moco.lincls import heads
 from moco.lincls.task import Probing
 from moco.models.backbones import ConvNet
+from moco.samples.layouts import read_samples
 
 
 @pytest.fixture(scope="module")
@@ -265,7 +265,7 @@ def test_knn_and_class_scores_match_scikit_learn(tmp_path):
     oracle = KNeighborsClassifier(20, metric="cosine", weights=lambda d: np.exp((1 - d) / 0.1)).fit(
         values[:500], labels[:500]
     )
-    got = knn_top1(features[np.arange(500)], features[np.arange(500, 700)], open_dataset("data.npz"), 20, 0.1)
+    got = knn_top1(features[np.arange(500)], features[np.arange(500, 700)], read_samples("data.npz"), 20, 0.1)
     assert got == pytest.approx(100 * oracle.score(values[500:], labels[500:]))
 
     result, confusion = scores.by_class(values, torch.from_numpy(labels), "abcd"), np.zeros((4, 4), int)

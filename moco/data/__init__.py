@@ -1,1 +1,0 @@
-"""From a user's files to batches on a device: layouts -> dataset -> decode -> pixels -> order, views -> feed."""

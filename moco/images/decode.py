@@ -1,0 +1,269 @@
+"""From a file's bytes, whatever its name, to the upright picture that a viewer would show, or to its bands."""
+
+import io
+import sys
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image
+
+from common.errors import CommandError, UsageError
+from moco.config.options import RULES, InputOptions
+from moco.images import scientific
+from moco.images.raw import NeedsAdvice, Raw, UnreadableImage, check_size, top_of, upright
+from moco.images.source import Content, Source
+
+try:
+    import simplejpeg  # Pillow's pixels, but without holding the GIL to copy them
+except ImportError:
+    simplejpeg = None
+with suppress(ImportError):
+    import pillow_heif
+
+    pillow_heif.register_heif_opener()
+
+Image.init()
+# Pillow's other formats are rare, and one of them runs Ghostscript.
+_FORMATS: list[str] = [
+    name
+    for name in ("JPEG", "PNG", "TIFF", "WEBP", "GIF", "BMP", "PPM", "JPEG2000", "AVIF", "HEIF", "TGA")
+    if name in Image.OPEN
+]
+_TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+
+DEEP_TOP = 2**15 - 1  # white in pixels of int16, which PyTorch supports better than uint16
+WINDOWS = (0.0, 1.0)  # as the value range of DICOM files: each one's own window
+
+Pixels = NDArray[Any]  # [height, width, channels] of uint8 or int16
+
+
+def hide_pillow_warnings() -> None:
+    """They are about what is handled here: damaged EXIF, and very large images. Call it within `catch_warnings`."""
+    warnings.filterwarnings("ignore", module=r"PIL\.|pydicom")
+
+
+@dataclass(frozen=True)
+class Decoder:
+    least_side: int | None = None  # halve an image for as long as its shorter side keeps this many pixels
+    max_pixels: int = 150_000_000
+    value_range: tuple[float, ...] | None = (
+        None  # black and white of all bands or of each, in images deeper than 8 bits
+    )
+    bands: tuple[int, ...] | None = None  # from 1
+    channels: int | None = None  # None makes RGB
+    rules: int = RULES
+
+    @classmethod
+    def of(cls, options: InputOptions, packed_bands: tuple[int, ...] | None = None) -> "Decoder":
+        """A packed copy holds only the `packed_bands` of the original's; if those are unknown, the chosen ones."""
+        bands = options.bands
+        if packed_bands is not None and bands is not None:
+            if packed_bands and not set(bands) <= set(packed_bands):
+                raise UsageError(f"--bands: this packed copy holds only the bands {' '.join(map(str, packed_bands))}")
+            bands = tuple(packed_bands.index(band) + 1 for band in bands) if packed_bands else None
+        return cls(
+            least_side=options.least_side(),
+            max_pixels=options.max_pixels,
+            value_range=options.value_range,
+            bands=bands,
+            channels=options.channels,
+            rules=options.pixel_rules,
+        )
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.int16 if self.value_range is not None and self.rules > 1 else np.uint8)
+
+    def load(self, source: Source, index: int) -> Pixels:
+        return self.pixels(self.load_raw(source, index))
+
+    def load_raw(self, source: Source, index: int) -> Raw:
+        try:
+            return self.open(source.read(index))
+        except (UnreadableImage, CommandError, MemoryError):
+            raise
+        except Exception as error:  # decoders raise nearly every type there is
+            raise UnreadableImage(getattr(error, "strerror", None) or str(error) or type(error).__name__) from error
+
+    def open(self, content: Content) -> Raw:
+        if isinstance(content, list):
+            return scientific.from_band_files([replace(self, least_side=None).open(band) for band in content])
+        if isinstance(content, np.ndarray):
+            raw = Raw.of(content, "array")
+            return replace(raw, has_alpha=raw.bands == 4 and self._is_alpha(raw.samples))
+        if isinstance(content, Image.Image):
+            return self._from_pillow(content, b"")
+        if content.startswith(b"\x93NUMPY"):
+            return self.open(scientific.from_npy(content))
+        if content[128:132] == b"DICM":
+            raw = scientific.from_dicom(content, self.max_pixels, windowed=self.value_range in (None, WINDOWS))
+            if self.value_range == WINDOWS and raw.is_deep and not raw.is_windowed:
+                return replace(raw, samples=(raw.samples - raw.samples.min()) / max(np.ptp(raw.samples), 1e-6))
+            return raw
+        if content.startswith(_TIFF_SIGNATURES) and not self._suits_pillow(content):
+            raw, may_have_alpha = scientific.from_tiff(content, self.max_pixels, stacks=self.rules > 1)
+            nodata = raw.nodata if self.rules > 1 else None
+            return replace(raw, has_alpha=may_have_alpha and self._is_alpha(raw.samples), nodata=nodata)
+        return self._from_pillow(self.header(content), content)
+
+    def header(self, content: bytes) -> Image.Image:
+        """The image opened, and its size checked, with no pixel decoded yet."""
+        if Image.MAX_IMAGE_PIXELS is not None and self.max_pixels > 2 * Image.MAX_IMAGE_PIXELS:
+            Image.MAX_IMAGE_PIXELS = self.max_pixels
+        try:
+            image = Image.open(io.BytesIO(content), formats=_FORMATS)
+        except Image.DecompressionBombError:
+            raise UnreadableImage(f"it has more than --max-pixels {self.max_pixels:,}") from None
+        except Image.UnidentifiedImageError:
+            raise UnreadableImage(_why_unknown(content)) from None
+        check_size(*image.size, self.max_pixels)
+        return image
+
+    def shrink_factor(self, width: int, height: int) -> int:
+        return 1 << max(0, (min(width, height) // self.least_side).bit_length() - 1) if self.least_side else 1
+
+    def chosen(self, raw: Raw) -> NDArray[Any]:
+        """The samples of the bands that are used."""
+        count, wanted = raw.bands, (self.channels,) if self.channels else (1, 3)
+        if self.bands is not None and count > 1:
+            if count < max(self.bands):
+                raise NeedsAdvice(f"it has {count} bands, and --bands asks for band {max(self.bands)}")
+            return raw.samples[..., [band - 1 for band in self.bands]]
+        if count not in wanted and self.channels:
+            raise NeedsAdvice(f"it has {count} bands, where the network takes {self.channels}: choose with --bands")
+        if count not in wanted:
+            raise NeedsAdvice(
+                f"it has {count} bands, where the network takes RGB: choose red, green and blue among them, or one as "
+                f"grey, such as --bands {'3 2 1' if count > 2 else '1'}"
+            )
+        return raw.samples[..., :count]
+
+    def pixels(self, raw: Raw) -> Pixels:
+        values, top = self.chosen(raw), 255 if self.dtype == np.uint8 else DEEP_TOP
+        if raw.is_deep or top != 255:
+            ends = self.value_range if raw.is_deep and self.value_range else (0, top_of(values.dtype))
+            low, span = np.array(ends[::2], np.float32), np.subtract(ends[1::2], ends[::2])
+            scaled = np.nan_to_num(values.astype(np.float32) - low, copy=False).clip(0, np.float32(span))
+            scaled *= np.float32(top / span)
+            if raw.nodata is not None and raw.is_deep:
+                scaled[values == raw.nodata] = 0
+            values = scaled.round().astype(self.dtype)
+        if raw.has_alpha:  # over white: what lies under a transparent pixel is often garbage
+            alpha = (raw.samples[..., -1:] / np.float32(top_of(raw.samples.dtype))).clip(0, 1)
+            values = (top + alpha * (values - np.float32(top))).round().astype(self.dtype)
+        if values.shape[2] == 1 and not self.channels:
+            values = values.repeat(3, axis=2)
+        return _reduced(values, self.shrink_factor(*values.shape[:2]))
+
+    def _is_alpha(self, samples: NDArray[Any]) -> bool:
+        """Programs tag any fourth band as alpha, near-infrared too. Real alpha is mostly clear or opaque."""
+        is_clear, is_opaque = samples[..., -1] == 0, samples[..., -1] == top_of(samples.dtype)
+        is_band = self.bands is not None or self.channels == samples.shape[2]
+        return not is_band and bool((is_clear | is_opaque).mean() >= 0.5 and (is_opaque.any() or self.rules == 1))
+
+    def _suits_pillow(self, content: bytes) -> bool:
+        """Pillow would cut other TIFFs to 8 bits, 3 bands or one page, or refuse them."""
+        tags = scientific.tiff_tags(content)
+        bits, bands = max(tags.get(258, (1,))), tags.get(277, 1)
+        is_stack = tags.next != 0 and scientific.describes_a_stack(tags.get(scientific.DESCRIPTION))
+        if bands > 6 or (self.rules > 1 and (is_stack or scientific.NODATA in tags)):
+            return False
+        try:
+            self.header(content)
+        except UnreadableImage:
+            return False
+        signed_bytes, has_other_bands = 2 in tags.get(339, ()) and bits == 8, 0 in tags.get(338, ())
+        return (bands == 1 or bits <= 8) and not (has_other_bands or signed_bytes or (self.bands and bands > 3))
+
+    def _from_pillow(self, image: Image.Image, content: bytes) -> Raw:
+        (width, height), mode, is_tiff = image.size, image.mode, image.format == "TIFF"
+        samples: NDArray[Any] | None = (
+            self._from_jpeg(image, content) if content and image.format in ("JPEG", "MPO") else None
+        )
+        if samples is None and content and _is_deep_colour_png(image):
+            samples = _from_deep_colour_png(image, content)
+        if samples is None:
+            image.load()  # Pillow turns a TIFF upright here, and drops its tag
+            if image.has_transparency_data and not mode.startswith(("I", "F")):
+                image = image.convert("RGBA")
+            elif mode == "1":
+                image = image.convert("L")
+            elif mode not in ("L", "RGB", "F") and not mode.startswith("I"):
+                image = image.convert("RGB")
+            samples = np.asarray(image)
+        samples = samples.reshape(*samples.shape[:2], -1)
+        turn = orientation(image)
+        size = (height, width) if turn > 4 else (width, height)
+        has_alpha = samples.shape[2] in (2, 4) and (self._is_alpha(samples) if is_tiff else self.channels not in (2, 4))
+        return Raw(upright(samples, turn), mode, size, has_alpha, frames=_pages(image) if is_tiff and content else 1)
+
+    def _from_jpeg(self, image: Image.Image, content: bytes) -> Pixels | None:
+        """None leaves the file to Pillow. Both shrink by skipping fine frequencies, which saves decoding them."""
+        width, height = image.size
+        factor = min(8, self.shrink_factor(width, height))
+        if simplejpeg is not None and image.mode in ("RGB", "L"):
+            with suppress(ValueError):  # it is strict: Pillow decides whether a flawed file is still whole
+                least = {"min_height": -(-height // factor), "min_width": -(-width // factor)} if factor > 1 else {}
+                pixels: Pixels = simplejpeg.decode_jpeg(content, **least)
+                return pixels
+        if factor > 1:
+            image.draft(None, (width // factor, height // factor))
+        return None
+
+
+def as_picture(pixels: Pixels) -> Image.Image:
+    """Of three channels."""
+    in_bytes = pixels if pixels.dtype == np.uint8 else (pixels * np.float32(255 / DEEP_TOP)).round().astype(np.uint8)
+    return Image.fromarray(np.ascontiguousarray(in_bytes))
+
+
+def orientation(image: Image.Image) -> int:
+    """EXIF's code, from 1 for upright to 8."""
+    try:
+        code = image.getexif().get(ExifTags.Base.Orientation, 1)
+    except Exception:  # damaged metadata says nothing about the pixels
+        return 1
+    return code if isinstance(code, int) and 1 <= code <= 8 else 1
+
+
+def _pages(image: Any) -> int:
+    """Smaller pages are only previews of the first."""
+    size = image.size
+    with suppress(Exception):
+        image.seek(1)
+        return image.n_frames if image.size == size else 1
+    return 1
+
+
+def _reduced(pixels: Pixels, factor: int) -> Pixels:
+    if factor == 1:
+        return pixels
+    if pixels.dtype == np.uint8 and pixels.shape[2] == 3:
+        return np.asarray(Image.fromarray(np.ascontiguousarray(pixels)).reduce(factor))
+    planes = [Image.fromarray(plane.astype(np.int32)).reduce(factor) for plane in pixels.transpose(2, 0, 1)]
+    return np.stack([np.asarray(plane) for plane in planes], 2).astype(pixels.dtype)
+
+
+def _is_deep_colour_png(image: Any) -> bool:
+    return image.format == "PNG" and image.tile[0].args in ("RGB;16B", "RGBA;16B")
+
+
+def _from_deep_colour_png(image: Any, content: bytes) -> NDArray[np.uint16]:
+    """Pillow keeps only each sample's high byte. Told that the bytes are swapped, it keeps the low one."""
+    swapped: Any = Image.open(io.BytesIO(content))
+    swapped.tile = [tile._replace(args=tile.args.replace("16B", "16L")) for tile in swapped.tile]
+    return np.asarray(image).astype(np.uint16) << 8 | np.asarray(swapped)
+
+
+def _why_unknown(content: bytes) -> str:
+    if not content:
+        return "the file is empty"
+    if content.lstrip()[:1] == b"<":
+        return "it is a web page or other markup, not an image"
+    if content[8:12] in (b"heic", b"heix", b"mif1") and "pillow_heif" not in sys.modules:
+        raise NeedsAdvice("HEIC photos need pillow-heif: in the checkout, run pip install '.[heic]'")
+    return "not an image format that is known"

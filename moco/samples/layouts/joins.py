@@ -1,0 +1,139 @@
+"""Finding the images that a table's cells name: by the end of their path, their name, their stem, or their folder."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moco.samples.layouts.column import Column, T
+from moco.samples.layouts.draft import Draft, Folder
+from moco.samples.layouts.files import without_suffix
+from moco.samples.layouts.manifest import INSIDE
+from moco.samples.layouts.roles import as_path
+from moco.samples.table import Names, Split
+
+_BANDS = re.compile(r"[_. -]?\{[^{}/]*\}")  # in the name of an image that has a file for each band
+_VIDEO = re.compile(r"\.(avi|mp4|mkv|mov|webm)$")  # whose frames lie in a folder of its name
+_DEEPEST = 8
+
+
+class Pairs(NamedTuple):
+    rows: NDArray[np.int64]
+    samples: NDArray[np.int64]
+    ambiguous: int = 0  # rows that fit several images
+    by_folder: bool = False
+
+    def rows_found(self) -> int:
+        return int(np.count_nonzero(np.bincount(self.rows)))  # spares the memory of np.unique's hash table
+
+
+def _key(path: str, depth: int) -> int:
+    """Of a path's last levels. An id may have lost its extension, and its leading zeros too."""
+    path = _VIDEO.sub("", path.rpartition(INSIDE)[2])
+    path = without_suffix(_BANDS.sub("", path) if "{" in path else path)
+    end = "/".join(path.rsplit("/", depth)[-depth:])
+    return hash(end.lstrip("0") if end.isdecimal() else unicodedata.normalize("NFC", end))
+
+
+def _keys(paths: Iterable[str], depth: int) -> NDArray[np.int64]:
+    return np.fromiter((_key(path, depth) for path in paths), np.int64)
+
+
+class Finder:
+    """A cell may also name a folder, such as a patient's, and so all images in it."""
+
+    def __init__(self, samples: Draft) -> None:
+        self._samples, self._sorted = samples, cache(self._sort)
+        self._folders = {_key(name, 1) for folder in samples.folders.values for name in folder}
+
+    def names_image(self, cell: str) -> bool:
+        key, (keys, _) = _key(as_path(cell).rstrip("/"), 1), self._sorted(1)
+        return bool(cell) and (key in self._folders or keys[keys.searchsorted(key) % len(keys)] == key)
+
+    def join(self, cells: Names, beside: Folder, part: Split | None) -> Pairs:
+        """Where a name occurs in several folders, the table's own folder and the split in its name decide."""
+        depth = min(_DEEPEST, max(cell.rpartition(INSIDE)[2].strip("/").count("/") + 1 for cell in cells))
+        left, rows, samples, ambiguous = np.arange(len(cells)), [], [], 0
+        for tried in range(depth, 0, -1):
+            paths = cells if len(left) == len(cells) else (cells[row] for row in left)
+            wanted, row_keys = np.unique(_keys((path.strip("/") for path in paths), tried), return_inverse=True)
+            found, fits = self._match(wanted, tried, beside, part)
+            matched, unclear = found[row_keys] >= 0, fits[row_keys] > 1
+            rows.append(left[matched])
+            samples.append(found[row_keys[matched]])
+            # A path that fits in full is not cut further: the rest of the table's are missing, not elsewhere.
+            left, ambiguous = left[~matched & ~unclear], ambiguous + int(unclear.sum())
+            if not len(left) or 10 * len(left) < len(cells):
+                break
+        by_file = Pairs(np.concatenate(rows), np.concatenate(samples), ambiguous)
+        if 2 * len(by_file.rows) > len(cells):
+            return by_file
+        # A video's id may also be the number of a frame.
+        return max(by_file, self._join_folders(cells, depth), key=Pairs.rows_found)
+
+    def _match(
+        self, wanted: NDArray[np.int64], depth: int, beside: Folder, part: Split | None
+    ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """For each key, its one sample or -1, and how many fit."""
+        keys, order = self._sorted(depth)
+        starts = keys.searchsorted(wanted)
+        counts = keys.searchsorted(wanted, "right") - starts
+        owners = np.repeat(np.arange(len(wanted)), counts)
+        candidates = order[np.arange(len(owners)) + np.repeat(starts - (counts.cumsum() - counts), counts)]
+        near = self._samples.folders.take(candidates).where(lambda folder: folder[: len(beside)] == beside)
+        in_split, anywhere = self._samples.splits[candidates] == (part or Split.TRAIN), np.ones_like(near)
+        scopes = (near & in_split, near, in_split, anywhere) if part is not None else (near, anywhere, in_split)
+        scope = max(scopes, key=lambda scope: (np.bincount(owners[scope]) == 1).sum())
+        found, fits = np.full(len(wanted), -1), np.bincount(owners[scope], minlength=len(wanted))
+        found[owners[scope]] = candidates[scope]
+        return np.where(fits == 1, found, -1), fits if scope.any() else counts
+
+    def _join_folders(self, cells: Names, deepest: int) -> Pairs:
+        """By as much of their paths as fits, and never by so little that two of them look alike."""
+        folders, rows, distinct = self._samples.folders, np.empty(0, np.int64), None
+        for depth in range(deepest, 0, -1):
+            row_of = {_key(cell.strip("/"), depth): row for row, cell in enumerate(cells)}
+            if (rows >= 0).any() or len(row_of) < (distinct := distinct or len(row_of)):
+                break
+            keys = ([_key("/".join(path[:end]), depth) for end in range(len(path), 0, -1)] for path in folders.values)
+            rows = folders.spread([next((row_of[key] for key in its if key in row_of), -1) for its in keys], -1)
+        return Pairs(rows[rows >= 0], np.flatnonzero(rows >= 0), by_folder=True)
+
+    def _sort(self, depth: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        keys = _keys(self._samples.names, depth)
+        order = keys.argsort()
+        return keys[order], order
+
+
+class IdFinder:
+    """For tables that name images by the ids that another table gives them."""
+
+    def __init__(self, ids: Column[str], pairs: Pairs) -> None:
+        self._samples = {ids.at(row): sample for row, sample in zip(pairs.rows, pairs.samples.tolist(), strict=True)}
+
+    def names_image(self, cell: str) -> bool:
+        return cell in self._samples
+
+    def join(self, cells: Names, beside: Folder, part: Split | None) -> Pairs:
+        """A shorter table, as one of the classes is, has ids of its own."""
+        found = np.array([self._samples.get(cell, -1) for cell in cells])
+        rows = np.flatnonzero((found >= 0) & (len(np.unique(found)) >= 0.9 * len(self._samples)))
+        return Pairs(rows, found[rows])
+
+
+def by_sample(column: Column[T], pairs: Pairs) -> tuple[NDArray[np.int64], Column[T], dict[int, Sequence[T]]]:
+    """The samples that get a value, those values, and by place the several values of samples whose rows disagree."""
+    filled = column.filled[pairs.rows]
+    # The distinct pairs by sorting, which takes less memory than np.unique's hash table.
+    both = np.sort(pairs.samples[filled] * len(column.values) + column.codes[pairs.rows[filled]])
+    owners, codes = np.divmod(both[np.diff(both, prepend=-1) > 0], max(1, len(column.values)))
+    samples, firsts, counts = np.unique(owners, return_index=True, return_counts=True)
+    several: dict[int, Sequence[T]] = {
+        place: [column.values[code] for code in codes[firsts[place] : firsts[place] + counts[place]]]
+        for place in np.flatnonzero(counts > 1).tolist()
+    }
+    return samples, Column(codes[firsts].astype(np.int32), column.values), several

@@ -1,0 +1,153 @@
+"""A table as the data: its rows are the samples."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from common.errors import UsageError
+from common.text import opener
+from moco.config.options import LayoutOptions
+from moco.samples.layouts.cache import cached
+from moco.samples.layouts.channels import join_channel_files
+from moco.samples.layouts.column import Column, Label
+from moco.samples.layouts.draft import NONE, Draft, few
+from moco.samples.layouts.files import Files, stamp
+from moco.samples.layouts.globs import Globs
+from moco.samples.layouts.index import Index
+from moco.samples.layouts.joins import Finder, Pairs
+from moco.samples.layouts.labelling import Joined, join_table, read_table
+from moco.samples.layouts.manifest import INSIDE
+from moco.samples.layouts.roles import Meaning, as_path, image_columns, interpret, missing_column
+from moco.samples.layouts.tables import PATH_HEADS, Table, has_image_suffix, plain_head
+from moco.samples.table import Names, Samples, Split
+
+OpenDataset = Callable[[Path, LayoutOptions], Samples]
+
+
+def read(path: Path, name: str, options: LayoutOptions, read_samples: OpenDataset) -> Samples:
+    """Paths that lead to files are followed. Other cells, such as ids, are looked for in the data around the table."""
+    if options.labels not in ((), (NONE,)):
+        raise UsageError(f"{path.name} is a table itself: --labels goes with a folder or an archive")
+    table = read_table(str(path), opener(path), has_image_suffix)
+    if not (sample := table.sample()):
+        raise UsageError(f"{path} lists no images")
+    columns = image_columns(table, has_image_suffix)
+    columns += [n for n, head in enumerate(table.heads) if plain_head(head) in PATH_HEADS or not (head or columns)]
+    is_manifest = any(INSIDE in cells[columns[0]] for cells in sample) if columns else False
+    for column in () if is_manifest else columns:
+        if (root := root_of(path, [as_path(cells[column]) for cells in sample])) is not None:
+            build = partial(_follow, path, table, column, root, options)
+            return cached(f"{path} {root}", options, build).dataset(name)
+    first = [as_path(cells[columns[0]]) for cells in sample] if columns else []
+    return _look_around(path, first, name, options, read_samples)
+
+
+def root_of(table: Path, paths: list[str]) -> Path | None:
+    """The folder that the paths are relative to: near the table, or else the current one."""
+    home = table.parent
+    for root in (home, home / table.stem, home / "images", Path.cwd(), home.parent, home.parent / table.stem):
+        if 2 * sum(os.path.isfile(os.path.join(root, path)) for path in paths) >= len(paths):
+            return root
+    return None
+
+
+def _follow(path: Path, table: Table, column: int, root: Path, options: LayoutOptions, scratch: Path) -> Index:
+    globs, skipped = Globs(options), list[str]()
+
+    def keeps(line: int, cell: str) -> bool:
+        if not has_image_suffix(cell) and not os.path.isfile(os.path.join(root, cell)):
+            skipped.append(f"{line} ({cell or 'empty'})")
+            return False
+        return not globs or globs.wants(cell)
+
+    meaning = interpret(table, column, options, keeps)
+    if not len(meaning.images):
+        raise UsageError(f"no images of {path} are left by --include and --exclude")
+    samples = Draft.named(Files.loose(root, meaning.images))
+    _fill(samples, Joined(table, meaning, _first_mentions(meaning.images)), options)
+    if skipped:
+        samples.notes.append(f"left out, as they name no image: the lines {few(skipped)}")
+    if options.channel_files:
+        join_channel_files(samples, options.channel_files)
+    samples.doubts += globs.doubts()
+    samples.stamps = [stamp(path), stamp(root)]
+    samples.apply_levels(options)
+    return samples.index()
+
+
+def _first_mentions(paths: Names) -> Pairs:
+    """Each row's sample is the first row with its path."""
+    keys = np.fromiter(map(hash, paths), np.int64, len(paths))
+    order = keys.argsort(kind="stable")
+    return Pairs(np.arange(len(paths)), order[keys.searchsorted(keys, sorter=order)])
+
+
+def _look_around(path: Path, first: list[str], name: str, options: LayoutOptions, read_samples: OpenDataset) -> Samples:
+    """Or in the data that they name, as a manifest's do."""
+    origins = {cell.partition(INSIDE)[0] for cell in first if INSIDE in cell}
+    around = path.parent / origins.pop() if origins else path.parent
+    plain = replace(options, labels=(NONE,), label_column=(), split_column="", group_column=NONE, group_pattern="")
+    missing = f"most files listed in {path} don't exist{f', such as {first[0]!r}' if first else ''}"
+    try:
+        whole = read_samples(around, plain)
+    except UsageError as error:
+        raise UsageError(f"{missing} ({error})") from None
+    samples = Draft.named(Files.loose(around, Names.of(map(whole.source.name, range(len(whole.source))))))
+    samples.splits = np.where(whole.splits == Split.UNUSED, Split.TRAIN, whole.splits).astype(np.int8)
+    finder = Finder(samples)
+    table = replace(read_table(str(path), opener(path), finder.names_image), name=path.name)
+    if (joined := join_table(table, finder, options)) is None or not len(joined.pairs.rows):
+        raise UsageError(f"{missing}, and no images in {around} have their names")
+    if absent := len(joined.meaning.images) - joined.pairs.rows_found():
+        why = "fit no image, or several," if joined.pairs.ambiguous else "name no image"
+        samples.doubts.append(f"{absent:,} rows of {path.name} {why} in {around}, and are left out")
+    rows = _fill(samples, joined, options)
+    samples.apply_levels(options)
+    found = samples.index().dataset(name)
+    return replace(found, source=whole.subset(rows).source, packed_bands=whole.packed_bands, origin=str(around))
+
+
+def _fill(samples: Draft, joined: Joined, options: LayoutOptions) -> np.ndarray:
+    """Keep a sample for each row, or one for each image if its rows have different labels. Returns those kept."""
+    meaning, rows, kept = joined.meaning, joined.pairs.rows, joined.pairs.samples
+    if missing := missing_column([joined.table], options):
+        raise UsageError(missing)
+    _check_labels(samples, joined.table, meaning)
+    samples.doubts += joined.doubts
+    order = np.lexsort((kept, rows))
+    rows, kept = rows[order], kept[order]
+    labels = meaning.labels.take(rows) if meaning.labels else Column.empty(len(rows))
+    if meaning.labels and np.bincount(kept).max() > 1:
+        owners, merged = joined.labels()
+        if len(merged.values) > len(meaning.labels.values):
+            firsts = np.sort(np.unique(kept, return_index=True)[1])
+            rows, kept = rows[firsts], kept[firsts]
+            labels = Column[Label].empty(len(samples)).with_rows(owners, merged).take(kept)
+    if len(kept) != len(samples) or (kept != np.arange(len(kept))).any():
+        samples.keep(kept)
+    samples.labels, samples.class_order = labels, meaning.class_order
+    if meaning.parts is not None:
+        samples.splits = meaning.parts.spread(meaning.parts.values, Split.TRAIN).astype(np.int8)[rows]
+    if meaning.groups is not None:
+        samples.groups = meaning.groups.take(rows)
+    if meaning.used:
+        samples.notes.append(", ".join(meaning.used))
+    return kept
+
+
+def _check_labels(samples: Draft, table: Table, meaning: Meaning) -> None:
+    if meaning.open_labels and not any(table.heads):
+        raise UsageError(
+            f"{table.name} has {len(table.heads)} columns and no header: add one that names 'path' and 'label', or "
+            "give the labels' number with --label-column"
+        )
+    if meaning.open_labels:
+        samples.doubts.append(
+            f"{table.name} may have labels in {few(meaning.open_labels, 6)}: choose with --label-column"
+        )
+    elif meaning.labels is None and len(table.heads) > 1 + len(meaning.used):
+        samples.notes.append("no column is read as labels; --label-column names one")

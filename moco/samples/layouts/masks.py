@@ -1,0 +1,127 @@
+"""Masks are no pictures. They are told by their flat patches, with a telling name or a twin that is a picture."""
+
+import re
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moco.images.decode import Decoder
+from moco.images.raw import UnreadableImage
+from moco.samples.layouts.column import Column, ColumnBuilder
+from moco.samples.layouts.draft import Draft, Folder, words_of
+from moco.samples.layouts.files import suffix_of, without_suffix
+from moco.samples.layouts.globs import Globs
+
+_MASK_WORDS = frozenset(
+    "mask masks seg segs segmentation segmentations segmented label labels annotation annotations annot ann gt truth "
+    "groundtruth trimap trimaps matte mattes semantic instance instances panoptic manual".split()
+)
+_MAP_WORDS = frozenset("depth depths disparity normals".split())  # smooth, so only their twins show what they are
+_LOSSY = frozenset("jpg jpeg jpe jfif heic heif avif dcm".split())
+_ENDING = re.compile(r"[_. -]([^\W\d_]+)\d*$")
+_LOOKED_AT, _MOST_KINDS = 6, 2000
+
+Kind = tuple[str, str, str]  # the folders without their numbers, the name's telling word, and the extension
+
+
+def is_mask_name(name: str) -> bool:
+    return not _MASK_WORDS.isdisjoint(words_of(name))
+
+
+def leave_out_masks(samples: Draft, globs: Globs) -> None:
+    """Files of one kind stand or fall together, and only a few of each are opened."""
+    kinds = _kinds(samples)
+    if len(kinds.values) < 2:
+        return
+    order = np.argsort(kinds.codes, kind="stable")
+    members = np.split(order, np.bincount(kinds.codes).cumsum()[:-1])
+    chosen = [rows[np.linspace(0, len(rows) - 1, min(len(rows), _LOOKED_AT)).astype(int)] for rows in members]
+    largest = sorted(range(len(members)), key=lambda kind: -len(members[kind]))[:_MOST_KINDS]
+
+    @cache
+    def is_flat(kind: int) -> bool:
+        return 2 * sum(_is_flat(samples, row) for row in chosen[kind].tolist()) > len(chosen[kind])
+
+    @cache
+    def keys() -> NDArray[np.int64]:
+        return np.fromiter((hash(_twin_key(name)) for name in samples.names), np.int64, len(samples))
+
+    def has_twins(kind: int) -> bool:
+        twins = np.isin(keys(), keys()[chosen[kind]]) & (kinds.codes != kind)
+        twins &= ~kinds.where(lambda other: _is_named(other, _MAP_WORDS))
+        others = np.unique(kinds.codes[twins])[:_LOOKED_AT].tolist()
+        is_paired = 2 * np.isin(keys()[chosen[kind]], keys()[twins]).sum() > len(chosen[kind])
+        return bool(is_paired) and not all(map(is_flat, others))
+
+    named, unnamed = [], []
+    for kind in largest:
+        _, word, suffix = kinds.values[kind]
+        *folder, name = samples.names[members[kind][0]].split("/")
+        if (folder and globs.asks_for(folder[-1]) and not word) or (word and globs.spells(word, name)):
+            continue
+        if _is_named(kinds.values[kind], _MASK_WORDS):
+            named += [kind] if is_flat(kind) and not all(map(is_flat, largest[:50])) else []
+        elif _is_named(kinds.values[kind], _MAP_WORDS):
+            named += [kind] if has_twins(kind) else []
+        elif suffix not in _LOSSY and len(members[kind]) > 1 and is_flat(kind) and has_twins(kind):
+            unnamed.append(kind)
+    for found, account, advice in (
+        (named, samples.notes, ""),
+        (unnamed, samples.doubts, "; if they are pictures, name them with --include '*' --include FOLDER"),
+    ):
+        if found:
+            example = samples.names[members[found[0]][0]]
+            account.append(
+                f"left out as masks, such as {example}: {samples.places(np.isin(kinds.codes, found))}{advice}"
+            )
+    if named or unnamed:
+        samples.keep(np.flatnonzero(~np.isin(kinds.codes, named + unnamed)))
+
+
+def _is_named(kind: Kind, words: frozenset[str]) -> bool:
+    return not words.isdisjoint([*words_of(kind[0]), *kind[1].split()])
+
+
+def _kinds(samples: Draft) -> Column[Kind]:
+    shapes = [_shape(folder) for folder in samples.folders.values]
+    telling = cache(lambda letters: " ".join(w for w in words_of(letters) if w in _MASK_WORDS or w in _MAP_WORDS))
+    without_digits, kinds = str.maketrans("0123456789", " " * 10), ColumnBuilder[Kind]()
+    for name, folder in zip(samples.names, samples.folders.codes, strict=True):
+        base = name.rpartition("/")[2]
+        stem = without_suffix(base)
+        ending = _ENDING.search(stem)
+        word = telling(stem.translate(without_digits)) or (ending[1] if ending else "")
+        kinds.append((shapes[folder], word, suffix_of(base) if stem != base else ""))
+    return kinds.build()
+
+
+def _shape(folder: Folder) -> str:
+    """A folder whose name has a digit is likely one of many, such as a patient's."""
+    return "/".join(name if not re.search(r"\d", name) else " ".join(_telling(name)) for name in folder)
+
+
+def _telling(name: str) -> Sequence[str]:
+    return [word for word in words_of(name) if len(word) > 4 or word in _MASK_WORDS]
+
+
+def _twin_key(name: str) -> str:
+    stem = without_suffix(name.rpartition("/")[2])
+    return " ".join(re.findall(r"\d+", stem)) or re.split(r"[_.]", stem)[0]
+
+
+def _is_flat(samples: Draft, row: int) -> bool:
+    """Of few colours; or, away from its background, of patches that have one colour each."""
+    decoder = Decoder(least_side=256 if suffix_of(samples.names[row]) in _LOSSY else None)
+    try:
+        raw = decoder.load_raw(samples.files, row).samples
+    except UnreadableImage:
+        return False
+    raw = raw[:: max(1, len(raw) // 128)].astype(np.float64)
+    if suffix_of(samples.names[row]) in _LOSSY:  # compression blurs the edges of a mask, which is black or white
+        return bool((np.abs(raw - 127.5) > 110).mean() > 0.9 and np.ptp(raw, axis=2).mean() < 2)
+    values = np.nan_to_num(raw) @ 257.0 ** (np.arange(raw.shape[2]) % 4)  # one number for each colour
+    colours, counts = np.unique(values, return_counts=True)
+    inside = values[:, 1:] != colours[counts.argmax()]
+    return len(colours) <= 8 or bool((values[:, 1:] == values[:, :-1])[inside].mean() > 0.7)

@@ -1,0 +1,206 @@
+"""Tables of any format as rows of text. Nothing here knows what a column means."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
+
+from common.errors import UsageError
+from common.text import Open, encoding_of
+from moco.samples.layouts.files import IMAGE_SUFFIXES, suffix_of
+
+TEXT_SUFFIXES = frozenset("txt csv tsv lst list".split())
+JSON_SUFFIXES = frozenset("json jsonl ndjson".split())
+PATH_HEADS = frozenset(
+    "path filepath file filename image imagepath imagename img imgpath name id imageid imageindex".split()
+)
+SAMPLE_ROWS = 200
+TAG_SEPARATOR = "|"
+_SPACES = " "  # as a separator: a path, then words after its extension
+_PATH_THEN_WORDS = re.compile(rf"(.+\.(?:{'|'.join(IMAGE_SUFFIXES)}))(?:\s+(.*))?", re.IGNORECASE)
+
+NamesImage = Callable[[str], bool]
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]  # without padding, and without the empty ones at the end
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    heads: list[str]  # one for each column; all are empty without a header
+    rows: Callable[[], Iterator[Row]]
+    class_names: Mapping[int, list[str]] = field(default_factory=dict)  # of the columns that are declared as classes
+
+    def sample(self) -> list[list[str]]:
+        return [cells + [""] * (len(self.heads) - len(cells)) for _, cells in islice(self.rows(), SAMPLE_ROWS)]
+
+
+def has_image_suffix(cell: str) -> bool:
+    return suffix_of(cell) in IMAGE_SUFFIXES or cell.endswith(".npy")
+
+
+def plain_head(head: str) -> str:
+    return re.sub(r"[^a-z]", "", head.lower())
+
+
+def from_records(name: str, records: Callable[[], Iterable[tuple[int, Mapping[str, Any]]]]) -> Table:
+    heads = list(dict.fromkeys(head for _, record in islice(records(), 50 * SAMPLE_ROWS) for head in record))
+    return Table(name, heads, lambda: (Row(n, [as_text(record.get(h)) for h in heads]) for n, record in records()))
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, dict):  # Hugging Face's image without its bytes
+        return as_text(value.get("path"))
+    if isinstance(value, list):
+        return TAG_SEPARATOR.join(map(as_text, value))
+    return "" if value is None else str(value).strip()
+
+
+def from_json(name: str, open_: Open, names_image: NamesImage) -> Table:
+    """A record a line, a list of records, or an object from each image to its label or from each class to images."""
+    with open_() as file:
+        text = file.read().decode(encoding_of(open_, name))
+
+    def parse(part: str, line: int) -> Any:
+        try:
+            return json.loads(part)
+        except (ValueError, RecursionError) as error:
+            raise UsageError(f"{name}, line {line + getattr(error, 'lineno', 1) - 1}: not valid JSON") from None
+
+    def records() -> Iterator[tuple[int, Mapping[str, Any]]]:
+        lines = enumerate(io.StringIO(text, newline=None), 1)
+        is_whole = suffix_of(name) == "json"
+        items = enumerate(listed, 1) if is_whole else ((n, parse(line, n)) for n, line in lines if line.strip())
+        for number, item in items:
+            columns = dict(enumerate(item if isinstance(item, list) else [item]))
+            yield number, item if isinstance(item, dict) else {str(key + 1): cell for key, cell in columns.items()}
+
+    listed = _listed(parse(text, 1), names_image) if suffix_of(name) == "json" else []
+    return from_records(name, records)
+
+
+def _listed(content: Any, names_image: NamesImage) -> list[Any]:
+    if not isinstance(content, dict):
+        return content if isinstance(content, list) else []
+    lists = {key: items for key, items in content.items() if isinstance(items, list) and items}
+    are_words = all(isinstance(items[0], str) for items in lists.values())
+    keys = list(islice(content, SAMPLE_ROWS))
+    lists_images = are_words and any(names_image(items[0]) for items in lists.values())  # a class's key names a folder
+    if any(map(has_image_suffix, keys)) or (any(map(names_image, keys)) and not lists_images):
+        return [{"path": key, **(it if isinstance(it, dict) else {"label": it})} for key, it in content.items()]
+    if are_words:  # the keys are classes, or splits
+        return [{"path": path, "key": key} for key, paths in lists.items() for path in paths]
+    return next(iter(lists.values())) if len(lists) == 1 else []
+
+
+def from_text(name: str, open_: Open, names_image: NamesImage) -> Table:
+    """As people and spreadsheets save it: with any usual separator, and perhaps titles, comments and no header."""
+    encoding = encoding_of(open_, name)
+    with io.TextIOWrapper(open_(), encoding) as text:
+        lines = list(islice(text, SAMPLE_ROWS))
+    is_numbered = _is_numbered(lines, names_image)
+    separator = _SPACES if is_numbered else _separator(name, lines, names_image)
+    split = partial(_split, name, separator=separator, is_numbered=is_numbered)
+    sample = list(split(lines))
+    start = next((number for number, row in enumerate(sample) if any(map(names_image, row.cells))), None)
+    if start is None:  # ids that can't be checked yet: only a header can say where they begin
+        start = next((n + 1 for n, row in enumerate(sample) if PATH_HEADS & set(map(plain_head, row.cells))), 0)
+    if not sample[start:]:
+        raise UsageError(f"{name} lists no images")
+    widths = [len(row.cells) for row in sample[start:]]
+    usual = max(width for width in widths if widths.count(width) * 10 >= len(widths) or width == min(widths))
+    header = _header([row.cells for row in sample[:start]], usual)
+    width, first_line = len(header) or usual, sample[start].line
+    if len(header) == usual - 1 > 1 and not PATH_HEADS & set(map(plain_head, header)):  # the images' has no head
+        header, width = ["", *header], usual
+    if header:  # columns may have no head, at the end too
+        width = max(width, sorted(widths)[(len(widths) - 1) // 2])
+
+    def rows() -> Iterator[Row]:
+        with io.TextIOWrapper(open_(), encoding) as text:
+            for row in split(text):
+                if row.line < first_line or row.cells == header:
+                    continue
+                if len(row.cells) > width and separator == _SPACES and width > 1:  # a last cell with spaces
+                    row.cells[width - 1 :] = [" ".join(row.cells[width - 1 :])]
+                elif len(row.cells) > width:
+                    raise UsageError(
+                        f"{name}, line {row.line}: {len(row.cells)} cells, not {width}; quote a cell with a separator"
+                    )
+                yield row
+
+    return Table(name, header + [""] * (width - len(header)), rows)
+
+
+def _header(above: Sequence[list[str]], width: int) -> list[str]:
+    """Among the rows above the first image. A title is narrower, and a row whose image is missing has numbers."""
+    if known := [cells for cells in above if PATH_HEADS & set(map(plain_head, cells))]:
+        return known[-1]
+    wide = [cells for cells in above if len(cells) >= max(2, width - 1) and not any(map(has_image_suffix, cells))]
+    return next((cells for cells in wide if len(cells) < width or not cells[0][:1].isdigit()), [])
+
+
+def _is_numbered(lines: list[str], names_image: NamesImage) -> bool:
+    """In `1 a.jpg`, `2 b.jpg` and so on, the numbers are no part of the paths."""
+    rows = [line.split(maxsplit=1) for line in lines if line.strip()]
+    counts_up = any([row[0] for row in rows] == [str(n + first) for n in range(len(rows))] for first in (0, 1))
+    return len(rows) > 1 and counts_up and any(row[1:] and names_image(_words(row[1].strip())[0]) for row in rows)
+
+
+def _words(line: str) -> list[str]:
+    match = _PATH_THEN_WORDS.fullmatch(line)
+    return [match[1], *(match[2] or "").split()] if match else line.split()
+
+
+def _split(name: str, lines: Iterable[str], separator: str, is_numbered: bool = False) -> Iterator[Row]:
+    reader, begin = csv.reader(lines, delimiter="\t" if separator == _SPACES else separator, skipinitialspace=True), 1
+    try:
+        for raw in reader:
+            if reader.line_num > begin:
+                _check_quotes(name, begin, raw, separator)
+            cells = [cell.strip() for cell in raw]
+            while cells and not cells[-1]:
+                cells.pop()
+            if separator == _SPACES and len(cells) == 1:
+                number, _, rest = cells[0].partition(" ")
+                cells = [number, *_words(rest.strip())] if is_numbered else _words(cells[0])
+            is_comment = cells and cells[0].startswith(("#", "```")) and not any(map(has_image_suffix, cells))
+            if cells and not is_comment and cells != ["\x1a"]:
+                yield Row(begin, cells)
+            begin = reader.line_num + 1
+    except (csv.Error, UnicodeError) as error:
+        raise UsageError(f"{name}, line {begin}: {error}; is a quote there never closed?") from None
+
+
+def _check_quotes(name: str, line: int, cells: list[str], separator: str) -> None:
+    """A cell may have several lines, but not lines that are rows."""
+    for swallowed in (text for cell in cells for text in cell.splitlines()[1:]):
+        pieces = [piece.strip(' "') for piece in swallowed.split(separator)]
+        if any(map(has_image_suffix, pieces)) or (separator != _SPACES and len(pieces) >= max(2, len(cells))):
+            raise UsageError(f"{name}, line {line}: a quote is not closed, and takes in the rows after it")
+
+
+def _separator(name: str, lines: list[str], names_image: NamesImage) -> str:
+    """The one that sets images apart in the most rows, and then splits the most rows."""
+
+    def split(separator: str) -> list[list[str]]:
+        return [row.cells for line in lines for row in _split(name, [line], separator)]
+
+    def score(separator: str) -> tuple[int, int, bool]:
+        rows = split(separator)
+        naming = [cells for cells in rows if any(map(names_image, cells))]
+        return len(naming), sum(len(cells) > 1 for cells in naming or rows), separator != _SPACES
+
+    best = max(("\t", ",", ";", "|", _SPACES), key=score)
+    rows = [cells for cells in split(best) if any(map(has_image_suffix, cells))]
+    # Bare paths with a comma in them are not two columns.
+    is_whole = all(has_image_suffix(best.join(cells)) for cells in rows) and any(len(cells) == 1 for cells in rows)
+    return _SPACES if is_whole and any(len(cells) > 1 for cells in rows) else best
