@@ -1,22 +1,38 @@
-"""What every layout is read into: a table of images by number, each with its split, label and group."""
+"""What every layout is read into: one Arrow table, with a row for each image.
+
+| column | holds |
+| --- | --- |
+| name | its path in the data, or such a name as x_train[7] |
+| place | where its files lie; or, in arrays and a user's Dataset, its number |
+| stamp | its files' size; in arrays, a checksum of its pixels; in a user's Dataset, 0 |
+| split | a Split |
+| label | its class, or a JSON list of its tags; or null |
+| mask | the name of its mask file, or null |
+| group | its patient, site or video, or null. No split that we make divides a group |
+
+Labels and groups are dictionary-encoded, and their numbers are those of the dictionaries.
+"""
 
 import hashlib
-import os
-from array import array
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
-from itertools import compress, pairwise
+from itertools import compress
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from moco.images.source import Content, Source
+from moco.samples.files import BandFiles, Files, decoded, encoded, whole
 from moco.samples.split import hold_out
 
 NO_LABEL = -1
+
+Stamp = tuple[str, int, int]  # a path, with its time of change and its size
 
 
 class Split(IntEnum):
@@ -24,67 +40,6 @@ class Split(IntEnum):
     VAL = 1
     TEST = 2
     UNUSED = 3
-
-
-_PART_NAMES = {
-    **dict.fromkeys(("train", "training", "trainval", "labeled", "labelled", "unlabeled", "unlabelled"), Split.TRAIN),
-    **dict.fromkeys(("val", "valid", "validation", "validate", "dev"), Split.VAL),
-    **dict.fromkeys(("test", "testing", "eval", "evaluation", "holdout", "heldout"), Split.TEST),
-}
-
-
-def part_named(name: str) -> Split | None:
-    return _PART_NAMES.get(name.strip().lower().replace("_", "").replace("-", ""))
-
-
-@dataclass(frozen=True)
-class Names:
-    """Millions of paths in two arrays, which can be mapped from disk. As a list they would take 3 times the memory."""
-
-    text: NDArray[np.uint8]
-    ends: NDArray[np.int64]
-
-    def __len__(self) -> int:
-        return len(self.ends)
-
-    def __getitem__(self, index: int | np.integer[Any]) -> str:
-        return os.fsdecode(self.text[self.ends[index - 1] if index else 0 : self.ends[index]].tobytes())
-
-    def __iter__(self) -> Iterator[str]:
-        for first in range(0, len(self), 2**16):  # far quicker than one by one
-            start = int(self.ends[first - 1]) if first else 0
-            ends = (self.ends[first : first + 2**16] - start).tolist()
-            text = self.text[start : start + ends[-1]].tobytes()
-            yield from (os.fsdecode(text[begin:end]) for begin, end in pairwise([0, *ends]))
-
-    @classmethod
-    def of(cls, names: Iterable[str]) -> "Names":
-        builder = NamesBuilder()
-        for name in names:
-            builder.append(name)
-        return builder.build()
-
-    def take(self, rows: NDArray[np.int64]) -> "Names":
-        return Names.of(map(self.__getitem__, rows))
-
-
-class NamesBuilder:
-    def __init__(self) -> None:
-        self._text, self._ends = bytearray(), array("q")
-
-    def append(self, name: str) -> None:
-        self._text += os.fsencode(name)
-        self._ends.append(len(self._text))
-
-    def build(self) -> Names:
-        return Names(np.frombuffer(self._text, np.uint8), np.frombuffer(self._ends, np.int64))
-
-
-def fingerprint(*arrays: NDArray[Any]) -> str:
-    digest = hashlib.sha256()
-    for values in arrays:
-        digest.update(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
-    return digest.hexdigest()[:16]
 
 
 @dataclass(frozen=True)
@@ -101,45 +56,105 @@ class Tags:
 
 
 @dataclass(frozen=True)
-class _Subset:
-    whole: Source
-    rows: NDArray[np.int64]
+class Provenance:
+    """What it takes to read the rows' places, and to find them again without a guess."""
 
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def read(self, index: int) -> Content:
-        return self.whole.read(int(self.rows[index]))
-
-    def name(self, index: int) -> str:
-        return self.whole.name(int(self.rows[index]))
-
-    def file(self, index: int) -> str | None:
-        return self.whole.file(int(self.rows[index]))
+    location: str = ""  # the data's absolute path
+    root: str = ""  # see Files
+    containers: Sequence[str] = ()
+    watched: Sequence[Stamp] = ()  # while these hold, so do the places
+    opened: Mapping[str, str] = field(default_factory=dict)  # the archives and arrays that were read, and how
+    listed_in: int | None = None  # where the data is a table of paths or names, its checksum
+    may_grow: bool = False  # whether new images would be no part of the data
+    others: bytes = b""  # see `layouts.others`
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Samples:
     name: str
-    source: Source
-    splits: NDArray[np.int8]
-    labels: NDArray[np.int32]  # into `classes`, or NO_LABEL
-    classes: Sequence[str]
-    fingerprint: str  # changes with the data, but not with its place; file sizes come after a slash
+    table: pa.Table
+    provenance: Provenance = field(default_factory=Provenance)
+    held: Source | None = None  # images that are no files: arrays, or a user's Dataset
+    tag_names: Sequence[str] | None = None  # where the labels are tags
     notes: Sequence[str] = ()  # what was read as what, and what was left out
-    doubts: Sequence[str] = ()  # what may have been read wrongly, each with the flag that settles it
-    tags: Tags | None = None  # in place of classes
-    groups: NDArray[np.int32] | None = None  # into `group_names`, or -1. No split that we make divides a group
-    group_names: Sequence[str] = ()
+    warnings: Sequence[str] = ()  # what may have been read wrongly, each with the flag that settles it
     packed_bands: tuple[int, ...] | None = None  # those that `moco pack` kept; empty if it did not record them
     origin: str = ""  # for a table of names, the data that they were found in
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def names(self) -> pa.LargeBinaryArray:
+        return whole(self.table["name"])
+
+    def column(self, name: str) -> NDArray[Any] | None:
+        """Read-only. Of labels and groups, it gives the numbers."""
+        return _as_numpy(whole(self.table[name])) if name in self.table.column_names else None
+
+    def with_columns(self, **columns: NDArray[Any] | pa.Array) -> "Samples":
+        """Adds them, or replaces those of the same names."""
+        present = dict(zip(self.table.column_names, self.table.columns, strict=True))
+        return replace(self, table=pa.table(present | columns))
+
+    def subset(self, rows: NDArray[np.int64]) -> "Samples":
+        return replace(self, table=self.table.take(rows))
+
+    @cached_property
+    def files(self) -> Files:
+        """Unless the images are `held`. An image's band files come in a row."""
+        return Files.of(self.table, self.provenance.root, self.provenance.containers)
+
+    def file_sizes(self) -> NDArray[np.int64]:
+        return self.files.sizes if self.held is None else np.empty(0, np.int64)
+
+    @cached_property
+    def source(self) -> Source:
+        if self.held is None:
+            return self.files if len(self.files) == len(self) else BandFiles(self.files, self.names())
+        rows = self.table["place"].to_numpy()
+        return self.held if np.array_equal(rows, np.arange(len(self.held))) else Subset(self.held, rows)
+
+    @cached_property
+    def splits(self) -> NDArray[np.int8]:
+        return np.array(self.table["split"])
+
+    @cached_property
+    def labels(self) -> NDArray[np.int32]:
+        """Into `classes`, or NO_LABEL."""
+        if self.tags is not None:
+            return np.full(len(self), NO_LABEL, np.int32)
+        return _codes(whole(self.table["label"]))
+
+    @cached_property
+    def classes(self) -> Sequence[str]:
+        return self._values("label") if self.tags is None else []
+
+    @cached_property
+    def tags(self) -> Tags | None:
+        if self.tag_names is None:
+            return None
+        combinations = self._values("label")
+        numbers = {name: number for number, name in enumerate(self.tag_names)}
+        sets = np.zeros((len(combinations), len(self.tag_names)), bool)
+        for row, combination in zip(sets, combinations, strict=True):
+            row[[numbers[name] for name in json.loads(combination)]] = True
+        return Tags(self.tag_names, sets, _codes(whole(self.table["label"])))
+
+    @cached_property
+    def groups(self) -> NDArray[np.int32] | None:
+        """Into `group_names`, or -1."""
+        return _codes(whole(self.table["group"])) if self.group_names else None
+
+    @cached_property
+    def group_names(self) -> Sequence[str]:
+        return self._values("group")
 
     @property
     def outputs(self) -> Sequence[str]:
         """A classifier's: the classes, or the tags."""
         return self.classes if self.tags is None else self.tags.names
 
-    @property
+    @cached_property
     def has_label(self) -> NDArray[np.bool_]:
         return np.asarray((self.labels if self.tags is None else self.tags.set_of) != NO_LABEL)
 
@@ -153,22 +168,35 @@ class Samples:
             return "|".join(compress(self.tags.names, self.tags.of(np.array([index]))[0]))
         return "" if self.labels[index] == NO_LABEL else self.classes[self.labels[index]]
 
-    def subset(self, rows: NDArray[np.int64]) -> "Samples":
-        return replace(
-            self,
-            source=_Subset(self.source, rows),
-            splits=self.splits[rows],
-            labels=self.labels[rows],
-            fingerprint=f"{fingerprint(rows)}{self.fingerprint}",
-            tags=self.tags and replace(self.tags, set_of=self.tags.set_of[rows]),
-            groups=None if self.groups is None else self.groups[rows],
-        )
-
     @cached_property
     def train(self) -> NDArray[np.int64]:
         """The images to pretrain on, with or without labels. Data with no training split is used whole."""
         train = np.flatnonzero(self.splits == Split.TRAIN)
         return train if len(train) else np.flatnonzero(self.splits != Split.UNUSED)
+
+    @cached_property
+    def digest(self) -> str:
+        """Of names, stamps, splits, labels and groups: it changes with the data, but not with its place."""
+        digest = hashlib.sha256(json.dumps([self.tag_names, self._values("label"), self.group_names]).encode())
+        names = self.names()
+        _, offsets, text = names.buffers()
+        ends = np.frombuffer(offsets, np.int64, len(names) + 1, 8 * names.offset)
+        digest.update(np.diff(ends).data)
+        digest.update(text[ends[0] : ends[-1]])
+        for name in ("stamp", "split", "label", "group"):
+            digest.update(_as_numpy(whole(self.table[name])).data)
+        return digest.hexdigest()[:16]
+
+    def _values(self, name: str) -> list[str]:
+        return list(decoded(whole(self.table[name]).dictionary))
+
+    @property
+    def fingerprint(self) -> str:
+        return self.digest
+
+    @property
+    def doubts(self) -> Sequence[str]:
+        return self.warnings
 
     @cached_property
     def labelled(self) -> "Labelled | None":
@@ -190,3 +218,46 @@ class Labelled:
     train: NDArray[np.int64]
     val: NDArray[np.int64]
     val_name: str
+
+
+@dataclass(frozen=True)
+class Subset:
+    whole: Source
+    rows: NDArray[np.int64]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def read(self, index: int) -> Content:
+        return self.whole.read(int(self.rows[index]))
+
+    def name(self, index: int) -> str:
+        return self.whole.name(int(self.rows[index]))
+
+    def file(self, index: int) -> str | None:
+        return self.whole.file(int(self.rows[index]))
+
+
+def new_table(names: pa.Array, place: pa.Array | NDArray[np.int64], stamp: pa.Array | NDArray[np.int64]) -> pa.Table:
+    """Training images without labels, masks or groups."""
+    nothing = coded(np.full(len(names), NO_LABEL), [])
+    columns = {"name": names, "place": place, "stamp": stamp, "split": np.zeros(len(names), np.int8)}
+    return pa.table(columns | {"label": nothing, "mask": pa.nulls(len(names), pa.large_binary()), "group": nothing})
+
+
+def coded(codes: NDArray[Any], values: Iterable[str]) -> pa.DictionaryArray:
+    """A column of labels or groups. A code below 0 is null."""
+    return pa.DictionaryArray.from_arrays(pa.array(codes, pa.int32(), mask=codes < 0), encoded(values))
+
+
+def tag_column(tags: Tags) -> pa.DictionaryArray:
+    """pandas can't open a dictionary whose values are Arrow's lists, so they are JSON's."""
+    return coded(tags.set_of, (json.dumps(list(compress(tags.names, row))) for row in tags.sets))
+
+
+def _codes(column: pa.DictionaryArray) -> NDArray[np.int32]:
+    return np.array(column.indices.fill_null(NO_LABEL))
+
+
+def _as_numpy(column: pa.Array) -> NDArray[Any]:
+    return _codes(column) if pa.types.is_dictionary(column.type) else column.to_numpy(zero_copy_only=False)

@@ -17,7 +17,8 @@ from helpers import fashion, succeed, write_folder
 
 from common.errors import UsageError
 from moco.images.decode import Decoder
-from moco.samples.layouts import cache, read_samples, rules
+from moco.samples import cache
+from moco.samples.layouts import read_samples, rules
 from moco.samples.table import Split
 
 GROUPS = fashion(3, 4, 2)
@@ -329,11 +330,11 @@ def test_the_index_is_cached_outside_the_data_and_noticed_when_stale(root, monke
     assert contents(root) == contents(root) == EXPECTED
     assert len(scans) == 1
     assert {path: path.stat().st_mtime_ns for path in (root, *root.rglob("*"))} == before
-    prints = {read_samples(root).fingerprint}
+    prints = {read_samples(root).digest}
     for change in (
         lambda: (root / "val/trouser/000.png").unlink(),
         lambda: (root / "val/trouser/001.png").write_text("rewritten"),
     ):
         change()
-        prints.add(read_samples(root).fingerprint)
+        prints.add(read_samples(root).digest)
     assert len(prints) == len(scans) == 3

@@ -13,12 +13,13 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import scipy.io
-from helpers import TINY, refusal, succeed, summary
+from helpers import refusal, succeed
 from PIL import Image
 
 from common.errors import UsageError
 from moco.config.options import LayoutOptions
-from moco.samples.layouts import cache, read_samples
+from moco.samples import cache
+from moco.samples.layouts import read_samples
 from moco.samples.table import Split
 
 RNG = np.random.default_rng(0)
@@ -57,7 +58,7 @@ def table_of(data):
 def read(path="data", *, doubt=None, **flags):
     """Each image's split and label. There is no warning, or else one with these words."""
     data = read_samples(path, LayoutOptions(**flags))
-    assert [doubt in words for words in data.doubts if doubt or pytest.fail(words)] == ([True] if doubt else [])
+    assert [doubt in words for words in data.warnings if doubt or pytest.fail(words)] == ([True] if doubt else [])
     return table_of(data)
 
 
@@ -279,16 +280,6 @@ def test_pack_keeps_odd_class_names_apart():
     succeed("pack", "data", "packed")
     assert [label for _, label in read("packed").values()] == [label for _, label in read().values()]
     assert sorted(read_samples("packed").classes) == sorted(names)
-
-
-def test_a_run_keeps_the_reading_that_it_began_with_and_says_if_that_was_wrong(capsys):
-    write({f"images/{n}.png": None for n in range(16)} | {f"masks/{n}.png": picture(mask=True) for n in range(16)})
-    succeed("pretrain", "data", *TINY, "--layout-rules", 1, "--max-steps", 1)
-    capsys.readouterr()
-    succeed("pretrain", "data", *TINY)
-    assert "likely wrong: a new one finds 16 train; no classes" in capsys.readouterr().err
-    (folder,) = Path("runs").iterdir()
-    assert (summary(folder)["images"], summary(folder)["restarts"]) == (32, 1)
 
 
 def test_a_glob_that_leaves_nothing_is_refused(capsys):

@@ -13,15 +13,17 @@ import numpy as np
 
 from common.errors import UsageError
 from common.options import did_you_mean
-from moco.config.options import LayoutOptions
+from moco.config.options import LAYOUT_SETTINGS, LayoutOptions
+from moco.samples.cache import cached
+from moco.samples.files import decoded
 from moco.samples.layouts import arrays, cifar, listed, parquet, rules
-from moco.samples.layouts.cache import cached
 from moco.samples.layouts.column import Column
 from moco.samples.layouts.draft import NONE, Draft
 from moco.samples.layouts.files import Files, is_archive_name, is_image_name, suffix_of
 from moco.samples.layouts.globs import Globs
 from moco.samples.layouts.labelling import TABLE_SUFFIXES
-from moco.samples.table import NO_LABEL, Names, Samples, Split, fingerprint
+from moco.samples.layouts.names import Names
+from moco.samples.table import NO_LABEL, Samples, Split, coded
 
 _RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
 
@@ -40,7 +42,7 @@ def of_files(paths: Sequence[str]) -> Samples:
     for path in paths:
         if not os.path.isfile(path):
             raise UsageError(f"{path} is no file: give one folder, or any number of images")
-    return Draft.named(Files.loose(Path.cwd(), Names.of(paths))).index().dataset("files")
+    return Draft.named(Files.loose(Path.cwd(), Names.of(paths))).finish("files")
 
 
 def data_name(location: str | os.PathLike[str]) -> str:
@@ -50,26 +52,24 @@ def data_name(location: str | os.PathLike[str]) -> str:
     return path.name if is_whole else path.name.partition(".")[0]
 
 
-def with_flags(dataset: Samples, options: LayoutOptions) -> Samples:
+def with_flags(samples: Samples, options: LayoutOptions) -> Samples:
     """Those that mean the same for every layout."""
-    changed = dataset
+    nothing = partial(coded, np.full(len(samples), NO_LABEL), [])
     if options.label_column == (NONE,):
-        changed = replace(changed, labels=np.full_like(dataset.labels, NO_LABEL), classes=[], tags=None)
+        samples = replace(samples.with_columns(label=nothing()), tag_names=None)
     if options.split_column == NONE:
-        changed = replace(changed, splits=np.full_like(dataset.splits, Split.TRAIN))
+        samples = samples.with_columns(split=np.full(len(samples), Split.TRAIN, np.int8))
     if options.group_column == NONE:
-        changed = replace(changed, groups=None, group_names=())
+        samples = samples.with_columns(group=nothing())
     if options.group_pattern:
-        pattern, names = re.compile(options.group_pattern), map(dataset.source.name, range(len(dataset.source)))
-        groups = Column.of(match and match[min(1, pattern.groups)] for match in map(pattern.search, names))
+        pattern = re.compile(options.group_pattern)
+        matches = map(pattern.search, decoded(samples.names()))
+        groups = Column.of(match and match[min(1, pattern.groups)] for match in matches)
         if not groups.values:
-            raise UsageError(f"--group-pattern {pattern.pattern} matches no path, such as {dataset.source.name(0)}")
+            raise UsageError(f"--group-pattern {pattern.pattern} matches no path, such as {samples.source.name(0)}")
         note = f"groups: {len(groups.values):,} by --group-pattern, which {(~groups.filled).sum():,} paths don't match"
-        changed = replace(changed, groups=groups.codes, group_names=groups.values, notes=[*dataset.notes, note])
-    if changed is dataset:
-        return dataset
-    groups_seen = np.empty(0) if changed.groups is None else changed.groups
-    return replace(changed, fingerprint=fingerprint(changed.splits, changed.labels, groups_seen) + dataset.fingerprint)
+        samples = replace(samples.with_columns(group=coded(groups.codes, groups.values)), notes=[*samples.notes, note])
+    return samples
 
 
 def _absolute(location: str | os.PathLike[str]) -> Path:
@@ -79,7 +79,7 @@ def _absolute(location: str | os.PathLike[str]) -> Path:
 def _open(path: Path, location: object, options: LayoutOptions) -> Samples:
     name = data_name(path)
     if not path.exists() and _RANGE.search(path.name):
-        return cached(path, options, partial(rules.index, path.parent, _shards(path), options)).dataset(name)
+        return _indexed(path, path.parent, _shards(path), options)
     if not path.exists():
         beside = os.listdir(path.parent) if path.parent.is_dir() else []
         raise UsageError(f"no such folder or file: {location}{did_you_mean(path.name, beside)}")
@@ -88,7 +88,7 @@ def _open(path: Path, location: object, options: LayoutOptions) -> Samples:
     if arrays.is_arrays(path):
         return _chosen(arrays.read(path), options)
     if path.is_dir():
-        return cached(path, options, partial(rules.index, path, (), options)).dataset(name)
+        return _indexed(path, path, (), options)
     if is_image_name(path.name):
         return of_files([os.path.expanduser(str(location))])
     is_parquet = suffix_of(path.name) == "parquet" and bool(parquet.image_columns(path))
@@ -96,7 +96,7 @@ def _open(path: Path, location: object, options: LayoutOptions) -> Samples:
         return listed.read(path, name, options, read_samples)
     is_spreadsheet = suffix_of(path.name) in ("xlsx", "ods")  # which is a zip archive too
     if is_parquet or tarfile.is_tarfile(path) or (zipfile.is_zipfile(path) and not is_spreadsheet):
-        return cached(path, options, partial(rules.index, path.parent, [path.name], options)).dataset(name)
+        return _indexed(path, path.parent, [path.name], options)
     if is_archive_name(path.name):
         raise UsageError(f"{path} is not a readable archive: was its download cut short?")
     raise UsageError(
@@ -133,4 +133,11 @@ def _chosen(dataset: Samples, options: LayoutOptions) -> Samples:
         raise UsageError(
             f"no images are left by --include and --exclude; they have names such as {dataset.source.name(0)}"
         )
-    return replace(dataset.subset(rows), doubts=globs.doubts())
+    return replace(dataset.subset(rows), warnings=globs.warnings())
+
+
+def _indexed(path: Path, root: Path, packs: Sequence[str], options: LayoutOptions) -> Samples:
+    settings = [getattr(options, name) for name in LAYOUT_SETTINGS]
+    tables = [os.path.abspath(name) for name in options.labels if os.path.isfile(name)]
+    samples = cached([str(path), settings, tables], partial(rules.index, root, packs, options))
+    return replace(samples, name=data_name(path))

@@ -5,6 +5,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -15,31 +16,34 @@ from numpy.typing import NDArray
 from common.errors import UsageError
 from moco.images.scientific import has_channels_first
 from moco.images.source import Source
+from moco.samples.files import encoded
+from moco.samples.layouts.draft import Draft
 from moco.samples.layouts.files import Files
 from moco.samples.layouts.listed import root_of
 from moco.samples.layouts.masks import is_mask_name
+from moco.samples.layouts.names import Names, part_named
 from moco.samples.layouts.roles import as_path
-from moco.samples.table import NO_LABEL, Names, Samples, Split, Tags, fingerprint, part_named
+from moco.samples.table import NO_LABEL, Samples, Split, Tags, coded, new_table, tag_column
 
 _IMAGE_WORDS = {"x", "images", "image", "imgs", "data"}
 _LABEL_WORDS = {"y", "labels", "label", "targets", "target"}
 _CLASS_KEYS = ("classes", "class_names", "label_names")
-_FINGERPRINT_BYTES = 2**28  # beyond this, evenly spaced images stand for the rest
+_STAMPED_BYTES = 2**28  # beyond this, evenly spaced images stand for the rest
 
 
 class ArraySource(Source):
     """Several [n, height, width(, channels)] arrays, end to end."""
 
     def __init__(self, arrays: Mapping[str, NDArray[Any]]) -> None:
-        self._keys, self._arrays = list(arrays), list(arrays.values())
-        self._starts = [0, *accumulate(map(len, self._arrays))]
+        self._keys, self.arrays = list(arrays), list(arrays.values())
+        self._starts = [0, *accumulate(map(len, self.arrays))]
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def read(self, index: int) -> NDArray[Any]:
         which = bisect.bisect_right(self._starts, index) - 1
-        return self._arrays[which][index - self._starts[which]]
+        return self.arrays[which][index - self._starts[which]]
 
     def name(self, index: int) -> str:
         which = bisect.bisect_right(self._starts, index) - 1
@@ -81,15 +85,18 @@ def from_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> Samples:
 
     named = [(part, keys[part, "images"], keys.get((part, "labels"), "")) for part in Split if (part, "images") in keys]
     named += [(Split.TRAIN, key, "") for key in unlabelled]
-    source: Source
+    name = path.name.partition(".")[0]
     if all(_lists_paths(arrays[key]) for _, key, _ in named):
-        source = files = _listed(path, [as_path(cell) for _, key, _ in named for cell in arrays[key].astype(str)])
-        contents: list[NDArray[Any]] = [files.names.text]
+        samples = Draft.named(
+            _listed(path, [as_path(cell) for _, key, _ in named for cell in arrays[key].astype(str)])
+        ).finish(name)
     else:
         images = {key: _channels_last(path, key, arrays[key]) for _, key, _ in named}
         source = ArraySource(images)
-        contents = [stack[:: max(1, stack.nbytes // _FINGERPRINT_BYTES)] for stack in images.values()]
-    if not len(source):
+        stamps = np.concatenate([_checksums(stack) for stack in images.values()])
+        table = new_table(encoded(map(source.name, range(len(source)))), np.arange(len(source)), stamps)
+        samples = Samples(name, table, held=source)
+    if not len(samples):
         raise UsageError(f"no images in {path}")
     parts = [np.full(len(arrays[key]), part, np.int8) for part, key, _ in named]
     names = next(([str(name) for name in arrays[key].astype(str)] for key in _CLASS_KEYS if key in arrays), [])
@@ -97,16 +104,24 @@ def from_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> Samples:
     tags = _tags([(arrays.get(key), count) for key, count in labelling], names)
     texts = [_label_texts(path, "" if tags else key, arrays, count) for key, count in labelling]
     labels, classes = number_labels(np.concatenate(texts), names)
-    identity = fingerprint(*contents, *parts, labels, *((tags.sets, tags.set_of) if tags else ()))
     unused = sorted(arrays.keys() - {key for _, *pair in named for key in pair} - set(_CLASS_KEYS))
-    doubts = [
+    warnings = [
         f"the array {key} {arrays[key].shape} is not used: name it like x_train, x_val or x_test, if it holds images"
         for key in unused
         if arrays[key].ndim >= 3 and not is_mask_name(key)
     ]
-    notes = [f"not used: the arrays {', '.join(unused)}"] if unused and not doubts else []
-    name = path.name.partition(".")[0]
-    return Samples(name, source, np.concatenate(parts), labels, classes, identity, notes, doubts, tags)
+    notes = [f"not used: the arrays {', '.join(unused)}"] if unused and not warnings else []
+    samples = samples.with_columns(
+        split=np.concatenate(parts), label=tag_column(tags) if tags else coded(labels, classes)
+    )
+    return replace(samples, tag_names=tags.names if tags else None, notes=notes, warnings=warnings)
+
+
+def _checksums(stack: NDArray[Any]) -> NDArray[np.int64]:
+    checksums = np.zeros(len(stack), np.int64)
+    for row in range(0, len(stack), max(1, stack.nbytes // _STAMPED_BYTES)):
+        checksums[row] = zlib.crc32(stack[row].tobytes())
+    return checksums
 
 
 def _lists_paths(values: NDArray[Any]) -> bool:

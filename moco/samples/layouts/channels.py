@@ -12,7 +12,7 @@ from moco.images.decode import Decoder
 from moco.images.raw import UnreadableImage
 from moco.samples.layouts.column import Column, ColumnBuilder
 from moco.samples.layouts.draft import NONE, Draft, few
-from moco.samples.table import Names
+from moco.samples.layouts.names import Names
 
 _NAMED = (
     "red green blue yellow cyan magenta nir swir1 swir2 vv vh hh hv dapi hoechst gfp rfp yfp cfp fitc tritc cy3 cy5 "
@@ -65,7 +65,7 @@ def _join(samples: Draft, pattern: re.Pattern[str], asked: list[str] | None) -> 
         return False
 
     if len(left := np.setdiff1d(np.arange(len(samples)), table[whole])):
-        samples.doubts.append(
+        samples.warnings.append(
             f"left out, as they make no image with all of {', '.join(order)}: files such as {samples.names[left[0]]} "
             f"in {samples.places(left)}; --channel-files names the bands"
         )
@@ -100,7 +100,7 @@ def _doubt_other_words(samples: Draft) -> None:
     usual = [word for word, count in words.items() if count >= 0.9 * len(sets.values)]
     are_sets = 2 <= len(usual) <= 20 and len(sets.values) > 1 and sum(words[word] for word in usual) >= 0.9 * len(first)
     if are_sets and _are_grey(samples, np.flatnonzero(sets.codes == 0)):
-        samples.doubts.append(
+        samples.warnings.append(
             f"grey files come in sets that differ in {few(usual, 6)}, and each is read as an image: if a set is one "
             f"image, give --channel-files {','.join(usual)}; if not, --channel-files none"
         )

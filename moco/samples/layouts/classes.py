@@ -43,18 +43,18 @@ def classes_from_folders(samples: Draft, folders: Column[Folder]) -> None:
     names = sorted(map(str, labels.values))
     plain = [name for name in names if name.lower() in ("image", "images", "imgs", "jpegimages")]
     if len(names) > 1 and plain:
-        samples.doubts.append(
+        samples.warnings.append(
             f"the folders {few(names)} all count as images, and not as classes: choose with --include '{plain[0]}', "
             f"or make them classes with --label-column {level_of(samples, plain[0])}"
         )
         return
     roles = sum(name.lower() in _ROLES or name in ("A", "B") for name in names)
     if len(names) > 1 and (2 * roles > len(names) or ("train" in names and len(names) == 2)):
-        samples.doubts.append(
+        samples.warnings.append(
             f"the folders {few(names)} are read as classes; if they are not, give --label-column none"
         )
     if len(tops := {name.partition("/")[0] for name in names}) < len(names) and max(map(len, tops)) > 1:
-        samples.doubts.append(
+        samples.warnings.append(
             f"each innermost folder is read as a class, such as {max(names, key=len)}; for {few(sorted(tops))} "
             f"instead, give --label-column {level_of(samples, min(tops))}, or repeat that flag for each level"
         )
@@ -72,7 +72,7 @@ def groups_if_no_split_shares_them(samples: Draft, from_folders: Column[Label]) 
     if len(trained) > 1 and scored and trained.isdisjoint(scored):
         names = sorted(map(str, trained))
         samples.notes = [note for note in samples.notes if not note.startswith("classes:")]
-        samples.doubts.append(
+        samples.warnings.append(
             f"the folders {few(names)} are read as groups, as no two splits share one; if they are classes, give "
             f"--label-column {level_of(samples, names[0])}, and if not, --labels TABLE or --label-column none"
         )
@@ -161,7 +161,7 @@ def _one_factor(samples: Draft, folders: Column[Folder]) -> Column[Folder]:
     depth = int(len(lower) > len(upper))
     if len(lower) > 1:
         taken, other = (sorted(names) for names in ((lower, upper) if depth else (upper, lower)))
-        samples.doubts.append(
+        samples.warnings.append(
             f"the classes are read as {few(taken)}, but may be {few(other)}: name their level of folders, such as "
             "--label-column folder2, or both levels"
         )

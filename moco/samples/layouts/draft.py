@@ -1,19 +1,23 @@
 """The table that the rules fill in, one after another: a row for each sample."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from common.errors import UsageError
 from moco.config.options import LayoutOptions
+from moco.samples.files import FILE, encoded
+from moco.samples.files import Files as Placed
 from moco.samples.layouts.column import Column, Label, numbered, side_by_side
-from moco.samples.layouts.files import Files, Stamp
-from moco.samples.layouts.index import Index
-from moco.samples.table import Names, Split, part_named
+from moco.samples.layouts.files import LOOSE, Files, Stamp
+from moco.samples.layouts.names import Names, part_named
+from moco.samples.table import Provenance, Samples, Split, coded, new_table, tag_column
 
 Folder = tuple[str, ...]
 NONE = "none"  # as the value of a flag, it turns a rule off
@@ -31,10 +35,11 @@ class Draft:
     splits: NDArray[np.int8]
     labels: Column[Label]
     groups: Column[str]
+    masks: pa.Array | None = None
     class_order: Sequence[str] | None = None  # see `numbered`
     packed_bands: tuple[int, ...] | None = None
     notes: list[str] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     stamps: list[Stamp] = field(default_factory=list)
 
     @classmethod
@@ -63,6 +68,7 @@ class Draft:
             self.files = self.files.take((self.width * rows[:, None] + np.arange(self.width)).flatten())
             self.names = self.names.take(rows)
         self.splits, self.folders = self.splits[rows], self.folders.take(rows)
+        self.masks = None if self.masks is None else self.masks.take(rows)
         self.labels, self.groups = self.labels.take(rows), self.groups.take(rows)
 
     def places(self, rows: NDArray[np.int64] | NDArray[np.bool_]) -> str:
@@ -89,23 +95,33 @@ class Draft:
             raise UsageError(f"{name} names a level of folders that no image has, as {self.names[0]} shows")
         return column
 
-    def index(self) -> Index:
+    def finish(self, name: str) -> Samples:
         labels, classes, tags = numbered(self.labels, self.class_order)
-        self.groups = self.groups.take(np.arange(len(self)))
-        return Index(
-            files=self.files,
-            names=self.names,
-            splits=self.splits,
-            labels=labels,
-            classes=classes,
-            tags=tags,
-            groups=self.groups.codes if self.groups.values else None,
-            group_names=self.groups.values,
-            packed_bands=self.packed_bands,
-            notes=self.notes,
-            doubts=self.doubts,
-            stamps=self.stamps,
+        groups = self.groups.take(np.arange(len(self)))
+        old = self.files
+        sizes = (
+            old.sizes
+            if len(old.sizes)
+            else np.fromiter((_size(os.path.join(old.root, n)) for n in old.names), np.int64)
         )
+        places = old.places if len(old.places) else np.tile(LOOSE, (len(old), 1))
+        listed = pa.table([encoded(old.names), sizes, *places.T], names=FILE.names).cast(FILE)
+        table = new_table(encoded(self.names), **Placed(listed, old.root).as_columns(self.width))
+        provenance = Provenance(root=old.root, containers=old.containers, watched=self.stamps)
+        samples = Samples(
+            name, table, provenance, None, tags and tags.names, self.notes, self.warnings, self.packed_bands
+        )
+        if self.masks is not None:
+            samples = samples.with_columns(mask=self.masks)
+        label = tag_column(tags) if tags else coded(labels, classes)
+        return samples.with_columns(split=self.splits, label=label, group=coded(groups.codes, groups.values))
+
+
+def _size(path: str) -> int:
+    try:
+        return os.stat(path).st_size
+    except (OSError, ValueError):
+        return -1
 
 
 def is_level(column: str) -> bool:

@@ -14,7 +14,7 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
-from moco.samples.table import Names, NamesBuilder
+from moco.samples.layouts.names import Names, NamesBuilder
 
 DICOM_SUFFIXES = frozenset({"dcm", "dicom"})
 IMAGE_SUFFIXES = DICOM_SUFFIXES | frozenset(

@@ -31,7 +31,7 @@ class Globs:
         """The same for a file, by a word of its name."""
         return any(word in glob.lower() for glob in self._include) and self.asks_for(name)
 
-    def doubts(self) -> list[str]:
+    def warnings(self) -> list[str]:
         flags = {glob: "--include" if glob in self._include else "--exclude" for glob in sorted(self._unused)}
         return [f"{flag} {glob} matches nothing" for glob, flag in flags.items()]
 

@@ -13,8 +13,9 @@ from moco.samples.layouts.column import Column, T
 from moco.samples.layouts.draft import Draft, Folder
 from moco.samples.layouts.files import without_suffix
 from moco.samples.layouts.manifest import INSIDE
+from moco.samples.layouts.names import Names
 from moco.samples.layouts.roles import as_path
-from moco.samples.table import Names, Split
+from moco.samples.table import Split
 
 _BANDS = re.compile(r"[_. -]?\{[^{}/]*\}")  # in the name of an image that has a file for each band
 _VIDEO = re.compile(r"\.(avi|mp4|mkv|mov|webm)$")  # whose frames lie in a folder of its name

@@ -39,7 +39,7 @@ class Joined:
     table: Table
     meaning: Meaning
     pairs: Pairs
-    doubts: Sequence[str] = ()
+    warnings: Sequence[str] = ()
 
     @property
     def name(self) -> str:
@@ -120,12 +120,12 @@ def label_from_tables(samples: Draft, documents: Files, options: LayoutOptions, 
     used = _give_labels(samples, [j for j in joined if not (by_class and j.pairs.by_folder)], overrules=is_asked)
     used |= _give_splits(samples, joined, options)
     for each in joined:
-        samples.doubts += each.doubts
+        samples.warnings += each.warnings
         if each.meaning.groups is not None:
             rows, groups, _ = by_sample(each.meaning.groups, each.pairs)
             samples.groups, used = samples.groups.with_rows(rows, groups), used | {each.name}
         if each.pairs.ambiguous:
-            samples.doubts.append(
+            samples.warnings.append(
                 f"{each.pairs.ambiguous:,} rows of {each.name} fit several images, and are not used: give them more "
                 "of their paths, or leave out the other images with --exclude"
             )
@@ -249,14 +249,14 @@ def _give_labels(samples: Draft, joined: Sequence[Joined], *, overrules: bool) -
         if (column := each.meaning.labels or next(iter(fitting), None)) is None:
             is_needed = not any(other.meaning.labels for other in joined) and not known.filled[each.pairs.samples].all()
             if each.meaning.open_labels and is_needed:
-                samples.doubts.append(
+                samples.warnings.append(
                     f"{each.name} may have labels in {few(each.meaning.open_labels, 6)}: choose with --label-column"
                 )
                 used.add(each.name)
             continue
         rows, labels = each.labels(column)
         if (renaming := _renaming(known, rows, labels)) is None:
-            samples.doubts.append(
+            samples.warnings.append(
                 f"{each.name} has other labels than the folders, which are used: for its, give --labels '{each.name}'; "
                 "to say that this is right, --labels none"
             )
@@ -269,7 +269,7 @@ def _give_labels(samples: Draft, joined: Sequence[Joined], *, overrules: bool) -
     for number, (each, rows, labels) in enumerate(givers):
         labels = labels.map(lambda label: renamed.get(label, label))
         if known.values and labels.values and set(labels.values).isdisjoint(known.values):
-            samples.doubts.append(
+            samples.warnings.append(
                 f"{each.name} is not used, as its labels ({few(map(str, labels.values))}) are not the folders' "
                 f"({few(map(str, known.values))}): give tables for all splits with --labels"
             )
@@ -277,7 +277,7 @@ def _give_labels(samples: Draft, joined: Sequence[Joined], *, overrules: bool) -
         before, result = result, result.with_rows(rows, labels)
         if len(clashes := rows[before.filled[rows] & (before.codes[rows] != result.codes[rows])]):
             other = givers[first_giver[clashes[0]]][0].name
-            samples.doubts.append(
+            samples.warnings.append(
                 f"{other} and {each.name} give {samples.names[clashes[0]]} different labels, so no table's are used: "
                 "choose with --labels"
             )
@@ -314,7 +314,7 @@ def _give_splits(samples: Draft, joined: Sequence[Joined], options: LayoutOption
         else:
             continue
         if len(clashes := rows[(parts[rows] >= 0) & (parts[rows] != given)]):
-            samples.doubts.append(
+            samples.warnings.append(
                 f"{joined[first_giver[clashes[0]]].name} and {each.name} put {samples.names[clashes[0]]} in different "
                 "splits, so no table's are used: choose with --labels, once for each table"
             )
@@ -364,7 +364,7 @@ def _account(samples: Draft, joined: Sequence[Joined], tables_seen: Sequence[str
         return (is_telling and not samples.labels.values) or (is_about_splits and not has_splits)
 
     if doubtful := list(filter(may_matter, unused)):
-        samples.doubts.append(
+        samples.warnings.append(
             f"no labels or splits were read from {few(doubtful)}: if they hold any, name the table with --labels, and "
             "its --label-column or --split-column; to go without, give --labels none"
         )

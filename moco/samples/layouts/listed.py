@@ -10,20 +10,20 @@ import numpy as np
 
 from common.errors import UsageError
 from common.text import opener
-from moco.config.options import LayoutOptions
-from moco.samples.layouts.cache import cached
+from moco.config.options import LAYOUT_SETTINGS, LayoutOptions
+from moco.samples.cache import cached
 from moco.samples.layouts.channels import join_channel_files
 from moco.samples.layouts.column import Column, Label
 from moco.samples.layouts.draft import NONE, Draft, few
 from moco.samples.layouts.files import Files, stamp
 from moco.samples.layouts.globs import Globs
-from moco.samples.layouts.index import Index
 from moco.samples.layouts.joins import Finder, Pairs
 from moco.samples.layouts.labelling import Joined, join_table, read_table
 from moco.samples.layouts.manifest import INSIDE
+from moco.samples.layouts.names import Names
 from moco.samples.layouts.roles import Meaning, as_path, image_columns, interpret, missing_column
 from moco.samples.layouts.tables import PATH_HEADS, Table, has_image_suffix, plain_head
-from moco.samples.table import Names, Samples, Split
+from moco.samples.table import Samples, Split
 
 OpenDataset = Callable[[Path, LayoutOptions], Samples]
 
@@ -41,7 +41,9 @@ def read(path: Path, name: str, options: LayoutOptions, read_samples: OpenDatase
     for column in () if is_manifest else columns:
         if (root := root_of(path, [as_path(cells[column]) for cells in sample])) is not None:
             build = partial(_follow, path, table, column, root, options)
-            return cached(f"{path} {root}", options, build).dataset(name)
+            return replace(
+                cached([str(path), str(root), *(getattr(options, n) for n in LAYOUT_SETTINGS)], build), name=name
+            )
     first = [as_path(cells[columns[0]]) for cells in sample] if columns else []
     return _look_around(path, first, name, options, read_samples)
 
@@ -55,7 +57,7 @@ def root_of(table: Path, paths: list[str]) -> Path | None:
     return None
 
 
-def _follow(path: Path, table: Table, column: int, root: Path, options: LayoutOptions, scratch: Path) -> Index:
+def _follow(path: Path, table: Table, column: int, root: Path, options: LayoutOptions) -> Samples:
     globs, skipped = Globs(options), list[str]()
 
     def keeps(line: int, cell: str) -> bool:
@@ -73,10 +75,10 @@ def _follow(path: Path, table: Table, column: int, root: Path, options: LayoutOp
         samples.notes.append(f"left out, as they name no image: the lines {few(skipped)}")
     if options.channel_files:
         join_channel_files(samples, options.channel_files)
-    samples.doubts += globs.doubts()
+    samples.warnings += globs.warnings()
     samples.stamps = [stamp(path), stamp(root)]
     samples.apply_levels(options)
-    return samples.index()
+    return samples.finish("")
 
 
 def _first_mentions(paths: Names) -> Pairs:
@@ -104,11 +106,14 @@ def _look_around(path: Path, first: list[str], name: str, options: LayoutOptions
         raise UsageError(f"{missing}, and no images in {around} have their names")
     if absent := len(joined.meaning.images) - joined.pairs.rows_found():
         why = "fit no image, or several," if joined.pairs.ambiguous else "name no image"
-        samples.doubts.append(f"{absent:,} rows of {path.name} {why} in {around}, and are left out")
+        samples.warnings.append(f"{absent:,} rows of {path.name} {why} in {around}, and are left out")
     rows = _fill(samples, joined, options)
     samples.apply_levels(options)
-    found = samples.index().dataset(name)
-    return replace(found, source=whole.subset(rows).source, packed_bands=whole.packed_bands, origin=str(around))
+    found = samples.finish(name)
+    found = found.with_columns(**{name: whole.table[name].take(rows) for name in ("place", "stamp", "mask")})
+    return replace(
+        found, provenance=whole.provenance, held=whole.held, packed_bands=whole.packed_bands, origin=str(around)
+    )
 
 
 def _fill(samples: Draft, joined: Joined, options: LayoutOptions) -> np.ndarray:
@@ -117,7 +122,7 @@ def _fill(samples: Draft, joined: Joined, options: LayoutOptions) -> np.ndarray:
     if missing := missing_column([joined.table], options):
         raise UsageError(missing)
     _check_labels(samples, joined.table, meaning)
-    samples.doubts += joined.doubts
+    samples.warnings += joined.warnings
     order = np.lexsort((kept, rows))
     rows, kept = rows[order], kept[order]
     labels = meaning.labels.take(rows) if meaning.labels else Column.empty(len(rows))
@@ -146,7 +151,7 @@ def _check_labels(samples: Draft, table: Table, meaning: Meaning) -> None:
             "give the labels' number with --label-column"
         )
     if meaning.open_labels:
-        samples.doubts.append(
+        samples.warnings.append(
             f"{table.name} may have labels in {few(meaning.open_labels, 6)}: choose with --label-column"
         )
     elif meaning.labels is None and len(table.heads) > 1 + len(meaning.used):

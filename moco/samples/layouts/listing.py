@@ -16,6 +16,7 @@ import numpy as np
 
 from common.errors import UsageError
 from common.text import opener
+from moco.samples.cache import copy_of
 from moco.samples.layouts import imagenet, parquet
 from moco.samples.layouts.archives import Member, is_compressed, tar_members, zip_members
 from moco.samples.layouts.column import ColumnBuilder, Label
@@ -47,11 +48,10 @@ _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError)
 
 
 class Listing:
-    def __init__(self, root: Path, scratch: Path, globs: Globs) -> None:
-        """`scratch` takes copies of what can't be read in place."""
-        self.root, self.scratch, self.globs = root, scratch, globs
+    def __init__(self, root: Path, globs: Globs) -> None:
+        self.root, self.globs = root, globs
         self.tops: dict[str, None] = {}  # every folder at the top, with images or without
-        self.notes, self.doubts, self.stamps = list[str](), list[str](), list[Stamp]()
+        self.notes, self.warnings, self.stamps = list[str](), list[str](), list[Stamp]()
         self.class_order: list[str] = []
         self.tables: list[Table] = []  # Parquet files of images
         self.is_packed = False
@@ -111,7 +111,7 @@ class Listing:
         for number in range(0, len(samples), max(1, len(samples) // _WATCHED_FILES)):
             with suppress(OSError):
                 self.stamps += [stamp(self.root / samples.names[number])] if samples.files.is_loose(number) else []
-        samples.notes, samples.doubts, samples.stamps = self.notes, self.doubts + self.globs.doubts(), self.stamps
+        samples.notes, samples.warnings, samples.stamps = self.notes, self.warnings + self.globs.warnings(), self.stamps
         return samples, self._documents.build(self.root, self._containers)
 
     def _add_image(
@@ -155,7 +155,7 @@ class Listing:
         if copies:
             self.notes.append(f"left out, as unpacked already: {few(copies)}")
         if strangers:
-            self.doubts.append(
+            self.warnings.append(
                 f"the images inside {few(strangers)} are not read: add --include '*' --include "
                 f"'{strangers[0].rpartition('/')[2]}' to read them, or --exclude to say that this is right"
             )
@@ -191,7 +191,7 @@ class Listing:
         with tarfile.open(path) as archive:
             if is_compressed(archive):
                 archive.fileobj.seek(0)  # type: ignore[union-attr]
-                self._add_archive(self._copy(archive.fileobj), name, folder, depth)  # type: ignore[arg-type]
+                self._add_archive(self._copy(path, "", archive.fileobj), name, folder, depth)  # type: ignore[arg-type]
             else:
                 self._add_members(tar_members(archive), name, folder, (self._container(path), 0), depth)
 
@@ -245,15 +245,16 @@ class Listing:
                 with tarfile.open(fileobj=file, mode="r:") as archive:
                     self._add_members(tar_members(archive), name, folder, start, depth)
             else:
-                self._add_archive(self._copy(file), name, folder, depth)
+                self._add_archive(self._copy(Path(self._containers[start[0]]), start[1], file), name, folder, depth)
 
     def _add_parquet(self, path: Path, name: str, folder: Folder) -> None:
         """A row can't be read alone, so the images are copied out."""
         column, *others = parquet.image_columns(path)
         self.tables.append(table := parquet.table(name, opener(path)))
-        meaning, copy = interpret(table, None, self.globs.options), self._new_file()
+        meaning = interpret(table, None, self.globs.options)
+        copy = copy_of(path, column, lambda out: out.writelines(parquet.images(path, column)))
         container, folder = self._container(copy), (*folder, *_as_shard(name))
-        with copy.open("wb") as out:
+        with copy.open("rb") as out:
             for row, content in enumerate(parquet.images(path, column)):
                 label = meaning.labels.at(row) if meaning.labels else None
                 group = meaning.groups.at(row) if meaning.groups else None
@@ -261,24 +262,20 @@ class Listing:
                 where = folder if part is None else (*folder[:-1], Shard(part.name.lower()))
                 place = (container, out.tell(), Packing.PLAIN)
                 self._add_image(f"{name}[{row}]", where, len(content), place, label, group or "")
-                out.write(content)
+                out.seek(len(content), 1)
         self.class_order = self.class_order or list(meaning.class_order)
         note = ", ".join([f"images from {column}", *meaning.used, *(f"{other} left out" for other in others)])
         self.notes += [] if note in self.notes else [note]
         doubt = f"the labels may be in {few(meaning.open_labels, 6)}: choose with --label-column"
-        self.doubts += [doubt] if meaning.open_labels and doubt not in self.doubts else []
+        self.warnings += [doubt] if meaning.open_labels and doubt not in self.warnings else []
 
     def _container(self, path: Path) -> int:
         self._containers.append(str(path))
+        self.stamps.append(stamp(path))
         return len(self._containers) - 1
 
-    def _new_file(self) -> Path:
-        return self.scratch / f"copy-{len(os.listdir(self.scratch))}"
-
-    def _copy(self, file: IO[bytes]) -> Path:
-        with (path := self._new_file()).open("wb") as out:
-            shutil.copyfileobj(file, out)
-        return path
+    def _copy(self, original: Path, part: object, file: IO[bytes]) -> Path:
+        return copy_of(original, part, lambda out: shutil.copyfileobj(file, out))
 
 
 _NUMBERED = re.compile(r"(^|[/_. -]|shard|part)\d+$")

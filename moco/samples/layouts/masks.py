@@ -1,14 +1,17 @@
 """Masks are no pictures. They are told by their flat patches, with a telling name or a twin that is a picture."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from moco.images.decode import Decoder
 from moco.images.raw import UnreadableImage
+from moco.samples.files import encoded
 from moco.samples.layouts.column import Column, ColumnBuilder
 from moco.samples.layouts.draft import Draft, Folder, words_of
 from moco.samples.layouts.files import suffix_of, without_suffix
@@ -69,7 +72,7 @@ def leave_out_masks(samples: Draft, globs: Globs) -> None:
             unnamed.append(kind)
     for found, account, advice in (
         (named, samples.notes, ""),
-        (unnamed, samples.doubts, "; if they are pictures, name them with --include '*' --include FOLDER"),
+        (unnamed, samples.warnings, "; if they are pictures, name them with --include '*' --include FOLDER"),
     ):
         if found:
             example = samples.names[members[found[0]][0]]
@@ -77,7 +80,42 @@ def leave_out_masks(samples: Draft, globs: Globs) -> None:
                 f"left out as masks, such as {example}: {samples.places(np.isin(kinds.codes, found))}{advice}"
             )
     if named or unnamed:
-        samples.keep(np.flatnonzero(~np.isin(kinds.codes, named + unnamed)))
+        is_left_out = np.isin(kinds.codes, named + unnamed)
+        is_mask = is_left_out & ~kinds.where(lambda kind: _is_named(kind, _MAP_WORDS))
+        masks = [samples.names[row] for row in np.flatnonzero(is_mask)]
+        samples.keep(np.flatnonzero(~is_left_out))
+        samples.masks = encoded(masks).take(pa.array(_pair(list(samples.names), masks), pa.int64()))
+
+
+def _pair(images: Sequence[str], masks: Sequence[str]) -> list[int | None]:
+    """Each image's first mask: the one with its path, but for what only the images or only the masks have in theirs."""
+    image_parts = _path_parts(images)
+    mask_parts = _path_parts(masks)
+    image_keys = _pairing_keys(images, image_parts, mask_parts)
+    first_masks: dict[int, int] = {}
+    for number, key in enumerate(_pairing_keys(masks, mask_parts, image_parts)):
+        first_masks.setdefault(key, number)
+    claims = Counter(image_keys)
+    return [first_masks.get(key) if claims[key] == 1 else None for key in image_keys]
+
+
+def _parts(path: str) -> list[str]:
+    """Its folders, each with its slash, and the words and numbers of its stem."""
+    *folders, name = path.split("/")
+    return [*(f"{folder}/" for folder in folders), *re.findall(r"\d+|[^\W\d_]+", without_suffix(name))]
+
+
+def _path_parts(paths: Sequence[str]) -> Counter[str]:
+    return Counter(part for path in paths for part in set(_parts(path)))
+
+
+def _pairing_keys(paths: Sequence[str], own: Counter[str], others: Counter[str]) -> list[int]:
+    def identifies(part: str) -> bool:
+        """A rare word or number is the id of a file that has no partner."""
+        is_rare = not part.endswith("/") and part.lower() not in _MASK_WORDS and own[part] <= max(1, len(paths) / 3)
+        return part in others or is_rare
+
+    return [hash(tuple(filter(identifies, _parts(path)))) for path in paths]
 
 
 def _is_named(kind: Kind, words: frozenset[str]) -> bool:

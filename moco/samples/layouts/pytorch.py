@@ -11,8 +11,9 @@ from torch import Tensor
 
 from common.errors import UsageError
 from moco.images.source import Content, Source
+from moco.samples.files import encoded
 from moco.samples.layouts.arrays import number_labels
-from moco.samples.table import Samples, Split, fingerprint
+from moco.samples.table import Samples, Split, coded, new_table
 
 
 class _OwnSource(Source):
@@ -53,9 +54,10 @@ def from_torch(train: Any, val: Any = None) -> Samples:
     labels, classes = number_labels(np.concatenate(texts), ())
     parts = np.concatenate([np.full(len(split), part, np.int8) for part, split in splits.items()])
     # Its items may be random, so only its length and labels identify it.
-    return Samples(
-        type(train).__name__, _OwnSource(*splits.values()), parts, labels, classes, fingerprint(parts, labels)
-    )
+    source = _OwnSource(*splits.values())
+    rows = np.arange(len(source))
+    table = new_table(encoded(map(source.name, rows.tolist())), rows, np.zeros_like(rows))
+    return Samples(type(train).__name__, table, held=source).with_columns(split=parts, label=coded(labels, classes))
 
 
 def _label_names(split: Any, default_classes: Sequence[Any]) -> NDArray[np.str_]:

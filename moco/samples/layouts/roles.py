@@ -17,9 +17,10 @@ from moco.config.options import LayoutOptions
 from moco.samples.layouts.column import Column, ColumnBuilder, Label, side_by_side
 from moco.samples.layouts.draft import NONE, few, is_level, words_of
 from moco.samples.layouts.masks import is_mask_name
+from moco.samples.layouts.names import Names, NamesBuilder, part_named
 from moco.samples.layouts.splits import part_in_name, parts_of
 from moco.samples.layouts.tables import PATH_HEADS, TAG_SEPARATOR, Table, has_image_suffix, plain_head
-from moco.samples.table import NO_LABEL, Names, NamesBuilder, Split, part_named
+from moco.samples.table import NO_LABEL, Split
 
 LABEL_HEADS = tuple(
     "label labels class classname category target labelname finelabel classid categoryid tags findinglabels "

@@ -19,12 +19,11 @@ from moco.samples.layouts.column import Column, Label
 from moco.samples.layouts.draft import NONE, Draft, few
 from moco.samples.layouts.files import ARRAY, HEAD_BYTES, Files, is_dicom_head, suffix_of
 from moco.samples.layouts.globs import Globs
-from moco.samples.layouts.index import Index
 from moco.samples.layouts.labelling import TABLE_SUFFIXES, label_from_tables
 from moco.samples.layouts.listing import Listing
 from moco.samples.layouts.masks import leave_out_masks
 from moco.samples.layouts.splits import check_training, split_by_folders
-from moco.samples.table import Split
+from moco.samples.table import Samples, Split
 
 CLASS_NAMES = "classes.txt"  # beside shards: line n names the class that a .cls member calls n
 _NAME_LISTS = (CLASS_NAMES, "classnames.txt", "class_names.txt")
@@ -32,10 +31,10 @@ PACK_RECORD = "packed.json"  # beside the shards of `moco pack`: the classes or 
 _UNREAD_IMAGES = frozenset("rar 7z h5 hdf5 nii gz tfrecord tfrecords lmdb mdb svs ndpi czi nd2 lif mp4 avi mov".split())
 
 
-def index(root: Path, packs: Sequence[str], options: LayoutOptions, scratch: Path) -> Index:
+def index(root: Path, packs: Sequence[str], options: LayoutOptions) -> Samples:
     """Of these archives in the root; with none, of all that is below it."""
     globs = Globs(options)
-    listing = Listing(root, scratch, globs)
+    listing = Listing(root, globs)
     if packs:
         listing.open_packs(packs)
     else:
@@ -66,7 +65,7 @@ def index(root: Path, packs: Sequence[str], options: LayoutOptions, scratch: Pat
     samples.apply_levels(options)
     check_training(samples, listing.tops, globs, is_alone=bool(packs))
     _doubt_unread(samples, documents)
-    return samples.index()
+    return samples.finish("")
 
 
 def _choose_pictures_or_arrays(samples: Draft, globs: Globs) -> None:
@@ -133,7 +132,7 @@ def _doubt_unread(samples: Draft, documents: Files) -> None:
         sizes[suffix_of(name)] += size
     used = int(samples.files.sizes.sum()) if (samples.splits != Split.UNUSED).any() else 0
     if heavy := [f"*.{suffix}" for suffix, size in sizes.items() if suffix in _UNREAD_IMAGES and 10 * size > used]:
-        samples.doubts.append(
+        samples.warnings.append(
             f"the files {few(heavy)} can't be read: unpack or convert them, or say that this is right with "
             f"--exclude '{heavy[0]}'"
         )

@@ -11,7 +11,8 @@ from common.errors import UsageError
 from moco.samples.layouts.column import Column
 from moco.samples.layouts.draft import Draft, Folder, Shard, few, shown, words_of
 from moco.samples.layouts.globs import Globs
-from moco.samples.table import Split, part_named
+from moco.samples.layouts.names import part_named
+from moco.samples.table import Split
 
 # Words that say where images are kept, and nothing about them.
 PLAIN_WORDS = frozenset(
@@ -100,7 +101,7 @@ def split_by_folders(samples: Draft, globs: Globs) -> Column[Folder]:
         if any(unused):
             top = next(name for folder in unused for name in folder if not _is_shared(name, placed))
             glob = f"{top}*" if isinstance(top, Shard) else top
-            samples.doubts.append(
+            samples.warnings.append(
                 f"{words}. To train on them, add --include '*' --include '{glob}'; to say that this is right, --exclude"
             )
         else:
@@ -141,5 +142,5 @@ def check_training(samples: Draft, tops: Iterable[str], globs: Globs, *, is_alon
                 f"the training split {name} holds no images that can be read: unpack or mend it, or name the other "
                 "splits with --include to train on those"
             )
-    account = samples.notes if is_alone else samples.doubts
+    account = samples.notes if is_alone else samples.warnings
     account.append("there is no training split, so all images train; if that is meant, give --split-column none")

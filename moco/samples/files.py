@@ -1,0 +1,131 @@
+"""Files by number, loose or inside archives, and where their bytes lie."""
+
+import io
+import os
+import struct
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from functools import cached_property
+from itertools import islice
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+LOOSE = -1  # as a container: the file lies at its name
+FILE = pa.schema(
+    {"name": pa.large_binary(), "size": pa.int64(), "container": pa.int32(), "offset": pa.int64(), "packing": pa.int8()}
+)
+BATCH = 2**14  # of Python's objects at a time, which take several times the memory of Arrow's
+
+
+class Packing(IntEnum):
+    PLAIN = 0
+    ZIP_STORED = 1
+    ZIP_DEFLATED = 2
+
+
+def encoded(names: Iterable[str]) -> pa.LargeBinaryArray:
+    """As bytes, since a file's name need not be UTF-8."""
+    rest = map(os.fsencode, names)
+    chunks = [pa.array([], pa.large_binary())]
+    while batch := list(islice(rest, BATCH)):
+        chunks.append(pa.array(batch, pa.large_binary()))
+    return pa.concat_arrays(chunks)
+
+
+def decoded(names: pa.Array) -> Iterator[str]:
+    for start in range(0, len(names), BATCH):
+        yield from map(os.fsdecode, names[start : start + BATCH].to_numpy(zero_copy_only=False))
+
+
+def whole(column: pa.ChunkedArray) -> pa.Array:
+    """`combine_chunks` would copy a lone chunk too."""
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+@dataclass(frozen=True)
+class Files:
+    table: pa.Table  # of FILE. A size is as stored, and a container counts in `containers`
+    root: str  # what names and containers are relative to
+    containers: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, samples: pa.Table, root: str, containers: Sequence[str]) -> "Files":
+        """Those in the column `place`."""
+        table = pa.Table.from_struct_array(whole(samples["place"]).flatten())
+        if "name" not in table.column_names:
+            table = table.add_column(0, "name", samples["name"])
+        return cls(table, root, containers)
+
+    def as_columns(self, width: int = 1) -> dict[str, pa.Array]:
+        """The place and stamp of images that have this many files each. A lone file has its image's name."""
+        fields = FILE.names if width > 1 else FILE.names[1:]
+        places = pa.StructArray.from_arrays([whole(self.table[field]) for field in fields], fields)
+        sizes = self.sizes.reshape(-1, width).sum(1) if width > 1 else self.sizes
+        return {"place": pa.FixedSizeListArray.from_arrays(places, width), "stamp": pa.array(sizes)}
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    @cached_property
+    def names(self) -> pa.LargeBinaryArray:
+        return whole(self.table["name"])
+
+    @cached_property
+    def sizes(self) -> NDArray[np.int64]:
+        return self.table["size"].to_numpy()
+
+    @cached_property
+    def is_loose(self) -> NDArray[np.bool_]:
+        return self.table["container"].to_numpy() == LOOSE
+
+    def name(self, index: int) -> str:
+        return os.fsdecode(self.names[index].as_py())
+
+    def file(self, index: int) -> str | None:
+        return os.path.abspath(os.path.join(self.root, self.name(index))) if self.is_loose[index] else None
+
+    def open(self, index: int) -> IO[bytes]:
+        if self.is_loose[index]:
+            return open(os.path.join(self.root, self.name(index)), "rb")
+        return io.BytesIO(self.read(index))
+
+    def read(self, index: int) -> bytes:
+        if self.is_loose[index]:
+            with self.open(index) as file:
+                return file.read()
+        size, container, offset, packing = (self.table[field][index].as_py() for field in FILE.names[1:])
+        with open(os.path.join(self.root, self.containers[container]), "rb") as file:
+            file.seek(offset)
+            if packing != Packing.PLAIN:  # skip the member's header, which ends in a name and an extra field
+                file.seek(sum(struct.unpack("<26xHH", file.read(30))), os.SEEK_CUR)
+            content = file.read(size)
+        return zlib.decompress(content, -zlib.MAX_WBITS) if packing == Packing.ZIP_DEFLATED else content
+
+    def take(self, rows: NDArray[Any]) -> "Files":
+        return replace(self, table=self.table.take(rows))
+
+
+@dataclass(frozen=True)
+class BandFiles:
+    """Images that have a file for each band, equally many in a row."""
+
+    files: Files
+    names: pa.LargeBinaryArray
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def read(self, index: int) -> list[bytes]:
+        width = len(self.files) // len(self)
+        return [self.files.read(index * width + band) for band in range(width)]
+
+    def name(self, index: int) -> str:
+        return os.fsdecode(self.names[index].as_py())
+
+    def file(self, index: int) -> None:
+        return None
