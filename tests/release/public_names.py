@@ -1,4 +1,4 @@
-"""A program written against the first release. It uses every name that the docs call stable, as they describe it.
+"""A program written against the releases. It uses every name that their docs call stable, as they describe it.
 
 Its one argument is a folder of labelled images, with train/ and val/.
 """
@@ -51,6 +51,61 @@ def use_the_api(folder):
         raise AssertionError(f"no {error.__name__}")
 
 
+def predict(folder):
+    photos = sorted(folder.glob("val/*/*.png"))
+    run = api.pretrain(data=folder, arch="convnet", moco_k=16, output_dir=Path("backbone"), **SETTINGS)
+    probe = api.lincls(run["folder"], folder, cache_features=True, folds=3, output_dir="probe", device="cpu")
+    assert {"folder", "solver", "strength", "top1_interval", "mean_confidence", "val_images"} <= probe.keys()
+
+    rows = api.predict(probe["folder"], folder / "val")
+    columns = "path prediction confidence second second_confidence third third_confidence label error"
+    assert (len(rows), set(rows[0])) == (len(photos), set(columns.split()))
+    answers = [row["prediction"] for row in rows]
+    assert round(100 * np.mean([row["prediction"] == row["label"] for row in rows])) == round(probe["top1"])
+    for data in (photos, list(map(str, photos)), torchvision.datasets.ImageFolder(folder / "val")):
+        assert [row["prediction"] for row in api.predict(probe=probe["folder"], data=data, batch_size=4)] == answers
+    assert [row["prediction"] for row in api.predict(probe["folder"], photos[0])] == answers[:1]
+    least_sure = api.predict(probe["folder"], photos, least_sure=2)
+    np.testing.assert_allclose(
+        [row["confidence"] for row in least_sure], sorted(row["confidence"] for row in rows)[:2], atol=1e-4
+    )
+
+    own = nn.Sequential(nn.Conv2d(3, 4, 3), nn.AdaptiveAvgPool2d(2))
+    run = api.pretrain(folder, backbone=own, moco_k=16, **SETTINGS)
+    probe = api.lincls(run["folder"], backbone=own, cache_features=True, device="cpu")
+    assert len(api.predict(probe["folder"], photos, backbone=own)) == len(photos)
+
+
+def load_with_settings(folder):
+    photo = next(folder.glob("val/*/*.png"))
+    backbone, preprocess = api.load("random", arch="convnet", image_size=20, mean=(0, 0, 0), std=(1, 1, 1))
+    assert (preprocess(photo).shape, backbone.training) == ((3, 20, 20), False)
+    assert 0 <= preprocess(photo).min() < preprocess(photo).max() <= 1.001
+
+    networks = {name: torchvision.models.shufflenet_v2_x0_5().eval() for name in ("student", "teacher")}
+    for network in networks.values():
+        network.fc = nn.Identity()
+    torch.save({name: network.state_dict() for name, network in networks.items()}, "two.pth")
+    for name, network in networks.items():
+        backbone, preprocess = api.load("two.pth", weights_key=name, image_size=32)
+        images = preprocess(photo)[None]
+        torch.testing.assert_close(backbone(images), network(images), rtol=1e-3, atol=1e-9)
+
+
+def load_for_bands(folder):
+    """An image with a file for each band is a list of those."""
+    for number, photo in enumerate(sorted(folder.glob("train/*/*.png"))):
+        files = [Path(f"stains/{number:02d}_{stain}.png") for stain in ("dapi", "gfp")]
+        files[0].parent.mkdir(exist_ok=True)
+        Image.open(photo).save(files[0])
+        Image.open(photo).rotate(90).save(files[1])
+    run = api.pretrain("stains", channel_files="dapi,gfp", arch="convnet", moco_k=16, **SETTINGS)
+    backbone, preprocess = api.load(run["folder"])
+    image = preprocess(files)
+    assert (image.shape, backbone(image[None]).shape) == ((2, 16, 16), (1, 128))
+    torch.testing.assert_close(preprocess(np.stack([Image.open(file) for file in files], 2)), image)
+
+
 def use_the_references_names(folder):
     view = transforms.Compose([moco.loader.GaussianBlur(sigma=[0.1, 2.0]), transforms.ToTensor()])
     pairs = torchvision.datasets.ImageFolder(folder / "train", moco.loader.TwoCropsTransform(base_transform=view))
@@ -85,7 +140,7 @@ def use_dist():
 
 
 if __name__ == "__main__":
-    use_the_api(Path(sys.argv[1]))
-    use_the_references_names(Path(sys.argv[1]))
+    for use in (use_the_api, predict, load_with_settings, load_for_bands, use_the_references_names):
+        use(Path(sys.argv[1]))
     use_dist()
     print("every name works")
