@@ -15,7 +15,8 @@ from pathlib import Path
 from common.errors import UsageError
 from common.options import read_config
 from moco.methods.table import PretrainOptions
-from moco.samples.layouts import cache, read_samples
+from moco.samples import cache
+from moco.samples.layouts import read_samples
 
 IMAGES = ["train/a/1.png", "train/b/2.png", "val/3.png", "4.png"]
 WORDS = [

@@ -16,7 +16,7 @@ from common.ranks import find_placement
 from moco.checkpoints.format import Checkpoint
 from moco.commands.table import COMMANDS
 from moco.pretrain.task import Pretraining
-from moco.samples.layouts import cache
+from moco.samples import cache
 
 pytestmark = pytest.mark.slow
 

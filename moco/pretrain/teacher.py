@@ -22,8 +22,8 @@ from moco.evaluate.comparison import seconds_an_image
 from moco.evaluate.encoder import Encoder, frozen_backbone
 from moco.images.raw import UnreadableImage
 from moco.images.skipped import Skipped
+from moco.samples.cache import cache_folder
 from moco.samples.data import Data
-from moco.samples.layouts.cache import cache_folder
 
 _STORED = np.float16  # unit vectors
 _MARK_SECONDS = 10  # between notes of how far the pass is, from where a stopped one goes on

@@ -4,18 +4,19 @@ import io
 import os
 import struct
 import zlib
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
-from itertools import islice
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 LOOSE = -1  # as a container: the file lies at its name
+MISSING = -1  # as a size
 FILE = pa.schema(
     {"name": pa.large_binary(), "size": pa.int64(), "container": pa.int32(), "offset": pa.int64(), "packing": pa.int8()}
 )
@@ -28,13 +29,40 @@ class Packing(IntEnum):
     ZIP_DEFLATED = 2
 
 
+class Place(NamedTuple):
+    container: int = LOOSE
+    offset: int = 0
+    packing: Packing = Packing.PLAIN
+
+
+class NamesBuilder:
+    """Names as bytes, since a file's need not be UTF-8. Arrow takes over the buffers without a copy."""
+
+    def __init__(self) -> None:
+        self._text = bytearray()
+        self._ends = array("q", [0])
+
+    def append(self, name: str) -> None:
+        self._text += os.fsencode(name)
+        self._ends.append(len(self._text))
+
+    def build(self) -> pa.LargeBinaryArray:
+        buffers = [None, pa.py_buffer(self._ends), pa.py_buffer(self._text)]
+        return pa.Array.from_buffers(pa.large_binary(), len(self._ends) - 1, buffers)
+
+
 def encoded(names: Iterable[str]) -> pa.LargeBinaryArray:
-    """As bytes, since a file's name need not be UTF-8."""
-    rest = map(os.fsencode, names)
-    chunks = [pa.array([], pa.large_binary())]
-    while batch := list(islice(rest, BATCH)):
-        chunks.append(pa.array(batch, pa.large_binary()))
-    return pa.concat_arrays(chunks)
+    builder = NamesBuilder()
+    for name in names:
+        builder.append(name)
+    return builder.build()
+
+
+def size_of(path: str, otherwise: int = MISSING) -> int:
+    try:
+        return os.stat(path).st_size
+    except (OSError, ValueError):
+        return otherwise
 
 
 def decoded(names: pa.Array) -> Iterator[str]:
@@ -60,6 +88,13 @@ class Files:
         if "name" not in table.column_names:
             table = table.add_column(0, "name", samples["name"])
         return cls(table, root, containers)
+
+    @classmethod
+    def loose(cls, root: str | os.PathLike[str], names: pa.Array, sizes: NDArray[np.int64] | None = None) -> "Files":
+        if sizes is None:
+            sizes = np.fromiter((size_of(os.path.join(root, name)) for name in decoded(names)), np.int64, len(names))
+        places = [np.full(len(names), LOOSE, np.int32), np.zeros(len(names), np.int64), np.zeros(len(names), np.int8)]
+        return cls(pa.table([names, sizes, *places], schema=FILE), os.fspath(root))
 
     def as_columns(self, width: int = 1) -> dict[str, pa.Array]:
         """The place and stamp of images that have this many files each. A lone file has its image's name."""
@@ -108,6 +143,30 @@ class Files:
 
     def take(self, rows: NDArray[Any]) -> "Files":
         return replace(self, table=self.table.take(rows))
+
+    def followed_by(self, other: "Files") -> "Files":
+        """With the other's containers, unless it has none."""
+        tables = [files.table for files in (self, other) if len(files)] or [self.table]
+        return Files(pa.concat_tables(tables).combine_chunks(), self.root, other.containers or self.containers)
+
+
+class FilesBuilder:
+    def __init__(self) -> None:
+        self._names = NamesBuilder()
+        self._numbers = [array(code) for code in "qiqb"]  # as FILE has them
+
+    def __len__(self) -> int:
+        return len(self._numbers[0])
+
+    def add(self, name: str, size: int, place: Place) -> None:
+        self._names.append(name)
+        for column, number in zip(self._numbers, (size, *place), strict=True):
+            column.append(number)
+
+    def build(self, root: str | os.PathLike[str], containers: Sequence[str] = ()) -> Files:
+        """Nothing can be added while the result lives."""
+        table = pa.table([self._names.build(), *map(np.asarray, self._numbers)], schema=FILE)
+        return Files(table, os.fspath(root), containers)
 
 
 @dataclass(frozen=True)

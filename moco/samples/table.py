@@ -15,22 +15,24 @@ Labels and groups are dictionary-encoded, and their numbers are those of the dic
 
 import hashlib
 import json
+from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
 from itertools import compress
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from moco.images.source import Content, Source
-from moco.samples.files import BandFiles, Files, decoded, encoded, whole
+from moco.samples.files import BandFiles, Files, NamesBuilder, decoded, encoded, whole
 from moco.samples.split import hold_out
 
 NO_LABEL = -1
+_OTHERS = pa.schema({"name": pa.large_binary(), "checksum": pa.int64()})
 
 Stamp = tuple[str, int, int]  # a path, with its time of change and its size
 
@@ -59,14 +61,17 @@ class Tags:
 class Provenance:
     """What it takes to read the rows' places, and to find them again without a guess."""
 
+    kind: Literal["files", "arrays", "cifar", "dataset"] = "files"
     location: str = ""  # the data's absolute path
     root: str = ""  # see Files
     containers: Sequence[str] = ()
     watched: Sequence[Stamp] = ()  # while these hold, so do the places
-    opened: Mapping[str, str] = field(default_factory=dict)  # the archives and arrays that were read, and how
+    # What images were read from: an archive and what its members' names begin with, a Parquet file and its column, or
+    # an array and its order of axes and shape.
+    opened: Mapping[str, str] = field(default_factory=dict)
     listed_in: int | None = None  # where the data is a table of paths or names, its checksum
-    may_grow: bool = False  # whether new images would be no part of the data
-    others: bytes = b""  # see `layouts.others`
+    label_tables: Mapping[str, int] = field(default_factory=dict)  # what --labels named, with checksums
+    others: bytes = b""  # see `pack_others`
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,6 +100,9 @@ class Samples:
         """Adds them, or replaces those of the same names."""
         present = dict(zip(self.table.column_names, self.table.columns, strict=True))
         return replace(self, table=pa.table(present | columns))
+
+    def with_provenance(self, **facts: Any) -> "Samples":
+        return replace(self, provenance=replace(self.provenance, **facts))
 
     def subset(self, rows: NDArray[np.int64]) -> "Samples":
         return replace(self, table=self.table.take(rows))
@@ -243,6 +251,35 @@ def new_table(names: pa.Array, place: pa.Array | NDArray[np.int64], stamp: pa.Ar
     nothing = coded(np.full(len(names), NO_LABEL), [])
     columns = {"name": names, "place": place, "stamp": stamp, "split": np.zeros(len(names), np.int8)}
     return pa.table(columns | {"label": nothing, "mask": pa.nulls(len(names), pa.large_binary()), "group": nothing})
+
+
+class Checksums:
+    """Of the files or arrays that gave labels, splits or groups. Shards have one such file for each image."""
+
+    def __init__(self) -> None:
+        self.names = NamesBuilder()
+        self.values = array("q")
+
+    def add(self, name: str, checksum: int) -> None:
+        self.names.append(name)
+        self.values.append(checksum)
+
+
+def pack_others(names: Sequence[pa.Array], checksums: Checksums) -> bytes:
+    """The data's files or arrays that are no samples, so that a resume can tell which are new, and which edited."""
+    tables = [pa.table([part, pa.nulls(len(part), pa.int64())], schema=_OTHERS) for part in names]
+    tables.append(pa.table([checksums.names.build(), np.asarray(checksums.values)], schema=_OTHERS))
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, _OTHERS, options=pa.ipc.IpcWriteOptions(compression="zstd")) as writer:
+        writer.write_table(pa.concat_tables(tables))
+    return bytes(sink.getvalue())
+
+
+def unpack_others(others: bytes) -> tuple[pa.Array, dict[str, int]]:
+    """All names, and the checksums."""
+    table = pa.ipc.open_stream(others).read_all() if others else _OTHERS.empty_table()
+    read = table.drop_null()
+    return whole(table["name"]), dict(zip(decoded(whole(read["name"])), read["checksum"].to_pylist(), strict=True))
 
 
 def coded(codes: NDArray[Any], values: Iterable[str]) -> pa.DictionaryArray:

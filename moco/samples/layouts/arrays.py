@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,14 +16,14 @@ from numpy.typing import NDArray
 from common.errors import UsageError
 from moco.images.scientific import has_channels_first
 from moco.images.source import Source
-from moco.samples.files import encoded
-from moco.samples.layouts.draft import Draft
-from moco.samples.layouts.files import Files
+from moco.samples.files import Files, encoded
+from moco.samples.layouts.draft import Draft, part_named
 from moco.samples.layouts.listed import root_of
 from moco.samples.layouts.masks import is_mask_name
-from moco.samples.layouts.names import Names, part_named
 from moco.samples.layouts.roles import as_path
-from moco.samples.table import NO_LABEL, Samples, Split, Tags, coded, new_table, tag_column
+from moco.samples.table import NO_LABEL, Checksums, Samples, Split, Tags, coded, new_table, pack_others, tag_column
+
+Arrays = Mapping[str, NDArray[Any]]
 
 _IMAGE_WORDS = {"x", "images", "image", "imgs", "data"}
 _LABEL_WORDS = {"y", "labels", "label", "targets", "target"}
@@ -32,11 +32,21 @@ _STAMPED_BYTES = 2**28  # beyond this, evenly spaced images stand for the rest
 
 
 class ArraySource(Source):
-    """Several [n, height, width(, channels)] arrays, end to end."""
+    """The arrays that are `opened` (see Provenance), end to end, as [n, height, width(, channels)]."""
 
-    def __init__(self, arrays: Mapping[str, NDArray[Any]]) -> None:
-        self._keys, self.arrays = list(arrays), list(arrays.values())
+    def __init__(self, arrays: Arrays, opened: Mapping[str, str]) -> None:
+        self._keys = list(opened)
+        self.arrays = [
+            arrays[key].transpose(0, 2, 3, 1) if how.startswith("NCHW") else arrays[key] for key, how in opened.items()
+        ]
         self._starts = [0, *accumulate(map(len, self.arrays))]
+
+    def stamps(self) -> NDArray[np.int64]:
+        stamps = np.zeros(len(self), np.int64)
+        for start, stack in zip(self._starts, self.arrays, strict=False):
+            for row in range(0, len(stack), max(1, stack.nbytes // _STAMPED_BYTES)):
+                stamps[start + row] = zlib.crc32(stack[row].tobytes())
+        return stamps
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -56,82 +66,91 @@ def is_arrays(path: Path) -> bool:
     return path.suffix.lower() in (".npz", ".npy")
 
 
-def read(path: Path) -> Samples:
+def load(path: Path) -> Arrays:
     try:
         if path.suffix.lower() == ".npz":
             with np.load(path) as archive:
-                arrays = dict(archive)
-        else:
-            files = sorted(path.glob("*.npy")) if path.is_dir() else [path]
-            arrays = {file.stem: np.load(file, mmap_mode="r") for file in files}
+                return dict(archive)
+        files = sorted(path.glob("*.npy")) if path.is_dir() else [path]
+        return {file.stem: np.load(file, mmap_mode="r") for file in files}
     except (ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         objects = "object" in str(error).lower().split(".")[0]
         cause = "it holds Python objects, which are never loaded" if objects else "it is damaged, or not NumPy's"
         raise UsageError(f"can't read {path}: {cause}") from None
-    return from_arrays(path, arrays)
 
 
-def from_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> Samples:
-    unlabelled = [key for key in arrays if "unlabel" in key.lower() and _meaning(key)[1] == "images"]
-    keys = {_meaning(key): key for key in arrays if "unlabel" not in key.lower()}
-    if not unlabelled and not any(
-        role == "images" for _, role in keys
-    ):  # unnamed, as np.savez(file, images, labels) leaves them
-        stacks = [key for key, values in arrays.items() if values.ndim >= 3 or _lists_paths(values)]
-        if len(stacks) != 1:
-            found = ", ".join(f"{key} {values.shape}" for key, values in arrays.items()) or "nothing"
-            raise UsageError(f"{path} holds {found}: expected x_train as [n, height, width, channels], and y_train")
-        keys = {(Split.TRAIN, "images"): stacks[0], (Split.TRAIN, "labels"): keys.get((Split.TRAIN, "labels"), "arr_1")}
+def checksum(values: NDArray[Any]) -> int:
+    """Of the values, whatever type they are stored as."""
+    return zlib.crc32(ascii(values.tolist()).encode())
 
-    named = [(part, keys[part, "images"], keys.get((part, "labels"), "")) for part in Split if (part, "images") in keys]
-    named += [(Split.TRAIN, key, "") for key in unlabelled]
-    name = path.name.partition(".")[0]
-    if all(_lists_paths(arrays[key]) for _, key, _ in named):
-        samples = Draft.named(
-            _listed(path, [as_path(cell) for _, key, _ in named for cell in arrays[key].astype(str)])
-        ).finish(name)
+
+class _Stack(NamedTuple):
+    split: Split
+    images: str  # an array's name
+    labels: str  # likewise; it need not exist
+
+
+def from_arrays(path: Path, arrays: Arrays) -> Samples:
+    stacks = _stacks(path, arrays)
+    keys = [stack.images for stack in stacks]
+    if all(_lists_paths(arrays[key]) for key in keys):
+        samples = _listed(path, [as_path(cell) for key in keys for cell in arrays[key].astype(str)])
     else:
-        images = {key: _channels_last(path, key, arrays[key]) for _, key, _ in named}
-        source = ArraySource(images)
-        stamps = np.concatenate([_checksums(stack) for stack in images.values()])
-        table = new_table(encoded(map(source.name, range(len(source)))), np.arange(len(source)), stamps)
-        samples = Samples(name, table, held=source)
+        opened = {key: f"{_axes(path, key, arrays[key])} {arrays[key].shape}" for key in keys}
+        source = ArraySource(arrays, opened)
+        table = new_table(encoded(map(source.name, range(len(source)))), np.arange(len(source)), source.stamps())
+        samples = Samples("", table, held=source).with_provenance(opened=opened)
     if not len(samples):
         raise UsageError(f"no images in {path}")
-    parts = [np.full(len(arrays[key]), part, np.int8) for part, key, _ in named]
-    names = next(([str(name) for name in arrays[key].astype(str)] for key in _CLASS_KEYS if key in arrays), [])
-    labelling = [(label_key, len(arrays[key])) for _, key, label_key in named]
-    tags = _tags([(arrays.get(key), count) for key, count in labelling], names)
-    texts = [_label_texts(path, "" if tags else key, arrays, count) for key, count in labelling]
-    labels, classes = number_labels(np.concatenate(texts), names)
-    unused = sorted(arrays.keys() - {key for _, *pair in named for key in pair} - set(_CLASS_KEYS))
+
+    names = next((arrays[key].astype(str).tolist() for key in _CLASS_KEYS if key in arrays), [])
+    if tags := _tags([(arrays.get(stack.labels), len(arrays[stack.images])) for stack in stacks], names):
+        samples = replace(samples.with_columns(label=tag_column(tags)), tag_names=tags.names)
+    else:
+        texts = [_label_texts(path, stack.labels, arrays, len(arrays[stack.images])) for stack in stacks]
+        samples = samples.with_columns(label=coded(*number_labels(np.concatenate(texts), names)))
+    splits = np.repeat([stack.split for stack in stacks], [len(arrays[key]) for key in keys]).astype(np.int8)
+
+    used = arrays.keys() & {*keys, *(stack.labels for stack in stacks), *_CLASS_KEYS}
+    unused = sorted(arrays.keys() - used)
+    checksums = Checksums()
+    for key in sorted(used):
+        if arrays[key].ndim <= 2:
+            checksums.add(key, checksum(arrays[key]))
     warnings = [
         f"the array {key} {arrays[key].shape} is not used: name it like x_train, x_val or x_test, if it holds images"
         for key in unused
         if arrays[key].ndim >= 3 and not is_mask_name(key)
     ]
     notes = [f"not used: the arrays {', '.join(unused)}"] if unused and not warnings else []
-    samples = samples.with_columns(
-        split=np.concatenate(parts), label=tag_column(tags) if tags else coded(labels, classes)
-    )
-    return replace(samples, tag_names=tags.names if tags else None, notes=notes, warnings=warnings)
+    samples = samples.with_provenance(kind="arrays", others=pack_others([encoded(arrays)], checksums))
+    return replace(samples.with_columns(split=splits), name=path.name.partition(".")[0], notes=notes, warnings=warnings)
 
 
-def _checksums(stack: NDArray[Any]) -> NDArray[np.int64]:
-    checksums = np.zeros(len(stack), np.int64)
-    for row in range(0, len(stack), max(1, stack.nbytes // _STAMPED_BYTES)):
-        checksums[row] = zlib.crc32(stack[row].tobytes())
-    return checksums
+def _stacks(path: Path, arrays: Arrays) -> list[_Stack]:
+    """By their names; or the only one, as np.savez(file, images, labels) leaves it."""
+    keys = {_meaning(key): key for key in arrays if "unlabel" not in key.lower()}
+    stacks = [_Stack(s, keys[s, "images"], keys.get((s, "labels"), "")) for s in Split if (s, "images") in keys]
+    stacks += [
+        _Stack(Split.TRAIN, key, "") for key in arrays if "unlabel" in key.lower() and _meaning(key)[1] == "images"
+    ]
+    if stacks:
+        return stacks
+    unnamed = [key for key, values in arrays.items() if values.ndim >= 3 or _lists_paths(values)]
+    if len(unnamed) != 1:
+        found = ", ".join(f"{key} {values.shape}" for key, values in arrays.items()) or "nothing"
+        raise UsageError(f"{path} holds {found}: expected x_train as [n, height, width, channels], and y_train")
+    return [_Stack(Split.TRAIN, unnamed[0], keys.get((Split.TRAIN, "labels"), "arr_1"))]
 
 
 def _lists_paths(values: NDArray[Any]) -> bool:
     return values.ndim == 1 and values.dtype.kind in "US" and bool(len(values)) and "." in str(values[0])
 
 
-def _listed(path: Path, paths: list[str]) -> Files:
+def _listed(path: Path, paths: list[str]) -> Samples:
     if (root := root_of(path / "images" if path.is_dir() else path, paths[:200])) is None:
         raise UsageError(f"most files listed in {path} don't exist, such as {paths[0]!r}")
-    return Files.loose(root, Names.of(paths))
+    return Draft(Files.loose(root, encoded(paths))).finish()
 
 
 def _tags(splits: Sequence[tuple[NDArray[Any] | None, int]], names: Sequence[str]) -> Tags | None:
@@ -175,14 +194,13 @@ def _meaning(key: str) -> tuple[Split, str | None]:
     return (part_named(splits[0]) if splits else None) or Split.TRAIN, role
 
 
-def _channels_last(path: Path, key: str, stack: NDArray[Any]) -> NDArray[Any]:
+def _axes(path: Path, key: str, stack: NDArray[Any]) -> str:
     if stack.ndim not in (3, 4) or stack.dtype.kind not in "buif":
         raise UsageError(f"{path}: {key} is {stack.dtype} {stack.shape}; expected [n, height, width, channels] numbers")
-    is_first = stack.ndim == 4 and (has_channels_first(stack.shape[1:]))
-    return stack.transpose(0, 2, 3, 1) if is_first else stack
+    return "NCHW" if stack.ndim == 4 and has_channels_first(stack.shape[1:]) else "NHWC"
 
 
-def _label_texts(path: Path, key: str, arrays: Mapping[str, NDArray[Any]], count: int) -> NDArray[np.str_]:
+def _label_texts(path: Path, key: str, arrays: Arrays, count: int) -> NDArray[np.str_]:
     if key not in arrays or arrays[key].ndim > 2:  # those are masks
         return np.full(count, "")
     labels = arrays[key]

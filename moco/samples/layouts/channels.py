@@ -10,9 +10,9 @@ from common.errors import UsageError
 from common.seeded import sample
 from moco.images.decode import Decoder
 from moco.images.raw import UnreadableImage
+from moco.samples.files import encoded
 from moco.samples.layouts.column import Column, ColumnBuilder
 from moco.samples.layouts.draft import NONE, Draft, few
-from moco.samples.layouts.names import Names
 
 _NAMED = (
     "red green blue yellow cyan magenta nir swir1 swir2 vv vh hh hv dapi hoechst gfp rfp yfp cfp fitc tritc cy3 cy5 "
@@ -29,9 +29,9 @@ def join_channel_files(samples: Draft, asked: Sequence[str]) -> None:
         return
     if words:
         if len(words) < 2 or not _join(samples, _pattern("|".join(map(re.escape, words))), words):
-            raise UsageError(f"--channel-files: no files differ only in {', '.join(words)}; one is {samples.names[0]}")
+            raise UsageError(f"--channel-files: no files differ only in {', '.join(words)}; one is {samples.name(0)}")
         return
-    tried = [samples.names[row] for row in sample(np.arange(len(samples)), _SAMPLE, "channels")]
+    tried = [samples.name(row) for row in sample(np.arange(len(samples)), _SAMPLE, "channels")]
     for number, family in enumerate(_FAMILIES):
         pattern = _pattern(family, in_folders=number < 2)
         if 2 * sum(bool(pattern.search(name)) for name in tried) > len(tried) and _join(samples, pattern, None):
@@ -47,7 +47,7 @@ def _pattern(words: str, *, in_folders: bool = True) -> re.Pattern[str]:
 
 def _join(samples: Draft, pattern: re.Pattern[str], asked: list[str] | None) -> bool:
     images, bands = ColumnBuilder[str](), ColumnBuilder[str]()
-    for name in samples.names:
+    for name in samples:
         band = next(reversed([match[0].lower() for match in pattern.finditer(name)]), None)
         images.append(band and pattern.sub(lambda match: "\0" if match[0].lower() == band else match[0], name))  # noqa: B023
         bands.append(band)
@@ -65,17 +65,17 @@ def _join(samples: Draft, pattern: re.Pattern[str], asked: list[str] | None) -> 
         return False
 
     if len(left := np.setdiff1d(np.arange(len(samples)), table[whole])):
-        samples.warnings.append(
-            f"left out, as they make no image with all of {', '.join(order)}: files such as {samples.names[left[0]]} "
+        samples.account.others.append(samples.names.take(left))
+        samples.warn(
+            f"left out, as they make no image with all of {', '.join(order)}: files such as {samples.name(left[0])} "
             f"in {samples.places(left)}; --channel-files names the bands"
         )
     files, braces = samples.files.take(table[whole].flatten()), f"{{{','.join(order)}}}"
     samples.keep(table[whole, 0])
-    samples.files, samples.names = files, Names.of(image_of.values[row].replace("\0", braces) for row in whole)
+    samples.files = files
+    samples.names = encoded(image_of.values[row].replace("\0", braces) for row in whole)
     samples.folders = samples.folders.map(lambda folder: tuple(n for n in folder if n.lower() != order[0]))
-    samples.notes.append(
-        f"{len(order)} files make one image, as in {samples.names[0]}; --channel-files none parts them"
-    )
+    samples.note(f"{len(order)} files make one image, as in {samples.name(0)}; --channel-files none parts them")
     return True
 
 
@@ -94,13 +94,13 @@ def _are_grey(samples: Draft, rows: Sequence[int] | np.ndarray) -> bool:
 def _doubt_other_words(samples: Draft) -> None:
     """Grey files that come in sets, told apart by a last word that is not known as a band's."""
     first = range(min(len(samples), _SAMPLE))
-    matches = [re.fullmatch(r"(.+)[_. -]([A-Za-z][A-Za-z\d]*)\.\w+", samples.names[row]) for row in first]
+    matches = [re.fullmatch(r"(.+)[_. -]([A-Za-z][A-Za-z\d]*)\.\w+", samples.name(row)) for row in first]
     sets: Column[str] = Column.of(match and match[1] for match in matches)
     words = Counter(match[2] for match in matches if match)
     usual = [word for word, count in words.items() if count >= 0.9 * len(sets.values)]
     are_sets = 2 <= len(usual) <= 20 and len(sets.values) > 1 and sum(words[word] for word in usual) >= 0.9 * len(first)
     if are_sets and _are_grey(samples, np.flatnonzero(sets.codes == 0)):
-        samples.warnings.append(
+        samples.warn(
             f"grey files come in sets that differ in {few(usual, 6)}, and each is read as an image: if a set is one "
             f"image, give --channel-files {','.join(usual)}; if not, --channel-files none"
         )

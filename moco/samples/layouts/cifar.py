@@ -12,8 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.errors import UsageError
-from moco.samples.layouts.arrays import from_arrays
-from moco.samples.table import Samples
 
 _FOLDERS = ("cifar-10-batches-py", "cifar-10-batches-bin", "cifar-100-python", "cifar-100-binary")
 _PIXELS = 3 * 32 * 32
@@ -30,9 +28,9 @@ def is_cifar(path: Path) -> bool:
     return first is not None and any(folder in first.name for folder in _FOLDERS)
 
 
-def read(path: Path) -> Samples:
+def load(path: Path) -> dict[str, NDArray[Any]]:
     try:
-        return from_arrays(path, _arrays(_files(path)))
+        return _arrays(_files(path))
     except (tarfile.TarError, zlib.error, EOFError, pickle.UnpicklingError, KeyError, ValueError) as error:
         raise UsageError(f"{path} is not a whole CIFAR download ({type(error).__name__}: {error})") from None
 

@@ -7,8 +7,9 @@ from collections import defaultdict
 import numpy as np
 
 from moco.samples.layouts.column import Column, Label
-from moco.samples.layouts.draft import Draft, Folder, few, words_of
+from moco.samples.layouts.draft import Draft, few, words_of
 from moco.samples.layouts.splits import PLAIN_WORDS
+from moco.samples.listing import Folder
 from moco.samples.table import Split
 
 # Followed by a number, these name one individual, whose images are a group, or else a mere portion of the files.
@@ -43,23 +44,21 @@ def classes_from_folders(samples: Draft, folders: Column[Folder]) -> None:
     names = sorted(map(str, labels.values))
     plain = [name for name in names if name.lower() in ("image", "images", "imgs", "jpegimages")]
     if len(names) > 1 and plain:
-        samples.warnings.append(
+        samples.warn(
             f"the folders {few(names)} all count as images, and not as classes: choose with --include '{plain[0]}', "
             f"or make them classes with --label-column {level_of(samples, plain[0])}"
         )
         return
     roles = sum(name.lower() in _ROLES or name in ("A", "B") for name in names)
     if len(names) > 1 and (2 * roles > len(names) or ("train" in names and len(names) == 2)):
-        samples.warnings.append(
-            f"the folders {few(names)} are read as classes; if they are not, give --label-column none"
-        )
+        samples.warn(f"the folders {few(names)} are read as classes; if they are not, give --label-column none")
     if len(tops := {name.partition("/")[0] for name in names}) < len(names) and max(map(len, tops)) > 1:
-        samples.warnings.append(
+        samples.warn(
             f"each innermost folder is read as a class, such as {max(names, key=len)}; for {few(sorted(tops))} "
             f"instead, give --label-column {level_of(samples, min(tops))}, or repeat that flag for each level"
         )
     if len(names) > 1:
-        samples.notes.append(f"classes: the folders {few(names)}")
+        samples.class_folders = names
     samples.labels = labels
 
 
@@ -71,8 +70,8 @@ def groups_if_no_split_shares_them(samples: Draft, from_folders: Column[Label]) 
     trained, scored = (set(samples.labels.take(rows).values) for rows in (trains, scores))
     if len(trained) > 1 and scored and trained.isdisjoint(scored):
         names = sorted(map(str, trained))
-        samples.notes = [note for note in samples.notes if not note.startswith("classes:")]
-        samples.warnings.append(
+        samples.class_folders = ()
+        samples.warn(
             f"the folders {few(names)} are read as groups, as no two splits share one; if they are classes, give "
             f"--label-column {level_of(samples, names[0])}, and if not, --labels TABLE or --label-column none"
         )
@@ -115,13 +114,11 @@ def _without_individuals(samples: Draft, folders: Column[Folder]) -> Column[Fold
         return tuple(name for depth, name in enumerate(kept) if folder[:depth] not in dropped) or None
 
     if is_one_each:
-        samples.notes.append("each image has a folder of its own, which is no class")
+        samples.note("each image has a folder of its own, which is no class")
     elif (groups := folders.map(group_of)).values:
         samples.groups = groups
         names, level = few(name.rpartition("/")[2] for name in groups.values), level_of(samples, groups.values[0])
-        samples.notes.append(
-            f"groups, not classes: the folders {names}; --label-column {level} would make them classes"
-        )
+        samples.note(f"groups, not classes: the folders {names}; --label-column {level} would make them classes")
     return folders.map(rest_of)
 
 
@@ -161,7 +158,7 @@ def _one_factor(samples: Draft, folders: Column[Folder]) -> Column[Folder]:
     depth = int(len(lower) > len(upper))
     if len(lower) > 1:
         taken, other = (sorted(names) for names in ((lower, upper) if depth else (upper, lower)))
-        samples.warnings.append(
+        samples.warn(
             f"the classes are read as {few(taken)}, but may be {few(other)}: name their level of folders, such as "
             "--label-column folder2, or both levels"
         )

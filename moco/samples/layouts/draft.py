@@ -3,24 +3,31 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from common.errors import UsageError
+from common.text import opener
 from moco.config.options import LayoutOptions
-from moco.samples.files import FILE, encoded
-from moco.samples.files import Files as Placed
+from moco.samples.cache import stamp
+from moco.samples.files import Files, decoded
 from moco.samples.layouts.column import Column, Label, numbered, side_by_side
-from moco.samples.layouts.files import LOOSE, Files, Stamp
-from moco.samples.layouts.names import Names, part_named
-from moco.samples.table import Provenance, Samples, Split, coded, new_table, tag_column
+from moco.samples.listing import Folder, checksum
+from moco.samples.table import Checksums, Provenance, Samples, Split, Stamp, coded, new_table, pack_others, tag_column
 
-Folder = tuple[str, ...]
 NONE = "none"  # as the value of a flag, it turns a rule off
+_WATCHED_FILES = 1000  # folders show a file added, removed or renamed; this many files are watched for rewriting
+_PART_NAMES = {
+    **dict.fromkeys(("train", "training", "trainval", "labeled", "labelled", "unlabeled", "unlabelled"), Split.TRAIN),
+    **dict.fromkeys(("val", "valid", "validation", "validate", "dev"), Split.VAL),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation", "holdout", "heldout"), Split.TEST),
+}
 
 
 class Shard(str):
@@ -28,32 +35,54 @@ class Shard(str):
 
 
 @dataclass
-class Draft:
-    files: Files
-    names: Names
-    folders: Column[Folder]
-    splits: NDArray[np.int8]
-    labels: Column[Label]
-    groups: Column[str]
-    masks: pa.Array | None = None
-    class_order: Sequence[str] | None = None  # see `numbered`
-    packed_bands: tuple[int, ...] | None = None
+class Account:
+    """What was read and what was left out: in words for the user, and as facts for the Provenance."""
+
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    stamps: list[Stamp] = field(default_factory=list)
+    watched: list[Stamp] = field(default_factory=list)
+    opened: dict[str, str] = field(default_factory=dict)
+    label_tables: dict[str, int] = field(default_factory=dict)
+    others: list[pa.Array] = field(default_factory=list)
+    checksums: Checksums = field(default_factory=Checksums)
 
-    @classmethod
-    def of(cls, files: Files, folders: Column[Folder]) -> "Draft":
-        count = len(files)
-        return cls(files, files.names, folders, np.zeros(count, np.int8), Column.empty(count), Column.empty(count))
 
-    @classmethod
-    def named(cls, files: Files) -> "Draft":
-        folders = Column.of(name.rpartition("/")[0] for name in files.names)
-        return cls.of(files, folders.map(lambda folder: tuple(filter(None, folder.split("/")))))
+class Draft:
+    def __init__(self, files: Files, folders: Column[Folder] | None = None, account: Account | None = None) -> None:
+        if folders is None:
+            paths = Column.of(name.rpartition("/")[0] for name in decoded(files.names))
+            folders = paths.map(lambda path: tuple(filter(None, path.split("/"))))
+        self.files = files
+        self.folders = folders
+        self.account = account or Account()
+        self.names = files.names
+        self.splits = np.zeros(len(files), np.int8)
+        self.labels = Column[Label].empty(len(files))
+        self.groups = Column[str].empty(len(files))
+        self.masks: pa.Array | None = None
+        self.class_order: Sequence[str] | None = None  # see `numbered`
+        self.class_folders: Sequence[str] = ()  # where the classes are folders
+        self.packed_bands: tuple[int, ...] | None = None
 
     def __len__(self) -> int:
         return len(self.names)
+
+    def __iter__(self) -> Iterator[str]:
+        return decoded(self.names)
+
+    def name(self, row: int | np.integer) -> str:
+        return os.fsdecode(self.names[int(row)].as_py())
+
+    def note(self, words: str) -> None:
+        self.account.notes.append(words)
+
+    def warn(self, words: str) -> None:
+        self.account.warnings.append(words)
+
+    def depends_on(self, path: Path) -> None:
+        """A file beside the images that says something of their labels."""
+        self.account.watched.append(stamp(path))
+        self.account.checksums.add(os.path.relpath(path, self.files.root), checksum(path.name, opener(path)))
 
     @property
     def width(self) -> int:
@@ -61,15 +90,19 @@ class Draft:
         return len(self.files) // max(1, len(self))
 
     def keep(self, rows: NDArray[np.int64]) -> None:
-        if self.width == 1:
-            self.files = self.files.take(rows)
-            self.names = self.files.names
-        else:
-            self.files = self.files.take((self.width * rows[:, None] + np.arange(self.width)).flatten())
-            self.names = self.names.take(rows)
-        self.splits, self.folders = self.splits[rows], self.folders.take(rows)
-        self.masks = None if self.masks is None else self.masks.take(rows)
-        self.labels, self.groups = self.labels.take(rows), self.groups.take(rows)
+        width = self.width
+        self.files = self.files.take((width * rows[:, None] + np.arange(width)).flatten())
+        self.names = self.files.names if width == 1 else self.names.take(rows)
+        self.splits = self.splits[rows]
+        self.folders = self.folders.take(rows)
+        self.labels = self.labels.take(rows)
+        self.groups = self.groups.take(rows)
+        if self.masks is not None:
+            self.masks = self.masks.take(rows)
+
+    def leave_out(self, unwanted: NDArray[np.bool_]) -> None:
+        self.account.others.append(self.names.filter(unwanted))
+        self.keep(np.flatnonzero(~unwanted))
 
     def places(self, rows: NDArray[np.int64] | NDArray[np.bool_]) -> str:
         """For the account: the folders of these samples, with their counts."""
@@ -79,9 +112,9 @@ class Draft:
     def apply_levels(self, options: LayoutOptions) -> None:
         """Where a flag names a level of folders as its column."""
         if levels := [self._level(name) for name in options.label_column if is_level(name)]:
-            self.labels = side_by_side(levels).map(lambda names: None if None in names else "/".join(map(str, names)))
+            self.labels = as_paths(levels)
             self.class_order = None
-            self.notes.append(f"classes: the folders {few(sorted(map(str, self.labels.values)))}")
+            self.class_folders = sorted(map(str, self.labels.values))
         if is_level(options.split_column):
             parts = self._level(options.split_column).map(part_named)
             self.splits = parts.spread(parts.values, Split.UNUSED).astype(np.int8)
@@ -92,24 +125,36 @@ class Draft:
         depth = int(name.removeprefix("folder"))
         column = self.folders.map(lambda folder: str(folder[depth - 1]) if len(folder) >= depth else None)
         if not column.values:
-            raise UsageError(f"{name} names a level of folders that no image has, as {self.names[0]} shows")
+            raise UsageError(f"{name} names a level of folders that no image has, as {self.name(0)} shows")
         return column
 
-    def finish(self, name: str) -> Samples:
+    def finish(self) -> Samples:
+        account = self.account
+        if self.class_folders:
+            self.note(f"classes: the folders {few(self.class_folders)}")
+        for row in range(0, len(self.files), max(1, len(self.files) // _WATCHED_FILES)):
+            with suppress(OSError, ValueError):
+                if account.watched and (path := self.files.file(row)):
+                    account.watched.append(stamp(path))
+        provenance = Provenance(
+            root=self.files.root,
+            containers=self.files.containers,
+            watched=account.watched,
+            opened=account.opened,
+            label_tables=account.label_tables,
+            others=pack_others(account.others, account.checksums),
+        )
         labels, classes, tags = numbered(self.labels, self.class_order)
         groups = self.groups.take(np.arange(len(self)))
-        old = self.files
-        sizes = (
-            old.sizes
-            if len(old.sizes)
-            else np.fromiter((_size(os.path.join(old.root, n)) for n in old.names), np.int64)
-        )
-        places = old.places if len(old.places) else np.tile(LOOSE, (len(old), 1))
-        listed = pa.table([encoded(old.names), sizes, *places.T], names=FILE.names).cast(FILE)
-        table = new_table(encoded(self.names), **Placed(listed, old.root).as_columns(self.width))
-        provenance = Provenance(root=old.root, containers=old.containers, watched=self.stamps)
+        table = new_table(self.names, **self.files.as_columns(self.width))
         samples = Samples(
-            name, table, provenance, None, tags and tags.names, self.notes, self.warnings, self.packed_bands
+            "",
+            table,
+            provenance,
+            tag_names=tags.names if tags else None,
+            notes=account.notes,
+            warnings=account.warnings,
+            packed_bands=self.packed_bands,
         )
         if self.masks is not None:
             samples = samples.with_columns(mask=self.masks)
@@ -117,11 +162,19 @@ class Draft:
         return samples.with_columns(split=self.splits, label=label, group=coded(groups.codes, groups.values))
 
 
-def _size(path: str) -> int:
-    try:
-        return os.stat(path).st_size
-    except (OSError, ValueError):
-        return -1
+def as_paths(levels: Sequence[Column[str]]) -> Column[Label]:
+    """Several columns as one class, such as cat/tabby."""
+    return side_by_side(levels).map(lambda names: None if None in names else "/".join(map(str, names)))
+
+
+def label_table_names(options: LayoutOptions) -> list[str]:
+    """What --labels names: files by their absolute paths, and else paths inside the data."""
+    paths = {name: os.path.abspath(os.path.expanduser(name)) for name in options.labels}
+    return [path if name != NONE and os.path.isfile(path) else name for name, path in paths.items()]
+
+
+def part_named(name: str) -> Split | None:
+    return _PART_NAMES.get(name.strip().lower().replace("_", "").replace("-", ""))
 
 
 def is_level(column: str) -> bool:

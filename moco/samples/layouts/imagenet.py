@@ -10,7 +10,6 @@ import numpy as np
 from common.errors import UsageError
 from moco.samples.layouts.column import Column
 from moco.samples.layouts.draft import Draft
-from moco.samples.layouts.files import stamp
 
 _VALIDATION_IMAGE = re.compile(r"ILSVRC2012_val_(\d{8})\.")
 _META, _TRUTH = "meta.mat", "ILSVRC2012_validation_ground_truth.txt"
@@ -22,14 +21,12 @@ def is_devkit(name: str) -> bool:
 
 def label_validation(samples: Draft, root: Path) -> None:
     unlabelled = np.flatnonzero(~samples.labels.filled)
-    matches = {row: _VALIDATION_IMAGE.search(samples.names[row]) for row in unlabelled[:200_000].tolist()}
+    matches = {row: _VALIDATION_IMAGE.search(samples.name(row)) for row in unlabelled[:200_000].tolist()}
     if not (numbers := {row: int(match[1]) for row, match in matches.items() if match}):
         return
     kits = (path for folder in (root, root.parent) for path in sorted(folder.glob("ILSVRC2012_devkit_t12*")))
     if (kit := next(kits, None)) is None:
-        samples.notes.append(
-            "the validation images get their labels once ILSVRC2012_devkit_t12.tar.gz lies beside them"
-        )
+        samples.note("the validation images get their labels once ILSVRC2012_devkit_t12.tar.gz lies beside them")
         return
     from scipy.io import loadmat, matlab
 
@@ -42,13 +39,18 @@ def label_validation(samples: Draft, root: Path) -> None:
     except (tarfile.TarError, EOFError, LookupError, ValueError, matlab.MatReadError) as error:
         raise UsageError(f"{kit} is not a whole development kit ({type(error).__name__}: {error})") from None
     samples.labels = samples.labels.with_rows(np.array([*numbers]), Column.of(labels))
-    samples.notes.append(f"{kit.name}: the labels of {len(labels):,} validation images")
-    samples.stamps.append(stamp(kit))
+    samples.note(f"{kit.name}: the labels of {len(labels):,} validation images")
+    for path in _unpacked(kit) if kit.is_dir() else [kit]:
+        samples.depends_on(path)
+
+
+def _unpacked(kit: Path) -> list[Path]:
+    return [path for name in (_META, _TRUTH) for path in kit.rglob(name)]
 
 
 def _read(kit: Path) -> dict[str, bytes]:
     if kit.is_dir():
-        return {path.name: path.read_bytes() for name in (_META, _TRUTH) for path in kit.rglob(name)}
+        return {path.name: path.read_bytes() for path in _unpacked(kit)}
     with tarfile.open(kit) as archive:
         wanted = (member for member in archive if Path(member.name).name in (_META, _TRUTH))
         return {Path(member.name).name: file.read() for member in wanted if (file := archive.extractfile(member))}

@@ -7,14 +7,15 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
+from moco.samples.files import decoded
 from moco.samples.layouts.column import Column, T
-from moco.samples.layouts.draft import Draft, Folder
-from moco.samples.layouts.files import without_suffix
+from moco.samples.layouts.draft import Draft
 from moco.samples.layouts.manifest import INSIDE
-from moco.samples.layouts.names import Names
 from moco.samples.layouts.roles import as_path
+from moco.samples.listing import Folder, without_suffix
 from moco.samples.table import Split
 
 _BANDS = re.compile(r"[_. -]?\{[^{}/]*\}")  # in the name of an image that has a file for each band
@@ -55,12 +56,12 @@ class Finder:
         key, (keys, _) = _key(as_path(cell).rstrip("/"), 1), self._sorted(1)
         return bool(cell) and (key in self._folders or keys[keys.searchsorted(key) % len(keys)] == key)
 
-    def join(self, cells: Names, beside: Folder, part: Split | None) -> Pairs:
+    def join(self, cells: pa.Array, beside: Folder, part: Split | None) -> Pairs:
         """Where a name occurs in several folders, the table's own folder and the split in its name decide."""
-        depth = min(_DEEPEST, max(cell.rpartition(INSIDE)[2].strip("/").count("/") + 1 for cell in cells))
+        depth = min(_DEEPEST, max(cell.rpartition(INSIDE)[2].strip("/").count("/") + 1 for cell in decoded(cells)))
         left, rows, samples, ambiguous = np.arange(len(cells)), [], [], 0
         for tried in range(depth, 0, -1):
-            paths = cells if len(left) == len(cells) else (cells[row] for row in left)
+            paths = decoded(cells if len(left) == len(cells) else cells.take(left))
             wanted, row_keys = np.unique(_keys((path.strip("/") for path in paths), tried), return_inverse=True)
             found, fits = self._match(wanted, tried, beside, part)
             matched, unclear = found[row_keys] >= 0, fits[row_keys] > 1
@@ -93,11 +94,11 @@ class Finder:
         found[owners[scope]] = candidates[scope]
         return np.where(fits == 1, found, -1), fits if scope.any() else counts
 
-    def _join_folders(self, cells: Names, deepest: int) -> Pairs:
+    def _join_folders(self, cells: pa.Array, deepest: int) -> Pairs:
         """By as much of their paths as fits, and never by so little that two of them look alike."""
         folders, rows, distinct = self._samples.folders, np.empty(0, np.int64), None
         for depth in range(deepest, 0, -1):
-            row_of = {_key(cell.strip("/"), depth): row for row, cell in enumerate(cells)}
+            row_of = {_key(cell.strip("/"), depth): row for row, cell in enumerate(decoded(cells))}
             if (rows >= 0).any() or len(row_of) < (distinct := distinct or len(row_of)):
                 break
             keys = ([_key("/".join(path[:end]), depth) for end in range(len(path), 0, -1)] for path in folders.values)
@@ -105,7 +106,7 @@ class Finder:
         return Pairs(rows[rows >= 0], np.flatnonzero(rows >= 0), by_folder=True)
 
     def _sort(self, depth: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        keys = _keys(self._samples.names, depth)
+        keys = _keys(self._samples, depth)
         order = keys.argsort()
         return keys[order], order
 
@@ -119,9 +120,9 @@ class IdFinder:
     def names_image(self, cell: str) -> bool:
         return cell in self._samples
 
-    def join(self, cells: Names, beside: Folder, part: Split | None) -> Pairs:
+    def join(self, cells: pa.Array, beside: Folder, part: Split | None) -> Pairs:
         """A shorter table, as one of the classes is, has ids of its own."""
-        found = np.array([self._samples.get(cell, -1) for cell in cells])
+        found = np.array([self._samples.get(cell, -1) for cell in decoded(cells)])
         rows = np.flatnonzero((found >= 0) & (len(np.unique(found)) >= 0.9 * len(self._samples)))
         return Pairs(rows, found[rows])
 

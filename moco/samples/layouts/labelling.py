@@ -17,14 +17,16 @@ from numpy.typing import NDArray
 from common.errors import UsageError
 from common.text import Open, opener
 from moco.config.options import LayoutOptions
+from moco.samples.cache import stamp
+from moco.samples.files import Files, decoded
 from moco.samples.layouts import parquet, tables
 from moco.samples.layouts.column import Column, Label, side_by_side
 from moco.samples.layouts.draft import NONE, Draft, few, words_of
-from moco.samples.layouts.files import Files, stamp, suffix_of, without_suffix
 from moco.samples.layouts.joins import Finder, IdFinder, Pairs, by_sample
 from moco.samples.layouts.roles import LABEL_HEADS, Meaning, image_columns, interpret, missing_column
 from moco.samples.layouts.splits import part_in_name
 from moco.samples.layouts.tables import JSON_SUFFIXES, TEXT_SUFFIXES, NamesImage, Table
+from moco.samples.listing import checksum, suffix_of, without_suffix
 from moco.samples.table import Split
 
 TABLE_SUFFIXES = TEXT_SUFFIXES | JSON_SUFFIXES | {"parquet"}
@@ -84,7 +86,7 @@ def join_table(table: Table, finder: Finder | IdFinder, options: LayoutOptions) 
 
 def _by_folder(table: Table, meaning: Meaning, pairs: Pairs) -> Joined:
     """Where several rows name one folder, only what they agree on holds for its images."""
-    folders, dropped = Column.of(meaning.images), []
+    folders, dropped = Column.of(decoded(meaning.images)), []
     if len(folders.values) == len(folders.codes):
         return Joined(table, meaning, pairs)
     for role in ("labels", "parts", "groups"):
@@ -105,6 +107,7 @@ def _by_folder(table: Table, meaning: Meaning, pairs: Pairs) -> Joined:
 def label_from_tables(samples: Draft, documents: Files, options: LayoutOptions, columns_seen: Sequence[Table]) -> None:
     """`columns_seen` are tables that have been used already, and whose columns the flags may name too."""
     if options.labels == (NONE,):
+        samples.account.label_tables[NONE] = 0
         return
     finder = Finder(samples)
     joined, unused = list[Joined](), list[str]()
@@ -120,12 +123,12 @@ def label_from_tables(samples: Draft, documents: Files, options: LayoutOptions, 
     used = _give_labels(samples, [j for j in joined if not (by_class and j.pairs.by_folder)], overrules=is_asked)
     used |= _give_splits(samples, joined, options)
     for each in joined:
-        samples.warnings += each.warnings
+        samples.account.warnings += each.warnings
         if each.meaning.groups is not None:
             rows, groups, _ = by_sample(each.meaning.groups, each.pairs)
             samples.groups, used = samples.groups.with_rows(rows, groups), used | {each.name}
         if each.pairs.ambiguous:
-            samples.warnings.append(
+            samples.warn(
                 f"{each.pairs.ambiguous:,} rows of {each.name} fit several images, and are not used: give them more "
                 "of their paths, or leave out the other images with --exclude"
             )
@@ -139,19 +142,21 @@ def label_from_tables(samples: Draft, documents: Files, options: LayoutOptions, 
 
 def _named_table(name: str, samples: Draft, documents: Files, finder: Finder, options: LayoutOptions) -> Joined:
     """A file, or else a path inside the data."""
-    inside = next((number for number, other in enumerate(documents.names) if other == name), None)
+    inside = next((number for number, other in enumerate(decoded(documents.names)) if other == name), None)
     if (path := Path(name).expanduser()).is_file():
-        samples.stamps.append(stamp(path.absolute()))
+        samples.account.watched.append(stamp(path.absolute()))
+        samples.account.label_tables[os.path.abspath(path)] = checksum(name, opener(path))
         is_below = path.absolute().is_relative_to(documents.root)
         name = path.absolute().relative_to(documents.root).as_posix() if is_below else name
         table = read_table(name, opener(path), finder.names_image)
     elif inside is not None:
         _watch(samples, documents, inside)
+        samples.account.label_tables[name] = checksum(name, partial(documents.open, inside))
         table = read_table(name, partial(documents.open, inside), finder.names_image)
     else:
         raise UsageError(f"--labels {name}: no such file, here or in the data")
     if (joined := join_table(table, finder, options)) is None:
-        raise UsageError(f"--labels {name}: none of its columns names these images, such as {samples.names[0]}")
+        raise UsageError(f"--labels {name}: none of its columns names these images, such as {samples.name(0)}")
     return joined
 
 
@@ -160,7 +165,7 @@ def _found_tables(
 ) -> tuple[list[Joined], list[str]]:
     """Those that name the images, and the names of the others. A file that is named for one image is no table."""
     candidates, sidecars, unmatched, unused, joined = [], list[int](), list[int](), [], list[Joined]()
-    for number, name in enumerate(documents.names):
+    for number, name in enumerate(decoded(documents.names)):
         base, suffix = name.rpartition("/")[2], suffix_of(name)
         if suffix not in TABLE_SUFFIXES | _UNREAD_SUFFIXES or not _OUTPUT_WORDS.isdisjoint(words_of(base)):
             continue
@@ -170,8 +175,8 @@ def _found_tables(
             unused.append(name)
         else:
             candidates.append(number)
-    for number in sorted(candidates, key=lambda number: documents.names[number].count("/"))[:_MOST_TABLES]:
-        name, found = documents.names[number], None
+    for number in sorted(candidates, key=lambda number: documents.name(number).count("/"))[:_MOST_TABLES]:
+        name, found = documents.name(number), None
         _watch(samples, documents, number)
         try:
             found = join_table(read_table(name, partial(documents.open, number), finder.names_image), finder, options)
@@ -182,21 +187,33 @@ def _found_tables(
         unmatched += [] if found else [number]
     by_id = next((IdFinder(j.meaning.ids, j.pairs) for j in joined if j.meaning.ids and not j.pairs.by_folder), None)
     for number in unmatched:
-        name, found = documents.names[number], None
+        name, found = documents.name(number), None
         with suppress(UsageError):
             if by_id is not None:
                 found = join_table(read_table(name, partial(documents.open, number), by_id.names_image), by_id, options)
         joined += [found] if found else []
         unused += [] if found else [name]
-    if sidecars and not samples.labels.values and (table := _sidecar_table(documents, sidecars, finder, options)):
-        joined += filter(None, [join_table(table, finder, options)])
+    table = None if samples.labels.values else _sidecar_table(documents, sidecars, finder, options)
+    if table and (found := join_table(table, finder, options)):
+        joined.append(found)
+        candidates += sidecars
+    matter = {
+        each.name
+        for each in joined
+        if each.meaning.used or each.meaning.open_labels or _part_of_list(each.name.rpartition("/")[2]) is not None
+    }
+    for number in candidates:
+        name = documents.name(number)
+        if name in matter or _owner(name, finder):
+            samples.account.checksums.add(name, checksum(name, partial(documents.open, number)))
     return joined, unused
 
 
 def _watch(samples: Draft, documents: Files, number: int) -> None:
     with suppress(OSError):
-        path = os.path.join(documents.root, documents.names[number])
-        samples.stamps += [stamp(path)] if documents.is_loose(number) else []
+        path = os.path.join(documents.root, documents.name(number))
+        if documents.is_loose[number]:
+            samples.account.watched.append(stamp(path))
 
 
 def _mentions_images(documents: Files, number: int, finder: Finder) -> bool:
@@ -225,7 +242,7 @@ def _sidecar_table(documents: Files, numbers: Sequence[int], finder: Finder, opt
             with suppress(ValueError, RecursionError):
                 if isinstance(content := json.loads(documents.read(number)), dict):
                     fields = {key: value for key, value in content.items() if key in wanted or is_label(key)}
-                    yield number, {"path": _owner(documents.names[number], finder), **fields}
+                    yield number, {"path": _owner(documents.name(number), finder), **fields}
 
     def is_label(key: str) -> bool:
         return tables.plain_head(key) in (*LABEL_HEADS, "split")
@@ -240,7 +257,7 @@ def _give_labels(samples: Draft, joined: Sequence[Joined], *, overrules: bool) -
     """Returns the names of the tables that were used. One that only renames the folders' classes says how."""
     used, renamed, givers = set[str](), dict[Label, Label](), list[tuple[Joined, NDArray[np.int64], Column[Label]]]()
     if overrules and any(each.meaning.labels for each in joined):
-        samples.notes = [note for note in samples.notes if not note.startswith("classes:")]
+        samples.class_folders = ()
         samples.labels = Column.empty(len(samples))
     known = samples.labels
     for each in joined:
@@ -249,14 +266,14 @@ def _give_labels(samples: Draft, joined: Sequence[Joined], *, overrules: bool) -
         if (column := each.meaning.labels or next(iter(fitting), None)) is None:
             is_needed = not any(other.meaning.labels for other in joined) and not known.filled[each.pairs.samples].all()
             if each.meaning.open_labels and is_needed:
-                samples.warnings.append(
+                samples.warn(
                     f"{each.name} may have labels in {few(each.meaning.open_labels, 6)}: choose with --label-column"
                 )
                 used.add(each.name)
             continue
         rows, labels = each.labels(column)
         if (renaming := _renaming(known, rows, labels)) is None:
-            samples.warnings.append(
+            samples.warn(
                 f"{each.name} has other labels than the folders, which are used: for its, give --labels '{each.name}'; "
                 "to say that this is right, --labels none"
             )
@@ -269,7 +286,7 @@ def _give_labels(samples: Draft, joined: Sequence[Joined], *, overrules: bool) -
     for number, (each, rows, labels) in enumerate(givers):
         labels = labels.map(lambda label: renamed.get(label, label))
         if known.values and labels.values and set(labels.values).isdisjoint(known.values):
-            samples.warnings.append(
+            samples.warn(
                 f"{each.name} is not used, as its labels ({few(map(str, labels.values))}) are not the folders' "
                 f"({few(map(str, known.values))}): give tables for all splits with --labels"
             )
@@ -277,8 +294,8 @@ def _give_labels(samples: Draft, joined: Sequence[Joined], *, overrules: bool) -
         before, result = result, result.with_rows(rows, labels)
         if len(clashes := rows[before.filled[rows] & (before.codes[rows] != result.codes[rows])]):
             other = givers[first_giver[clashes[0]]][0].name
-            samples.warnings.append(
-                f"{other} and {each.name} give {samples.names[clashes[0]]} different labels, so no table's are used: "
+            samples.warn(
+                f"{other} and {each.name} give {samples.name(clashes[0])} different labels, so no table's are used: "
                 "choose with --labels"
             )
             return used
@@ -314,8 +331,8 @@ def _give_splits(samples: Draft, joined: Sequence[Joined], options: LayoutOption
         else:
             continue
         if len(clashes := rows[(parts[rows] >= 0) & (parts[rows] != given)]):
-            samples.warnings.append(
-                f"{joined[first_giver[clashes[0]]].name} and {each.name} put {samples.names[clashes[0]]} in different "
+            samples.warn(
+                f"{joined[first_giver[clashes[0]]].name} and {each.name} put {samples.name(clashes[0])} in different "
                 "splits, so no table's are used: choose with --labels, once for each table"
             )
             return {other.name for other in joined}
@@ -330,7 +347,7 @@ def _give_splits(samples: Draft, joined: Sequence[Joined], options: LayoutOption
 
 def _repeats_folders(each: Joined) -> bool:
     """Then its rows are some of their images."""
-    return each.pairs.by_folder and len(set(each.meaning.images)) < len(each.meaning.images)
+    return each.pairs.by_folder and len(each.meaning.images.unique()) < len(each.meaning.images)
 
 
 def _part_of_list(name: str) -> Split | None:
@@ -349,9 +366,9 @@ def _account(samples: Draft, joined: Sequence[Joined], tables_seen: Sequence[str
             if absent and not _repeats_folders(each)
             else ""
         )
-        samples.notes.append(f"{each.name}: {', '.join(each.meaning.used)}{note}")
+        samples.note(f"{each.name}: {', '.join(each.meaning.used)}{note}")
     if len(telling) > 6:
-        samples.notes.append(f"and {len(telling) - 6:,} more tables")
+        samples.note(f"and {len(telling) - 6:,} more tables")
     unused = [name for name in tables_seen if name not in used]
     has_splits = (samples.splits != Split.TRAIN).any()
 
@@ -364,9 +381,9 @@ def _account(samples: Draft, joined: Sequence[Joined], tables_seen: Sequence[str
         return (is_telling and not samples.labels.values) or (is_about_splits and not has_splits)
 
     if doubtful := list(filter(may_matter, unused)):
-        samples.warnings.append(
+        samples.warn(
             f"no labels or splits were read from {few(doubtful)}: if they hold any, name the table with --labels, and "
             "its --label-column or --split-column; to go without, give --labels none"
         )
     elif unused:
-        samples.notes.append(f"not used: {few(unused)}")
+        samples.note(f"not used: {few(unused)}")

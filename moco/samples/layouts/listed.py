@@ -7,28 +7,29 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from common.errors import UsageError
 from common.text import opener
 from moco.config.options import LAYOUT_SETTINGS, LayoutOptions
-from moco.samples.cache import cached
+from moco.samples.cache import cached, stamp
+from moco.samples.files import Files, decoded
 from moco.samples.layouts.channels import join_channel_files
 from moco.samples.layouts.column import Column, Label
 from moco.samples.layouts.draft import NONE, Draft, few
-from moco.samples.layouts.files import Files, stamp
 from moco.samples.layouts.globs import Globs
 from moco.samples.layouts.joins import Finder, Pairs
 from moco.samples.layouts.labelling import Joined, join_table, read_table
 from moco.samples.layouts.manifest import INSIDE
-from moco.samples.layouts.names import Names
 from moco.samples.layouts.roles import Meaning, as_path, image_columns, interpret, missing_column
 from moco.samples.layouts.tables import PATH_HEADS, Table, has_image_suffix, plain_head
+from moco.samples.listing import checksum
 from moco.samples.table import Samples, Split
 
 OpenDataset = Callable[[Path, LayoutOptions], Samples]
 
 
-def read(path: Path, name: str, options: LayoutOptions, read_samples: OpenDataset) -> Samples:
+def read(path: Path, options: LayoutOptions, read_samples: OpenDataset) -> Samples:
     """Paths that lead to files are followed. Other cells, such as ids, are looked for in the data around the table."""
     if options.labels not in ((), (NONE,)):
         raise UsageError(f"{path.name} is a table itself: --labels goes with a folder or an archive")
@@ -41,11 +42,9 @@ def read(path: Path, name: str, options: LayoutOptions, read_samples: OpenDatase
     for column in () if is_manifest else columns:
         if (root := root_of(path, [as_path(cells[column]) for cells in sample])) is not None:
             build = partial(_follow, path, table, column, root, options)
-            return replace(
-                cached([str(path), str(root), *(getattr(options, n) for n in LAYOUT_SETTINGS)], build), name=name
-            )
+            return cached([str(path), str(root), *(getattr(options, name) for name in LAYOUT_SETTINGS)], build)
     first = [as_path(cells[columns[0]]) for cells in sample] if columns else []
-    return _look_around(path, first, name, options, read_samples)
+    return _look_around(path, first, options, read_samples)
 
 
 def root_of(table: Path, paths: list[str]) -> Path | None:
@@ -69,26 +68,26 @@ def _follow(path: Path, table: Table, column: int, root: Path, options: LayoutOp
     meaning = interpret(table, column, options, keeps)
     if not len(meaning.images):
         raise UsageError(f"no images of {path} are left by --include and --exclude")
-    samples = Draft.named(Files.loose(root, meaning.images))
+    samples = Draft(Files.loose(root, meaning.images))
     _fill(samples, Joined(table, meaning, _first_mentions(meaning.images)), options)
     if skipped:
-        samples.notes.append(f"left out, as they name no image: the lines {few(skipped)}")
+        samples.note(f"left out, as they name no image: the lines {few(skipped)}")
     if options.channel_files:
         join_channel_files(samples, options.channel_files)
-    samples.warnings += globs.warnings()
-    samples.stamps = [stamp(path), stamp(root)]
+    samples.account.warnings += globs.warnings()
+    samples.account.watched = [stamp(path), stamp(root)]
     samples.apply_levels(options)
-    return samples.finish("")
+    return samples.finish().with_provenance(listed_in=checksum(path.name, opener(path)))
 
 
-def _first_mentions(paths: Names) -> Pairs:
+def _first_mentions(paths: pa.Array) -> Pairs:
     """Each row's sample is the first row with its path."""
-    keys = np.fromiter(map(hash, paths), np.int64, len(paths))
+    keys = np.fromiter(map(hash, decoded(paths)), np.int64, len(paths))
     order = keys.argsort(kind="stable")
     return Pairs(np.arange(len(paths)), order[keys.searchsorted(keys, sorter=order)])
 
 
-def _look_around(path: Path, first: list[str], name: str, options: LayoutOptions, read_samples: OpenDataset) -> Samples:
+def _look_around(path: Path, first: list[str], options: LayoutOptions, read_samples: OpenDataset) -> Samples:
     """Or in the data that they name, as a manifest's do."""
     origins = {cell.partition(INSIDE)[0] for cell in first if INSIDE in cell}
     around = path.parent / origins.pop() if origins else path.parent
@@ -98,7 +97,7 @@ def _look_around(path: Path, first: list[str], name: str, options: LayoutOptions
         whole = read_samples(around, plain)
     except UsageError as error:
         raise UsageError(f"{missing} ({error})") from None
-    samples = Draft.named(Files.loose(around, Names.of(map(whole.source.name, range(len(whole.source))))))
+    samples = Draft(Files.loose(around, whole.names(), whole.table["stamp"].to_numpy()))
     samples.splits = np.where(whole.splits == Split.UNUSED, Split.TRAIN, whole.splits).astype(np.int8)
     finder = Finder(samples)
     table = replace(read_table(str(path), opener(path), finder.names_image), name=path.name)
@@ -106,14 +105,16 @@ def _look_around(path: Path, first: list[str], name: str, options: LayoutOptions
         raise UsageError(f"{missing}, and no images in {around} have their names")
     if absent := len(joined.meaning.images) - joined.pairs.rows_found():
         why = "fit no image, or several," if joined.pairs.ambiguous else "name no image"
-        samples.warnings.append(f"{absent:,} rows of {path.name} {why} in {around}, and are left out")
+        samples.warn(f"{absent:,} rows of {path.name} {why} in {around}, and are left out")
     rows = _fill(samples, joined, options)
     samples.apply_levels(options)
-    found = samples.finish(name)
+    found = samples.finish()
     found = found.with_columns(**{name: whole.table[name].take(rows) for name in ("place", "stamp", "mask")})
-    return replace(
+    found = replace(
         found, provenance=whole.provenance, held=whole.held, packed_bands=whole.packed_bands, origin=str(around)
     )
+    watched = [*whole.provenance.watched, stamp(path)] if whole.held is None else []
+    return found.with_provenance(listed_in=checksum(path.name, opener(path)), watched=watched)
 
 
 def _fill(samples: Draft, joined: Joined, options: LayoutOptions) -> np.ndarray:
@@ -122,7 +123,7 @@ def _fill(samples: Draft, joined: Joined, options: LayoutOptions) -> np.ndarray:
     if missing := missing_column([joined.table], options):
         raise UsageError(missing)
     _check_labels(samples, joined.table, meaning)
-    samples.warnings += joined.warnings
+    samples.account.warnings += joined.warnings
     order = np.lexsort((kept, rows))
     rows, kept = rows[order], kept[order]
     labels = meaning.labels.take(rows) if meaning.labels else Column.empty(len(rows))
@@ -140,7 +141,7 @@ def _fill(samples: Draft, joined: Joined, options: LayoutOptions) -> np.ndarray:
     if meaning.groups is not None:
         samples.groups = meaning.groups.take(rows)
     if meaning.used:
-        samples.notes.append(", ".join(meaning.used))
+        samples.note(", ".join(meaning.used))
     return kept
 
 
@@ -151,8 +152,6 @@ def _check_labels(samples: Draft, table: Table, meaning: Meaning) -> None:
             "give the labels' number with --label-column"
         )
     if meaning.open_labels:
-        samples.warnings.append(
-            f"{table.name} may have labels in {few(meaning.open_labels, 6)}: choose with --label-column"
-        )
+        samples.warn(f"{table.name} may have labels in {few(meaning.open_labels, 6)}: choose with --label-column")
     elif meaning.labels is None and len(table.heads) > 1 + len(meaning.used):
-        samples.notes.append("no column is read as labels; --label-column names one")
+        samples.note("no column is read as labels; --label-column names one")

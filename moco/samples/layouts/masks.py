@@ -13,9 +13,9 @@ from moco.images.decode import Decoder
 from moco.images.raw import UnreadableImage
 from moco.samples.files import encoded
 from moco.samples.layouts.column import Column, ColumnBuilder
-from moco.samples.layouts.draft import Draft, Folder, words_of
-from moco.samples.layouts.files import suffix_of, without_suffix
+from moco.samples.layouts.draft import Draft, words_of
 from moco.samples.layouts.globs import Globs
+from moco.samples.listing import Folder, suffix_of, without_suffix
 
 _MASK_WORDS = frozenset(
     "mask masks seg segs segmentation segmentations segmented label labels annotation annotations annot ann gt truth "
@@ -49,7 +49,7 @@ def leave_out_masks(samples: Draft, globs: Globs) -> None:
 
     @cache
     def keys() -> NDArray[np.int64]:
-        return np.fromiter((hash(_twin_key(name)) for name in samples.names), np.int64, len(samples))
+        return np.fromiter((hash(_twin_key(name)) for name in samples), np.int64, len(samples))
 
     def has_twins(kind: int) -> bool:
         twins = np.isin(keys(), keys()[chosen[kind]]) & (kinds.codes != kind)
@@ -61,7 +61,7 @@ def leave_out_masks(samples: Draft, globs: Globs) -> None:
     named, unnamed = [], []
     for kind in largest:
         _, word, suffix = kinds.values[kind]
-        *folder, name = samples.names[members[kind][0]].split("/")
+        *folder, name = samples.name(members[kind][0]).split("/")
         if (folder and globs.asks_for(folder[-1]) and not word) or (word and globs.spells(word, name)):
             continue
         if _is_named(kinds.values[kind], _MASK_WORDS):
@@ -71,8 +71,8 @@ def leave_out_masks(samples: Draft, globs: Globs) -> None:
         elif suffix not in _LOSSY and len(members[kind]) > 1 and is_flat(kind) and has_twins(kind):
             unnamed.append(kind)
     for found, account, advice in (
-        (named, samples.notes, ""),
-        (unnamed, samples.warnings, "; if they are pictures, name them with --include '*' --include FOLDER"),
+        (named, samples.account.notes, ""),
+        (unnamed, samples.account.warnings, "; if they are pictures, name them with --include '*' --include FOLDER"),
     ):
         if found:
             example = samples.names[members[found[0]][0]]
@@ -82,9 +82,9 @@ def leave_out_masks(samples: Draft, globs: Globs) -> None:
     if named or unnamed:
         is_left_out = np.isin(kinds.codes, named + unnamed)
         is_mask = is_left_out & ~kinds.where(lambda kind: _is_named(kind, _MAP_WORDS))
-        masks = [samples.names[row] for row in np.flatnonzero(is_mask)]
-        samples.keep(np.flatnonzero(~is_left_out))
-        samples.masks = encoded(masks).take(pa.array(_pair(list(samples.names), masks), pa.int64()))
+        masks = [samples.name(row) for row in np.flatnonzero(is_mask)]
+        samples.leave_out(is_left_out)
+        samples.masks = encoded(masks).take(pa.array(_pair(list(samples), masks), pa.int64()))
 
 
 def _pair(images: Sequence[str], masks: Sequence[str]) -> list[int | None]:
@@ -126,7 +126,7 @@ def _kinds(samples: Draft) -> Column[Kind]:
     shapes = [_shape(folder) for folder in samples.folders.values]
     telling = cache(lambda letters: " ".join(w for w in words_of(letters) if w in _MASK_WORDS or w in _MAP_WORDS))
     without_digits, kinds = str.maketrans("0123456789", " " * 10), ColumnBuilder[Kind]()
-    for name, folder in zip(samples.names, samples.folders.codes, strict=True):
+    for name, folder in zip(samples, samples.folders.codes, strict=True):
         base = name.rpartition("/")[2]
         stem = without_suffix(base)
         ending = _ENDING.search(stem)
@@ -151,13 +151,13 @@ def _twin_key(name: str) -> str:
 
 def _is_flat(samples: Draft, row: int) -> bool:
     """Of few colours; or, away from its background, of patches that have one colour each."""
-    decoder = Decoder(least_side=256 if suffix_of(samples.names[row]) in _LOSSY else None)
+    decoder = Decoder(least_side=256 if suffix_of(samples.name(row)) in _LOSSY else None)
     try:
         raw = decoder.load_raw(samples.files, row).samples
     except UnreadableImage:
         return False
     raw = raw[:: max(1, len(raw) // 128)].astype(np.float64)
-    if suffix_of(samples.names[row]) in _LOSSY:  # compression blurs the edges of a mask, which is black or white
+    if suffix_of(samples.name(row)) in _LOSSY:  # compression blurs the edges of a mask, which is black or white
         return bool((np.abs(raw - 127.5) > 110).mean() > 0.9 and np.ptp(raw, axis=2).mean() < 2)
     values = np.nan_to_num(raw) @ 257.0 ** (np.arange(raw.shape[2]) % 4)  # one number for each colour
     colours, counts = np.unique(values, return_counts=True)

@@ -12,8 +12,8 @@ from torch import Tensor
 from common.errors import UsageError
 from moco.images.source import Content, Source
 from moco.samples.files import encoded
-from moco.samples.layouts.arrays import number_labels
-from moco.samples.table import Samples, Split, coded, new_table
+from moco.samples.layouts.arrays import checksum, number_labels
+from moco.samples.table import Checksums, Provenance, Samples, Split, coded, new_table, pack_others
 
 
 class _OwnSource(Source):
@@ -57,7 +57,11 @@ def from_torch(train: Any, val: Any = None) -> Samples:
     source = _OwnSource(*splits.values())
     rows = np.arange(len(source))
     table = new_table(encoded(map(source.name, rows.tolist())), rows, np.zeros_like(rows))
-    return Samples(type(train).__name__, table, held=source).with_columns(split=parts, label=coded(labels, classes))
+    checksums = Checksums()
+    for part, names in zip(splits, texts, strict=True):
+        checksums.add(f"the {part.name.lower()} set's list of targets", checksum(names))
+    samples = Samples(type(train).__name__, table, Provenance("dataset", others=pack_others([], checksums)), source)
+    return samples.with_columns(split=parts, label=coded(labels, classes))
 
 
 def _label_names(split: Any, default_classes: Sequence[Any]) -> NDArray[np.str_]:

@@ -9,15 +9,16 @@ from decimal import Decimal
 from urllib.parse import unquote
 
 import numpy as np
+import pyarrow as pa
 
 from common.errors import UsageError
 from common.options import did_you_mean
 from common.text import from_cell
 from moco.config.options import LayoutOptions
+from moco.samples.files import NamesBuilder
 from moco.samples.layouts.column import Column, ColumnBuilder, Label, side_by_side
-from moco.samples.layouts.draft import NONE, few, is_level, words_of
+from moco.samples.layouts.draft import NONE, few, is_level, part_named, words_of
 from moco.samples.layouts.masks import is_mask_name
-from moco.samples.layouts.names import Names, NamesBuilder, part_named
 from moco.samples.layouts.splits import part_in_name, parts_of
 from moco.samples.layouts.tables import PATH_HEADS, TAG_SEPARATOR, Table, has_image_suffix, plain_head
 from moco.samples.table import NO_LABEL, Split
@@ -44,7 +45,7 @@ _MOST_VALUES = 100_000  # a column with more different ones is no label, and is 
 class Meaning:
     """Row by row."""
 
-    images: Names
+    images: pa.Array
     labels: Column[Label] | None = None
     parts: Column[Split] | None = None
     groups: Column[str] | None = None
@@ -152,7 +153,7 @@ def _title(table: Table, number: int) -> str:
 
 def _read(
     table: Table, images: int | None, needed: set[int], keeps: Callable[[int, str], bool]
-) -> tuple[Names, dict[int, Column[str]]]:
+) -> tuple[pa.Array, dict[int, Column[str]]]:
     paths, builders = NamesBuilder(), {n: ColumnBuilder[str]() for n in range(len(table.heads)) if n != images}
     for count, (line, cells) in enumerate(table.rows()):
         cells += [""] * (len(table.heads) - len(cells))

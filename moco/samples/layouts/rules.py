@@ -12,17 +12,18 @@ from common.errors import UsageError
 from common.text import encoding_of, opener
 from moco.config.options import LayoutOptions
 from moco.images import scientific
+from moco.samples.files import Files, decoded
 from moco.samples.layouts import imagenet
 from moco.samples.layouts.channels import join_channel_files
 from moco.samples.layouts.classes import classes_from_folders, groups_if_no_split_shares_them
 from moco.samples.layouts.column import Column, Label
+from moco.samples.layouts.contents import Listing
 from moco.samples.layouts.draft import NONE, Draft, few
-from moco.samples.layouts.files import ARRAY, HEAD_BYTES, Files, is_dicom_head, suffix_of
 from moco.samples.layouts.globs import Globs
 from moco.samples.layouts.labelling import TABLE_SUFFIXES, label_from_tables
-from moco.samples.layouts.listing import Listing
 from moco.samples.layouts.masks import leave_out_masks
 from moco.samples.layouts.splits import check_training, split_by_folders
+from moco.samples.listing import ARRAY, is_dicom, suffix_of
 from moco.samples.table import Samples, Split
 
 CLASS_NAMES = "classes.txt"  # beside shards: line n names the class that a .cls member calls n
@@ -65,28 +66,26 @@ def index(root: Path, packs: Sequence[str], options: LayoutOptions) -> Samples:
     samples.apply_levels(options)
     check_training(samples, listing.tops, globs, is_alone=bool(packs))
     _doubt_unread(samples, documents)
-    return samples.finish("")
+    return samples.finish()
 
 
 def _choose_pictures_or_arrays(samples: Draft, globs: Globs) -> None:
     """Beside pictures, .npy files are masks, depth or features, unless they far outnumber them."""
-    is_array = np.fromiter((name.endswith(f".{ARRAY}") for name in samples.names), bool, len(samples))
-    if 0 < (count := int(is_array.sum())) < len(samples) and not globs.spells(ARRAY, samples.names[is_array.argmax()]):
+    is_array = np.fromiter((name.endswith(f".{ARRAY}") for name in samples), bool, len(samples))
+    if 0 < (count := int(is_array.sum())) < len(samples) and not globs.spells(ARRAY, samples.name(is_array.argmax())):
         unwanted = ~is_array if count > 10 * (len(samples) - count) else is_array
-        example = samples.names[unwanted.argmax()]
-        samples.notes.append(
-            f"left out, as the others are the images: files such as {example}, in {samples.places(unwanted)}"
-        )
-        samples.keep(np.flatnonzero(~unwanted))
+        example = samples.name(unwanted.argmax())
+        samples.note(f"left out, as the others are the images: files such as {example}, in {samples.places(unwanted)}")
+        samples.leave_out(unwanted)
 
 
 def _why_none(path: Path, documents: Files, globs: Globs) -> str:
     if globs:
         return f"no images in {path} are left by --include and --exclude"
-    tables = [name for name in documents.names if suffix_of(name) in TABLE_SUFFIXES]
+    tables = [name for name in decoded(documents.names) if suffix_of(name) in TABLE_SUFFIXES]
     if tables and path.is_dir():
         return f"no images in {path}; to use a file in it, name that file, such as {path / tables[0]}"
-    return f"no images in {path}" + (f", only files such as {documents.names[0]}" if len(documents) else "")
+    return f"no images in {path}" + (f", only files such as {documents.name(0)}" if len(documents) else "")
 
 
 def _name_numbered_classes(samples: Draft, documents: Files, *, is_packed: bool) -> Files:
@@ -94,6 +93,7 @@ def _name_numbered_classes(samples: Draft, documents: Files, *, is_packed: bool)
     root, names = Path(documents.root), list[str]()
     samples.packed_bands = () if is_packed else None
     if is_packed and (root / PACK_RECORD).is_file():
+        samples.depends_on(root / PACK_RECORD)
         try:
             record = json.loads((root / PACK_RECORD).read_bytes())
             names, bands = record["classes"] or record["tags"], record["bands"]
@@ -103,36 +103,32 @@ def _name_numbered_classes(samples: Draft, documents: Files, *, is_packed: bool)
         if record["tags"]:  # an image's label is the numbers of its tags, in brackets
             samples.labels = samples.labels.map(lambda label: tuple(names[n] for n in json.loads(str(label))))
     elif listing := next((root / name for name in _NAME_LISTS if (root / name).is_file()), None):
+        samples.depends_on(listing)
         names = listing.read_text(encoding_of(opener(listing), listing)).splitlines()
     named: dict[object, str] = {str(number): name for number, name in enumerate(names)}
     samples.labels = samples.labels.map(lambda label: named.get(label, label))
     samples.class_order = names or samples.class_order
-    return documents.take(np.flatnonzero([name not in (*_NAME_LISTS, PACK_RECORD) for name in documents.names]))
+    return documents.take(
+        np.flatnonzero([name not in (*_NAME_LISTS, PACK_RECORD) for name in decoded(documents.names)])
+    )
 
 
 def _group_by_patient(samples: Draft) -> None:
-    def is_dicom(row: int) -> bool:
-        try:
-            with samples.files.open(row) as file:
-                return is_dicom_head(file.read(HEAD_BYTES))
-        except OSError:
-            return False
-
-    if samples.width == 1 and is_dicom(len(samples) // 2):
+    if samples.width == 1 and is_dicom(partial(samples.files.open, len(samples) // 2)):
         patients = Column.of(scientific.patient_of(partial(samples.files.open, row)) for row in range(len(samples)))
         if len(patients.values) > 1:
             samples.groups = patients
-            samples.notes.append(f"groups: the {len(patients.values):,} patients that the DICOM files name")
+            samples.note(f"groups: the {len(patients.values):,} patients that the DICOM files name")
 
 
 def _doubt_unread(samples: Draft, documents: Files) -> None:
     """Files that may hold images in a format that is not read, and that outweigh a tenth of those that are."""
     sizes = Counter[str]()
-    for name, size in zip(documents.names, documents.sizes.tolist(), strict=True):
+    for name, size in zip(decoded(documents.names), documents.sizes.tolist(), strict=True):
         sizes[suffix_of(name)] += size
     used = int(samples.files.sizes.sum()) if (samples.splits != Split.UNUSED).any() else 0
     if heavy := [f"*.{suffix}" for suffix, size in sizes.items() if suffix in _UNREAD_IMAGES and 10 * size > used]:
-        samples.warnings.append(
+        samples.warn(
             f"the files {few(heavy)} can't be read: unpack or convert them, or say that this is right with "
             f"--exclude '{heavy[0]}'"
         )

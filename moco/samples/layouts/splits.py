@@ -9,9 +9,9 @@ import numpy as np
 
 from common.errors import UsageError
 from moco.samples.layouts.column import Column
-from moco.samples.layouts.draft import Draft, Folder, Shard, few, shown, words_of
+from moco.samples.layouts.draft import Draft, Shard, few, part_named, shown, words_of
 from moco.samples.layouts.globs import Globs
-from moco.samples.layouts.names import part_named
+from moco.samples.listing import Folder
 from moco.samples.table import Split
 
 # Words that say where images are kept, and nothing about them.
@@ -101,14 +101,14 @@ def split_by_folders(samples: Draft, globs: Globs) -> Column[Folder]:
         if any(unused):
             top = next(name for folder in unused for name in folder if not _is_shared(name, placed))
             glob = f"{top}*" if isinstance(top, Shard) else top
-            samples.warnings.append(
+            samples.warn(
                 f"{words}. To train on them, add --include '*' --include '{glob}'; to say that this is right, --exclude"
             )
         else:
-            samples.notes.append(words)
+            samples.note(words)
     for part in (Split.TRAIN, Split.VAL, Split.TEST) if (samples.splits != Split.TRAIN).any() else ():
         if tops := dict.fromkeys(_top(folder, part) for folder, where in placed.items() if where.part == part):
-            samples.notes.append(f"{part.name.lower()}: {few(map(shown, tops))}")
+            samples.note(f"{part.name.lower()}: {few(map(shown, tops))}")
     return samples.folders.map(lambda folder: placed[folder].rest or None)
 
 
@@ -142,5 +142,5 @@ def check_training(samples: Draft, tops: Iterable[str], globs: Globs, *, is_alon
                 f"the training split {name} holds no images that can be read: unpack or mend it, or name the other "
                 "splits with --include to train on those"
             )
-    account = samples.notes if is_alone else samples.warnings
+    account = samples.account.notes if is_alone else samples.account.warnings
     account.append("there is no training split, so all images train; if that is meant, give --split-column none")

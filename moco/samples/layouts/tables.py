@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from common.errors import UsageError
 from common.text import Open, encoding_of
-from moco.samples.layouts.files import IMAGE_SUFFIXES, suffix_of
+from moco.samples.listing import IMAGE_SUFFIXES, suffix_of
 
 TEXT_SUFFIXES = frozenset("txt csv tsv lst list".split())
 JSON_SUFFIXES = frozenset("json jsonl ndjson".split())

@@ -1,1 +1,0 @@
-from moco.samples.cache import cache_folder  # noqa: F401
