@@ -6,12 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from charset_normalizer import from_bytes
-
 from common.errors import UsageError
 
-# Of those that can decode a file, the first is taken. The library's own ranking misreads short files, even UTF-8.
-_PREFERENCE = {"utf_16": 0, "utf_8": 1, "cp1252": 2, "cp932": 3, "utf_16_le": 4, "utf_16_be": 4}
+# Given more to choose from, detection misreads short files in Windows-1252.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
 _FORMULA = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
@@ -23,12 +21,14 @@ def opener(path: Path) -> Open:
 
 
 def encoding_of(open_: Open, name: object) -> str:
+    import chardet
+
     with open_() as file:
-        matches = from_bytes(file.read(), cp_isolation=[*_PREFERENCE], threshold=9)
-    if not (readings := [match for match in matches if "\0" not in str(match)]):
-        raise UsageError(f"{name} is not text: if it is a spreadsheet, save it as CSV")
-    encoding = min(readings, key=lambda match: (_PREFERENCE[match.encoding], match.chaos)).encoding
-    return "utf_8_sig" if encoding == "utf_8" else encoding
+        content = file.read()
+    found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS, no_match_encoding=None)
+    if found["encoding"] is None:
+        raise UsageError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252: save it as CSV in UTF-8")
+    return found["encoding"]
 
 
 def as_cell(text: str) -> str:

@@ -13,7 +13,6 @@ from functools import cache
 from pathlib import Path
 from typing import IO
 
-import platformdirs
 import pyarrow as pa
 
 from moco.samples.ipc import DamagedTable, deserialise, serialise
@@ -26,7 +25,11 @@ Write = Callable[[IO[bytes]], object]
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("MOCO_CACHE") or platformdirs.user_cache_path("moco", appauthor=False)).absolute()
+    if folder := os.environ.get("MOCO_CACHE"):
+        return Path(folder).absolute()
+    import platformdirs
+
+    return platformdirs.user_cache_path("moco", appauthor=False)
 
 
 def stamp(path: str | Path) -> Stamp:

@@ -361,3 +361,26 @@ def test_a_stray_word_among_zeros_and_ones_is_named():
 def test_an_empty_column_is_no_tag():
     write({**dict.fromkeys(IMAGES), "t.csv": "image,cracked,comment\nk1,1,\nk2,0,\nk3,1,\nk4,0,\n"})
     assert [label for _, label in read().values()] == ["1", "0", "1", "0"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("name", ["café", "Müller", "naïve", "Größe", "men\u2019s", "5µm", "ñu"])
+def test_a_short_table_keeps_the_letters_of_its_classes(name, encoding):
+    write({"a.png": None, "b.png": None, "t.csv": f"path,label\na.png,{name}\nb.png,0\n".encode(encoding)})
+    assert list(read_samples("data").classes) == ["0", name]
+
+
+@pytest.mark.parametrize("path", ["data", "data/t.csv"])
+def test_a_table_in_another_code_page_is_never_garbled_silently(path):
+    rows = "a.png,cat\n" * 30_000  # more than a detector looks at unasked
+    write({"a.png": None, "b.png": None, "t.csv": f"path,label\n{rows}b.png,кот\n".encode("cp1251")})
+    assert any("as Windows-1252, as in 'êîò'; if that is wrong" in note for note in read_samples(path).notes)
+    write({"t.csv": "path,label\na.png,写真\nb.png,不良品\n".encode("cp932")})
+    with pytest.raises(UsageError, match="save it as CSV in UTF-8"):
+        read_samples(path)
+
+
+@pytest.mark.parametrize("shards", ["s-{0,2}.tar", "s-{0..2..2}.tar"])
+def test_shards_may_be_named_as_a_shell_would(shards):
+    write({f"s-{number}.tar": tarred({"x.jpg": picture("JPEG")}) for number in range(3)})
+    assert list(read(f"data/{shards}")) == ["s-0.tar/x.jpg", "s-2.tar/x.jpg"]

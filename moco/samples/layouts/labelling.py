@@ -124,6 +124,7 @@ def label_from_tables(samples: Draft, documents: Files, options: LayoutOptions, 
     used |= _give_splits(samples, joined, options)
     for each in joined:
         samples.account.warnings += each.warnings
+        samples.account.notes += each.table.notes
         if each.meaning.groups is not None:
             rows, groups, _ = by_sample(each.meaning.groups, each.pairs)
             samples.groups, used = samples.groups.with_rows(rows, groups), used | {each.name}

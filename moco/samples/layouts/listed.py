@@ -124,6 +124,7 @@ def _fill(samples: Draft, joined: Joined, options: LayoutOptions) -> np.ndarray:
         raise UsageError(missing)
     _check_labels(samples, joined.table, meaning)
     samples.account.warnings += joined.warnings
+    samples.account.notes += joined.table.notes
     order = np.lexsort((kept, rows))
     rows, kept = rows[order], kept[order]
     labels = meaning.labels.take(rows) if meaning.labels else Column.empty(len(rows))

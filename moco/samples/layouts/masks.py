@@ -75,7 +75,7 @@ def leave_out_masks(samples: Draft, globs: Globs) -> None:
         (unnamed, samples.account.warnings, "; if they are pictures, name them with --include '*' --include FOLDER"),
     ):
         if found:
-            example = samples.names[members[found[0]][0]]
+            example = samples.name(members[found[0]][0])
             account.append(
                 f"left out as masks, such as {example}: {samples.places(np.isin(kinds.codes, found))}{advice}"
             )

@@ -23,6 +23,7 @@ from moco.samples.layouts.globs import Globs
 from moco.samples.layouts.labelling import TABLE_SUFFIXES, label_from_tables
 from moco.samples.layouts.masks import leave_out_masks
 from moco.samples.layouts.splits import check_training, split_by_folders
+from moco.samples.layouts.tables import encoding_notes
 from moco.samples.listing import ARRAY, is_dicom, suffix_of
 from moco.samples.table import Samples, Split
 
@@ -104,7 +105,9 @@ def _name_numbered_classes(samples: Draft, documents: Files, *, is_packed: bool)
             samples.labels = samples.labels.map(lambda label: tuple(names[n] for n in json.loads(str(label))))
     elif listing := next((root / name for name in _NAME_LISTS if (root / name).is_file()), None):
         samples.depends_on(listing)
-        names = listing.read_text(encoding_of(opener(listing), listing)).splitlines()
+        encoding = encoding_of(opener(listing), listing)
+        samples.account.notes += encoding_notes(listing.name, opener(listing), encoding)
+        names = listing.read_text(encoding).splitlines()
     named: dict[object, str] = {str(number): name for number, name in enumerate(names)}
     samples.labels = samples.labels.map(lambda label: named.get(label, label))
     samples.class_order = names or samples.class_order

@@ -38,6 +38,7 @@ class Table:
     heads: list[str]  # one for each column; all are empty without a header
     rows: Callable[[], Iterator[Row]]
     class_names: Mapping[int, list[str]] = field(default_factory=dict)  # of the columns that are declared as classes
+    notes: Sequence[str] = ()
 
     def sample(self) -> list[list[str]]:
         return [cells + [""] * (len(self.heads) - len(cells)) for _, cells in islice(self.rows(), SAMPLE_ROWS)]
@@ -67,7 +68,11 @@ def as_text(value: Any) -> str:
 def from_json(name: str, open_: Open, names_image: NamesImage) -> Table:
     """A record a line, a list of records, or an object from each image to its label or from each class to images."""
     with open_() as file:
-        text = file.read().decode(encoding_of(open_, name))
+        content = file.read()
+    try:
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeError:
+        raise UsageError(f"{name} is not valid JSON: save it in UTF-8") from None
 
     def parse(part: str, line: int) -> Any:
         try:
@@ -137,7 +142,19 @@ def from_text(name: str, open_: Open, names_image: NamesImage) -> Table:
                     )
                 yield row
 
-    return Table(name, header + [""] * (width - len(header)), rows)
+    return Table(name, header + [""] * (width - len(header)), rows, notes=encoding_notes(name, open_, encoding))
+
+
+def encoding_notes(name: str, open_: Open, encoding: str) -> list[str]:
+    """Nothing tells Windows-1252 for sure from other code pages, so the user gets to see a word of it."""
+    if encoding.lower().startswith("utf"):
+        return []
+    with io.TextIOWrapper(open_(), encoding) as text:
+        words = (word for line in text if not line.isascii() for word in re.split(r"[,;\t\n /]", line))
+        example = next((word for word in words if not word.isascii()), None)
+    if example is None:
+        return []
+    return [f"{name} is not UTF-8, and is read as {encoding}, as in {example!r}; if that is wrong, save it as UTF-8"]
 
 
 def _header(above: Sequence[list[str]], width: int) -> list[str]:
