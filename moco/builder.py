@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from common import dist
 from moco.config.groups import check_groups, default_groups
-from moco.methods.method import Inputs, Metrics
-from moco.methods.queue import MoCoQueue
+from moco.kernels.contrast import Pair
+from moco.methods.method import Inputs, Metrics, momentum_update
+from moco.methods.queue import Keys, MoCoQueue
 from moco.methods.table import PretrainOptions
 from moco.models import norm
 
@@ -36,27 +37,36 @@ class MoCo(MoCoQueue):
         super().__init__(
             PretrainOptions(moco_dim=dim, moco_k=K, mlp=bool(mlp), symmetric=bool(symmetric)), base_encoder
         )
-        self.m, self.T, self.bn_groups = m, T, bn_groups
+        self.m = m
+        self.T = T
+        self.bn_groups = bn_groups
         norm.group_batch_norms(self)
 
     def forward(self, im_q: Tensor, im_k: Tensor) -> tuple[Tensor, Tensor]:
         """Logits [N, 1 + K] and their labels, all 0, for two views of this rank's N images. Advances the queue."""
         shuffle = torch.randperm(len(im_q) * dist.world_size()).to(im_q.device)
         dist.broadcast([shuffle])
-        logits = self.contrast(Inputs([im_q, dist.permute(im_k, shuffle.cpu())], self.m, shuffle))
+        momentum_update(self.encoder_k, self.encoder_q, self.m)
+        pairs, new_keys = self.encode_views(Inputs([im_q, dist.permute(im_k, shuffle.cpu())], {}, shuffle))
+        queue = self.queue.clone()  # the backward pass needs it as it is now
+        with torch.autocast(queue.device.type, enabled=False):
+            logits = torch.cat([self.logits(pair, queue) for pair in pairs])
+        for keys in new_keys:
+            self.enqueue(keys)
         return logits, logits.new_zeros(len(logits), dtype=torch.long)
 
     def loss(self, im_q: Tensor, im_k: Tensor, shuffle: Tensor, momentum: Any) -> Metrics:  # type: ignore[override]
         """For a loop that draws the shuffle itself: `im_k` is this rank's share of the batch in that order."""
-        return super().loss(Inputs([im_q, im_k], momentum, shuffle))
+        return super().loss(Inputs([im_q, im_k], {"momentum": momentum}, shuffle))
 
-    def contrast(self, inputs: Inputs) -> Tensor:
+    def encode_views(self, inputs: Inputs) -> tuple[list[Pair], list[Keys]]:
         if self.training:  # only now is the batch's size known
-            batch_size, devices = len(inputs.views[0]) * dist.world_size(), dist.world_size()
+            devices = dist.world_size()
+            batch_size = len(inputs.views[0]) * devices
             groups = self.bn_groups or default_groups(batch_size, devices)
             check_groups(batch_size, groups, devices)
             norm.set_groups(self, groups // (devices * self.micro_batches))
-        return super().contrast(inputs)
+        return super().encode_views(inputs)
 
 
 @torch.no_grad()

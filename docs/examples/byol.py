@@ -24,7 +24,7 @@ class Byol(Method):
 
     def loss(self, inputs: Inputs) -> Metrics:
         first, second = inputs.views
-        momentum_update(self.target, self.online, inputs.momentum)
+        momentum_update(self.target, self.online, inputs.schedules["momentum"])
         cosine = (self._cosine(first, second) + self._cosine(second, first)) / 2
         return {"loss": 2 * (2 - 2 * cosine), "cosine": cosine}  # equation 2, for both directions
 

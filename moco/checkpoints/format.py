@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -163,6 +164,8 @@ class Checkpoint:
         values = None if "format_version" in top else foreign.flattened(content)
         state = top.get("state_dict", top.get("model", content))
         weights = {name: value for name, value in foreign.flattened(state).items() if isinstance(value, Tensor)}
+        if top.get("format_version") == 1:  # adapt's head for the teacher
+            weights = {re.sub(r"^pupil\.", "student_head.", name): value for name, value in weights.items()}
         if not weights and not any(isinstance(value, Tensor) for value in (values or {}).values()):
             raise UsageError(f"{path} is a PyTorch file, but holds no model weights")
         return cls(path, {} if state is content else top, weights, digest, values, known)

@@ -1,15 +1,30 @@
 """One training step, launched operation by operation. It owns precision and DDP; a model knows only its mathematics."""
 
-from collections.abc import Sequence
+import random
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from common import dist, hardware
+from common import dist, hardware, seeded
 from moco.engine.optim.optimizers import set_lrs
+
+
+def seed_step(seed: int, step: int) -> None:
+    """Whichever generator a step draws from, its numbers depend on the run's seed, the step and the rank alone."""
+    number = seeded.integer((seed, step, dist.rank()))
+    random.seed(number)
+    np.random.seed(number)
+    # torch.manual_seed would format a traceback for each kind of device that is not in use.
+    torch.default_generator.manual_seed(number)
+    if dist.device().type == "cuda":
+        torch.cuda.manual_seed(number)  # a graph reads the seed anew at each replay
+    elif dist.device().type == "mps":
+        torch.mps.manual_seed(number)
 
 
 class _LossOf(nn.Module):
@@ -26,8 +41,21 @@ class _LossOf(nn.Module):
 class EagerStep:
     """`model.loss(*inputs)` returns scalars by name, the loss among them."""
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer, precision: str, *, scale_loss: bool) -> None:
-        self.model, self.optimizer, self.precision, self.device = model, optimizer, precision, dist.device()
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        precision: str,
+        *,
+        scale_loss: bool,
+        clip_gradients: Callable[[], None] | None,
+    ) -> None:
+        self.model = model
+        self.optimizer = optimizer
+        self.precision = precision
+        self.clip_gradients = clip_gradients
+        self.device = dist.device()
+        self.frozen_groups: Sequence[int] = ()
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=scale_loss)
         self.metric_names: list[str] = []
         self._loss: nn.Module = _LossOf(model)
@@ -49,10 +77,20 @@ class EagerStep:
             metrics: dict[str, Tensor] = self._loss(*inputs)
         with dist.waiting("to share gradients"):  # DDP reduces each bucket while the backward pass goes on
             self.scaler.scale(metrics["loss"]).backward()
+        for number in self.frozen_groups:
+            for parameter in self.optimizer.param_groups[number]["params"]:
+                parameter.grad = None  # so the optimizer neither decays it nor counts the step
+        if self.clip_gradients is not None:
+            self.scaler.unscale_(self.optimizer)
+            self.clip_gradients()
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.metric_names = ["loss", *(name for name in metrics if name != "loss")]
         return torch.stack([metrics[name].detach() for name in self.metric_names])
+
+    def constants(self) -> list[Any]:
+        """What a step reads on the host, so that a graph holds only as long as these stay the same."""
+        return [tuple(self.frozen_groups), *(group["weight_decay"] for group in self.optimizer.param_groups)]
 
     def state(self) -> dict[str, list[Tensor]]:
         """Everything that a step changes, by kind."""

@@ -7,9 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moco.kernels import conv, norm, orthogonal, views
+from moco.kernels.contrast import Contrast, LeanContrast, Pair
 from moco.kernels.views import COLOUR_SLOTS, VIEW, Canvas, Colour, Images
 
 Kernel = Callable[..., Tensor]
@@ -78,6 +80,36 @@ def orthogonal_error(kernel: Callable[..., list[Tensor]], device: torch.device, 
     shapes = ((8, 24), (16, 40), (8, 24), (8, 24), (16, 40))
     matrices = [(1 + place) * torch.randn(shape, generator=generator).to(device) for place, shape in enumerate(shapes)]
     return _relative_error(kernel(matrices, dtype), orthogonal.one_by_one(matrices, torch.float32))
+
+
+def contrast_error(lean: LeanContrast, plain: Contrast, dim: int) -> float:
+    """Relative, over the loss, the accuracy and the gradient.
+
+    The point is to notice an edit of the plain loss, however slight. So this is in float64, on the host, and the
+    cosines to keys and to the queue range from -1 to 1.
+    """
+    generator = torch.Generator().manual_seed(0)
+
+    def noise(rows: int) -> Tensor:
+        return F.normalize(torch.randn(rows, dim, generator=generator, dtype=torch.float64), dim=1)
+
+    def turned(vectors: Tensor) -> Tensor:
+        angles = torch.linspace(0.05, torch.pi, len(vectors), dtype=torch.float64)[:, None]
+        return angles.cos() * vectors + angles.sin() * noise(len(vectors))
+
+    k = noise(16)
+    q = (3 * turned(k)).requires_grad_()
+    queue = F.normalize(turned(k.repeat(8, 1)), dim=1).T
+    errors = []
+    for masked in (None, torch.rand(len(k), queue.shape[1], generator=generator) < 0.1):
+        pair = Pair(q, k, masked)
+        with torch.enable_grad():
+            got, want = (
+                torch.cat([loss[None], top1[None] / 100, torch.autograd.grad(loss, q)[0].flatten()]).detach()
+                for loss, top1 in (lean([pair], queue)[0], plain(pair, queue))
+            )
+        errors.append((got - want).norm() / want.norm())
+    return float(torch.stack(errors).max())
 
 
 def _relative_error(got: Sequence[Tensor], want: Sequence[Tensor]) -> float:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from moco.kernels import checks, conv, norm, orthogonal, views
+from moco.kernels.contrast import Contrast, LeanContrast
 from moco.kernels.views import Canvas, Images, Views
 
 Render = Callable[[Images, Views, Canvas], Tensor]
@@ -18,6 +19,7 @@ Render = Callable[[Images, Views, Canvas], Tensor]
 WITHOUT = "MOCO_WITHOUT"  # for benchmarks: this variable lists the speed-ups to leave out, with commas between them
 RESIDUAL_GRADIENT, STEM_POOL, SPACE_TO_DEPTH = "residual-gradient", "stem-pool", "space-to-depth"
 BATCHED_MUON, SMALL_MAPS, FROZEN_NORM = "batched-muon", "small-maps", "frozen-norm"
+LEAN_LOSS = "lean-loss"
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,18 @@ def choose_orthogonal(device: torch.device, dtype: torch.dtype, fast: bool) -> C
         error_of=partial(checks.orthogonal_error, device=device, dtype=dtype),
         tolerance=1e-3 if dtype == torch.float32 else 0.15,  # the iteration magnifies bf16's rounding
         ruled_out=_why_not(fast, device.type == "cuda", "it pays on a CUDA device only"),
+    )
+
+
+def choose_contrast(lean: LeanContrast, plain: Contrast, dim: int, *, fast: bool, overridden: bool) -> Choice:
+    """An override may differ only later in the run, or on rare inputs, so no check could clear it."""
+    return _choose(
+        LEAN_LOSS,
+        twin=plain,
+        load=lambda: lean,
+        error_of=partial(checks.contrast_error, plain=plain, dim=dim),
+        tolerance=1e-9,
+        ruled_out=_why_not(fast, not overridden, "the method has a loss of its own"),
     )
 
 

@@ -9,26 +9,35 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from common.errors import UsageError
+from common.log import log_row
 from moco.images.views import ViewPlan
-from moco.methods.losses import in_batch_contrast, soft_contrast, soft_target
+from moco.kernels.choose import choose_contrast
+from moco.kernels.contrast import LeanContrast, Pair
+from moco.methods.losses import MASKED, in_batch_contrast, positive_top1
 from moco.methods.method import Choose, Inputs, Method, Metrics, NewEncoder, Situation, augmentation, momentum_update
 from moco.methods.table import PretrainOptions
 from moco.models.heads import get_head, mlp, set_head, without_head
 
-_HIDDEN, _STUDENT_T = 1024, 0.07
+_HIDDEN = 1024
+_STUDENT_T = 0.07
 _KEY_CROP_MIN = 0.8
 
 
 class Adapt(Method):
-    encoder_name, scales_lr, zero_init_residual = "student", False, False
+    encoder_name = "student"
+    scales_lr = False
+    zero_init_residual = False
     bank: Tensor  # [K, width]: the teacher's features of the images to rank
     bank_images: Tensor
 
     def __init__(self, options: PretrainOptions, new_encoder: NewEncoder) -> None:
         super().__init__(options, new_encoder)
+        self.student_t = max(_STUDENT_T, options.teacher_t)
+        self.is_lean = False  # whether the fast twin stands in for `distil`
         self.student = new_encoder(num_classes=options.moco_dim)
         self.width = get_head(self.student).in_features
         if options.contrast:
@@ -38,28 +47,57 @@ class Adapt(Method):
     def take_teacher(self, bank: Tensor, images: Tensor) -> None:
         self.register_buffer("bank", bank, persistent=False)
         self.register_buffer("bank_images", images, persistent=False)
-        pupil = mlp(self.width, _HIDDEN, bank.shape[1])
-        if self.options.contrast:
-            self.pupil = pupil
+        head = mlp(self.width, _HIDDEN, bank.shape[1])
+        if self.options.contrast:  # which has taken the student's own head
+            self.student_head = head
         else:
-            set_head(self.student, pupil)
+            set_head(self.student, head)
 
     def loss(self, inputs: Inputs) -> Metrics:
-        options, full = self.options, next(self.parameters()).dtype
+        options = self.options
+        full = next(self.parameters()).dtype
         features = self.encode(without_head(self.student), inputs.views[0])  # [N, width]
         metrics = {"loss": features.new_zeros((), dtype=full)}
         if options.contrast:
-            momentum_update(self.key_encoder, self.student, inputs.momentum)
+            momentum_update(self.key_encoder, self.student, inputs.schedules["momentum"])
             with torch.no_grad():
                 k = self.encode(self.key_encoder, inputs.views[1]).to(full)
             loss, top1 = in_batch_contrast(get_head(self.student)(features).to(full), k, options.moco_t)
             metrics = {"loss": options.contrast * loss, "contrastive_top1": top1}
         if inputs.teacher is not None and inputs.images is not None:
-            q = (self.pupil if options.contrast else get_head(self.student))(features).to(full)
-            is_own = inputs.images[:, None] == self.bank_images
-            target = soft_target(inputs.teacher, self.bank, share=1, key_T=options.teacher_t, own=1, left_out=is_own)
-            metrics["loss"] += soft_contrast(q, target, max(_STUDENT_T, options.teacher_t))[0]
+            head = self.student_head if options.contrast else get_head(self.student)
+            pair = Pair(q=head(features).to(full), k=inputs.teacher, masked=inputs.images[:, None] == self.bank_images)
+            with torch.autocast(features.device.type, enabled=False):
+                loss, _ = self._lean_twin()([pair], self.bank.T)[0] if self.is_lean else self.distil(pair, self.bank.T)
+            metrics["loss"] += loss
         return metrics
+
+    def distil(self, pair: Pair, bank: Tensor) -> tuple[Tensor, Tensor]:
+        """The student's softmax over the image itself and a bank of [width, K], against the teacher's."""
+
+        def products(x: Tensor) -> Tensor:
+            others = x @ bank  # [N, K]
+            if pair.masked is not None:
+                others = others.masked_fill(pair.masked, MASKED)
+            return torch.cat([(x * pair.k).sum(1, keepdim=True), others], 1)
+
+        logits = products(F.normalize(pair.q, dim=1) / self.student_t)
+        target = products(pair.k / self.options.teacher_t).softmax(1)
+        return F.cross_entropy(logits, target), positive_top1(logits)
+
+    def before_training(self) -> None:
+        super().before_training()
+        if not self.options.teacher:
+            return
+        overridden = type(self).distil is not Adapt.distil
+        choice = choose_contrast(
+            self._lean_twin(), self.distil, self.bank.shape[1], fast=self.options.fast_path, overridden=overridden
+        )
+        log_row("loss", choice.description)
+        self.is_lean = choice.is_fast
+
+    def _lean_twin(self) -> LeanContrast:
+        return LeanContrast(self.student_t, soft_share=1, key_temperature=self.options.teacher_t, own_similarity=1)
 
     @classmethod
     def view_plans(cls, options: PretrainOptions) -> list[ViewPlan]:
@@ -68,8 +106,12 @@ class Adapt(Method):
         return [ViewPlan(view, options.image_size) for view in ((query, key) if options.contrast else (query,))]
 
     def describe(self) -> list[str]:
-        sources = {f"the teacher {self.options.teacher}": self.options.teacher, "its own views": self.options.contrast}
-        return [f"it learns from {' and from '.join(words for words, is_used in sources.items() if is_used)}"]
+        sources = []
+        if self.options.teacher:
+            sources.append(f"the teacher {self.options.teacher}")
+        if self.options.contrast:
+            sources.append("its own views")
+        return [f"it learns from {' and from '.join(sources)}"]
 
     @classmethod
     def auto(cls, choose: Choose, situation: Situation) -> float:

@@ -1,10 +1,10 @@
-"""What a method is: a model with a loss, its views and its schedules. docs/architecture.md shows how to add one.
+"""What a method is: networks with a loss, their views, parameter groups and schedules. docs/examples/ has two.
 
 A subclass must build its networks, name its encoder and define `loss`. The rest has MoCo v3's ways as its default.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
@@ -18,15 +18,42 @@ from moco.images.views import Augmentation, ViewPlan
 from moco.methods.table import PretrainOptions
 from moco.models import norm
 from moco.models.backbones import encode
+from moco.models.heads import without_head
 
 Metrics = dict[str, Tensor]  # scalars for the log. "loss" is the one that is minimised
+
+_RISING_STEPS = 10  # of the backbone's learning rate, after --head-warmup
+
+
+class Progress(NamedTuple):
+    """How much of the run lies before a step. Every schedule is a function of it."""
+
+    step: int
+    epochs: float  # of --epochs, which --steps and --time stretch or shrink to fit the run
+    share: float  # from 0 to 1
+
+
+Schedule = Callable[[Progress], float]
+
+
+@dataclass(frozen=True)
+class Group:
+    """Parameters that the optimizer treats alike."""
+
+    parameters: list[nn.Parameter]
+    lr: Schedule
+    weight_decay: float | Schedule  # a schedule rules out the CUDA graph
+    frozen_epochs: float = 0  # for this long the optimizer passes over them, as if they had no gradient
+
+    def weight_decay_at(self, progress: Progress) -> float:
+        return self.weight_decay(progress) if callable(self.weight_decay) else self.weight_decay
 
 
 class Inputs(NamedTuple):
     """One step's. Whatever changes from step to step must come as a tensor, or a CUDA graph would freeze it."""
 
     views: list[Tensor]  # one [N, 3, size, size] for each of `view_plans`: this rank's share of the batch
-    momentum: float | Tensor  # of the key encoder
+    schedules: Mapping[str, float | Tensor]  # the values of `Method.schedules`; on a GPU, as tensors
     shuffle: Tensor | None = None  # [global N]: the order of the views that are `shuffled`
     images: Tensor | None = None  # [N]: the images' numbers in the data set
     teacher: Tensor | None = None  # [N, width]: with --teacher, its features of the whole images, as unit vectors
@@ -57,21 +84,27 @@ class Method(nn.Module):
     """Its state dict is the checkpoint's. Parameters that no gradient should reach have `requires_grad` off."""
 
     encoder_name: ClassVar[str]  # the attribute that holds the trained backbone with its head
+    exported_name: ClassVar[str] = ""  # the one that is scored, probed and exported, if that is another
     scales_lr: ClassVar[bool] = True  # --lr is meant for a batch of 256
     zero_init_residual: ClassVar[bool] = True  # each block of a ResNet starts as the identity
 
     def __init__(self, options: PretrainOptions, new_encoder: NewEncoder) -> None:
         super().__init__()
-        self.options, self.micro_batches = options, options.micro_batches
+        self.options = options
+        self.micro_batches = options.micro_batches
+        self._anchored: list[Tensor] = []  # with --anchor, the backbone's weights
+        self._anchors: list[Tensor] = []  # and what they began as
 
     def loss(self, inputs: Inputs) -> Metrics:
+        """The mean over this rank's images. Random numbers are seeded by the run's seed, the step and the rank."""
         raise NotImplementedError
 
     @classmethod
     def view_plans(cls, options: PretrainOptions) -> list[ViewPlan]:
         """Any number, of any sizes."""
-        base, solarise = augmentation(options, saturation=0.2), 0.2 if options.colour_strength else 0.0
-        first, second = replace(base, blur=2 * base.blur), replace(base, blur=0.2 * base.blur, solarise=solarise)
+        base = augmentation(options, saturation=0.2)
+        first = replace(base, blur=2 * base.blur)
+        second = replace(base, blur=0.2 * base.blur, solarise=0.2 if options.colour_strength else 0.0)
         return [ViewPlan(first, options.image_size), ViewPlan(second, options.image_size)]
 
     @classmethod
@@ -80,17 +113,62 @@ class Method(nn.Module):
         first, *rest = cls.view_plans(options)
         return [first, rest[0] if rest else first]
 
-    def lr(self, epochs_done: float) -> float:
+    def parameter_groups(self) -> list[Group]:
+        """The log shows the first one's learning rate.
+
+        A key encoder's parameters are listed too, though they get no gradient: that is the reference's layout.
+        """
+        options = self.options
+        if not options.head_warmup and options.head_lr_scale == 1:
+            return [Group(list(self.parameters()), self.lr, options.weight_decay)]
+        backbone = set(without_head(self.encoder).parameters())
+        return [
+            Group([p for p in self.parameters() if p in backbone], self.backbone_lr, options.weight_decay),
+            Group([p for p in self.parameters() if p not in backbone], self.head_lr, options.weight_decay),
+        ]
+
+    def lr(self, progress: Progress) -> float:
         options = self.options
         peak = options.lr * options.batch_size / 256 if self.scales_lr else options.lr
         return peak * lr_factor(
-            epochs_done, options.epochs, cos=options.cos, milestones=options.schedule, warmup=options.warmup_epochs
+            progress.epochs, options.epochs, cos=options.cos, milestones=options.schedule, warmup=options.warmup_epochs
         )
 
-    def momentum(self, epochs_done: float) -> float:
+    def backbone_lr(self, progress: Progress) -> float:
+        """0 during --head-warmup, and then it rises to `lr`."""
+        if not self.options.head_warmup:
+            return self.lr(progress)
+        steps_since = max(0, progress.step + 1 - self.options.head_warmup)
+        return self.lr(progress) * min(1, steps_since / _RISING_STEPS)
+
+    def head_lr(self, progress: Progress) -> float:
+        return self.lr(progress) * self.options.head_lr_scale
+
+    def momentum(self, progress: Progress) -> float:
+        """The key encoder's."""
         if not self.options.moco_m_cos:
             return self.options.moco_m
-        return 1 - (1 - self.options.moco_m) * half_cosine(epochs_done / self.options.epochs)
+        return 1 - (1 - self.options.moco_m) * half_cosine(progress.share)
+
+    def schedules(self, progress: Progress) -> dict[str, float]:
+        """Whatever `loss` needs that changes as the run goes on. It arrives as `inputs.schedules`."""
+        return {"momentum": self.momentum(progress)}
+
+    def before_training(self) -> None:
+        """Called once, on the device. A resume restores the state afterwards."""
+        if self.options.anchor:
+            self._anchored = list(without_head(self.encoder).parameters())
+            self._anchors = [weight.detach().clone() for weight in self._anchored]
+
+    def clip_gradients(self) -> None:
+        """Between the backward pass and the optimizer, when they are averaged over the ranks and unscaled."""
+
+    @torch.no_grad()
+    def after_step(self, progress: Progress) -> None:
+        """After the optimizer, and outside the CUDA graph. Change tensors in place."""
+        if self._anchors:
+            pull = min(1, self.options.anchor * self.backbone_lr(progress))
+            torch_private.foreach_lerp_(self._anchored, self._anchors, pull)
 
     def group_norms(self) -> str:
         """Say over which images BatchNorm takes its statistics. Called once; returns words for the log."""
@@ -105,7 +183,7 @@ class Method(nn.Module):
 
     def extra_state(self) -> dict[str, Tensor]:
         """What a resume needs besides the state dict. It is restored in place."""
-        return {}
+        return {f"anchor.{number}": weight for number, weight in enumerate(self._anchors)}
 
     @classmethod
     def derive(cls, options: PretrainOptions, devices: int) -> dict[str, Derived]:
@@ -140,6 +218,10 @@ class Method(nn.Module):
     @property
     def encoder(self) -> nn.Module:
         return self.get_submodule(self.encoder_name)
+
+    @property
+    def exported(self) -> nn.Module:
+        return self.get_submodule(self.exported_name or self.encoder_name)
 
     def encode(self, network: nn.Module, view: Tensor) -> Tensor:
         """`network(view)`, in --micro-batches."""

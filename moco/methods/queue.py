@@ -1,8 +1,10 @@
 """MoCo v1 and v2 (arXiv 1911.05722, 2003.04297): a query is told from a queue of keys that a momentum encoder made."""
 
 import copy
+import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,125 +12,161 @@ from torch import Tensor, nn
 
 from common import dist
 from common.errors import UsageError
+from common.log import log_row
 from moco.config.groups import check_groups, default_groups
 from moco.config.resolve import Derived
 from moco.images.views import ViewPlan
-from moco.methods.losses import Target, soft_contrast, soft_target
-from moco.methods.method import Choose, Inputs, Method, Metrics, NewEncoder, Situation, augmentation, momentum_update
+from moco.kernels.choose import choose_contrast
+from moco.kernels.contrast import LeanContrast, Pair
+from moco.methods.losses import MASKED, positive_top1
+from moco.methods.method import (
+    Choose,
+    Inputs,
+    Method,
+    Metrics,
+    NewEncoder,
+    Progress,
+    Situation,
+    augmentation,
+    momentum_update,
+)
 from moco.methods.table import PretrainOptions
 from moco.models import norm
 from moco.models.heads import get_head, set_head
 
 
+class Keys(NamedTuple):
+    """One view's, for the global batch."""
+
+    k: Tensor  # [global N, dim], unit rows
+    images: Tensor | None  # [global N]: with --mask-own-keys, the image that each came from
+
+    def take(self, rows: Tensor | slice) -> "Keys":
+        return Keys(self.k[rows], None if self.images is None else self.images[rows])
+
+
 class MoCoQueue(Method):
     """The attribute names are those of facebookresearch/moco's checkpoints."""
 
-    encoder_name, scales_lr, zero_init_residual = "encoder_q", False, False
+    encoder_name = "encoder_q"
+    scales_lr = False
+    zero_init_residual = False
     queue: Tensor  # [dim, K], unit columns, in a ring
     queue_ptr: Tensor
     queue_images: Tensor  # [K]: the image that each key came from
 
     def __init__(self, options: PretrainOptions, new_encoder: NewEncoder) -> None:
         super().__init__(options, new_encoder)
-        self.K, self.T, self.symmetric = options.moco_k, options.moco_t, options.symmetric
+        self.K = options.moco_k
+        self.T = options.moco_t
+        self.symmetric = options.symmetric
+        self.is_classic = not options.soft_share and not options.extra_crops  # two views and a one-hot target
+        self.is_lean = False  # whether the fast twin stands in for `contrast`
         self.encoder_q = new_encoder(num_classes=options.moco_dim)
         self.width = get_head(self.encoder_q).in_features
         if options.mlp:
             last = get_head(self.encoder_q)
-            set_head(self.encoder_q, nn.Sequential(nn.Linear(last.in_features, last.in_features), nn.ReLU(), last))
+            set_head(self.encoder_q, nn.Sequential(nn.Linear(self.width, self.width), nn.ReLU(), last))
         self.encoder_k = copy.deepcopy(self.encoder_q).requires_grad_(False)
         self.register_buffer("queue", F.normalize(torch.randn(options.moco_dim, self.K), dim=0))
         self.register_buffer("queue_ptr", torch.zeros(1, dtype=torch.long))
         self.register_buffer("queue_images", torch.full((self.K,), -1), persistent=False)
 
     def loss(self, inputs: Inputs) -> Metrics:
-        if self.options.soft_share or self.options.extra_crops:
-            metrics = self.mean_over_pairs(inputs)
-            return metrics | {"loss": 2 * metrics["loss"]} if self.symmetric else metrics
-        # [N, 1 + K], or 2N rows if symmetric: cosines / T, with the positive first and -inf for a masked key.
-        logits = self.contrast(inputs)
-        loss = F.cross_entropy(logits, logits.new_zeros(len(logits), dtype=torch.long))  # InfoNCE
-        is_nearest = logits[:, 0] > logits.detach()[:, 1:].amax(1)
-        return {"loss": 2 * loss if self.symmetric else loss, "contrastive_top1": 100 * is_nearest.float().mean()}
-
-    def contrast(self, inputs: Inputs) -> Tensor:
-        """Algorithm 1 of the paper, up to the logits. With the symmetric loss, the second direction's come below."""
-        (im_q, im_k), (shuffle, images) = inputs.views, self._shuffle_and_images(inputs)
-        momentum_update(self.encoder_k, self.encoder_q, inputs.momentum)
-
-        k = self._keys(im_k)[shuffle.argsort()]  # [global N, dim], unshuffled
-        logits = self._logits(im_q, k, images)
-        if not self.symmetric:
-            self._enqueue(k, images)
-            return logits
-
-        # Now the queries are the shuffled ones. Both directions meet the queue as it was.
-        other_k, other_images = self._keys(im_q)[shuffle], None if images is None else images[shuffle]
-        logits = torch.cat([logits, self._logits(im_k, other_k, other_images)])
-        self._enqueue(k, images)
-        self._enqueue(other_k, other_images)
-        return logits
+        metrics = self.mean_over_pairs(inputs)
+        if self.symmetric:  # the sum of both directions
+            metrics["loss"] = 2 * metrics["loss"]
+        return metrics
 
     def mean_over_pairs(self, inputs: Inputs) -> Metrics:
-        """The same with a soft target and any extra crops: each key against the queries of all other views."""
-        options, views, (shuffle, images) = self.options, inputs.views, self._shuffle_and_images(inputs)
-        mine = dist.share(len(shuffle))
-        natural = torch.arange(len(shuffle), device=shuffle.device)
-        unshuffle = shuffle.argsort()
-        momentum_update(self.encoder_k, self.encoder_q, inputs.momentum)
-        keys = {1: self._keys(views[1])[unshuffle]} | ({0: self._keys(views[0])} if self.symmetric else {})
+        """Algorithm 1 of the paper. Every pair meets the queue as it was before the step."""
+        momentum_update(self.encoder_k, self.encoder_q, inputs.schedules["momentum"])
+        pairs, new_keys = self.encode_views(inputs)
+        if self.is_lean:
+            results = self._lean_twin()(pairs, self.queue)
+        else:
+            queue = self.queue.clone()  # the backward pass needs it as it is now
+            with torch.autocast(queue.device.type, enabled=False):  # 1 / T would magnify half precision's rounding
+                results = [self.contrast(pair, queue) for pair in pairs]
+        for keys in new_keys:
+            self.enqueue(keys)
+        losses, accuracies = zip(*results, strict=True)
+        return {"loss": torch.stack(losses).mean(), "contrastive_top1": torch.stack(accuracies).mean()}
 
-        def target(k: Tensor, order: Tensor) -> Target:
-            rows = order[mine]
-            left_out = None if images is None else images[rows, None] == self.queue_images
-            return soft_target(
-                k[rows], self.queue.T, share=options.soft_share, key_T=options.key_t, own=0, left_out=left_out
-            )
+    def contrast(self, pair: Pair, queue: Tensor) -> tuple[Tensor, Tensor]:
+        """InfoNCE, and the percentage of queries whose own key is the nearest. Every mode's loss is this one."""
+        logits = self.logits(pair, queue)
+        target = self.target(pair, queue)
+        return F.cross_entropy(logits, target), positive_top1(logits)
 
-        targets, results = {number: target(k, natural) for number, k in keys.items()}, []
-        for number, view in enumerate(views):
-            if against := [other for other in keys if other != number]:
-                q = self.query(view).to(self.queue.dtype)
-                is_shuffled = number == 1 and inputs.shuffle is not None
-                its_targets = [target(keys[other], shuffle) if is_shuffled else targets[other] for other in against]
-                results += [torch.stack(soft_contrast(q, each, self.T)) for each in its_targets]
-        for k in keys.values():
-            self._enqueue(k, images)
-        loss, top1 = torch.stack(results).mean(0)
-        return {"loss": loss, "contrastive_top1": top1}
-
-    def query(self, view: Tensor) -> Tensor:
-        return self.encode(self.encoder_q, view)
-
-    def _shuffle_and_images(self, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
-        """The second view comes shuffled, so that a key and its query meet other BatchNorm groups."""
-        shuffle, im_k = inputs.shuffle, inputs.views[1]
-        if shuffle is None:
-            shuffle = torch.arange(len(im_k) * dist.world_size(), device=im_k.device)
-        if not self.options.mask_own_keys or inputs.images is None:
-            return shuffle, None
-        return shuffle, dist.all_gather(inputs.images)
-
-    def _embed(self, encoder: nn.Module, view: Tensor) -> Tensor:
-        return F.normalize(self.encode(encoder, view).to(self.queue.dtype), dim=1)
-
-    @torch.no_grad()
-    def _keys(self, view: Tensor) -> Tensor:
-        return dist.all_gather(self._embed(self.encoder_k, view))
-
-    def _logits(self, view: Tensor, k: Tensor, images: Tensor | None) -> Tensor:
-        """`k` and `images` cover the global batch, in the queries' order."""
-        mine = dist.share(len(k))
-        q = self._embed(self.encoder_q, view) / self.T  # [N, dim]; cheaper than dividing the logits
-        with torch.autocast(q.device.type, enabled=False):  # 1 / T would magnify half precision's rounding
-            l_pos = (q * k[mine]).sum(1, keepdim=True)  # [N, 1]
-            l_neg = q @ self.queue.clone()  # [N, K]; the backward pass needs the queue as it is now
-        if images is not None:  # an image's earlier keys are no negatives
-            l_neg = l_neg.masked_fill(images[mine, None] == self.queue_images, -torch.inf)
+    def logits(self, pair: Pair, queue: Tensor) -> Tensor:
+        """[N, 1 + K]: cosines / T, with the positive in column 0."""
+        q = F.normalize(pair.q, dim=1) / self.T  # [N, dim]; cheaper than dividing the logits
+        l_pos = (q * pair.k).sum(1, keepdim=True)  # [N, 1]
+        l_neg = q @ queue  # [N, K]
+        if pair.masked is not None:
+            l_neg = l_neg.masked_fill(pair.masked, MASKED)
         return torch.cat([l_pos, l_neg], 1)
 
-    def _enqueue(self, k: Tensor, images: Tensor | None) -> None:
+    def target(self, pair: Pair, queue: Tensor) -> Tensor:
+        """Column 0, as labels [N]. With --soft-share, probabilities [N, 1 + K], as in SCE (arXiv 2111.14585)."""
+        share = self.options.soft_share
+        if not share:
+            return pair.k.new_zeros(len(pair.k), dtype=torch.long)
+        similarities = pair.k @ queue / self.options.key_t  # [N, K]
+        if pair.masked is not None:
+            similarities = similarities.masked_fill(pair.masked, MASKED)
+        target = share * F.pad(similarities, (1, 0)).softmax(1)  # a key's similarity to itself counts as 0
+        target[:, 0] += 1 - share
+        return target
+
+    def encode_views(self, inputs: Inputs) -> tuple[list[Pair], list[Keys]]:
+        """Each key with the queries of all other views, and the keys for the queue.
+
+        The second view comes shuffled, so that a key and its query meet other BatchNorm groups.
+        """
+        im_q, im_k, *crops = inputs.views
+        shuffle = inputs.shuffle
+        images = None
+        if self.options.mask_own_keys and inputs.images is not None:
+            images = dist.all_gather(inputs.images)
+
+        k = self.key(im_k)
+        keys = Keys(k if shuffle is None else k[shuffle.argsort()], images)
+        positives = [self._mine(keys)]
+        new_keys = [keys]
+        pairs = [Pair(self.query(im_q), *positives[0])]
+
+        if self.symmetric:  # now the queries are the shuffled ones
+            keys = Keys(self.key(im_q), images)
+            shuffled = keys if shuffle is None else keys.take(shuffle)
+            positives.append(self._mine(keys))
+            new_keys.append(shuffled if self.is_classic else keys)  # either would do, but a resume needs the same
+            pairs.append(Pair(self.query(im_k), *(positives[1] if shuffle is None else self._mine(shuffled))))
+
+        for crop in crops:
+            q = self.query(crop)
+            pairs += [Pair(q, k, masked) for k, masked in positives]
+        return pairs, new_keys
+
+    def query(self, view: Tensor) -> Tensor:
+        """[N, dim]"""
+        return self.encode(self.encoder_q, view).to(self.queue.dtype)
+
+    @torch.no_grad()
+    def key(self, view: Tensor) -> Tensor:
+        """[global N, dim], unit rows."""
+        k = self.encode(self.encoder_k, view).to(self.queue.dtype)
+        return dist.all_gather(F.normalize(k, dim=1))
+
+    def _mine(self, keys: Keys) -> tuple[Tensor, Tensor | None]:
+        """This rank's keys, and where the queue holds earlier keys of their images."""
+        k, images = keys.take(dist.share(len(keys.k)))
+        return k, None if images is None else images[:, None] == self.queue_images
+
+    def enqueue(self, keys: Keys) -> None:
         """The queue may have any length. The pointer stays on the device, so that the host never waits for it."""
+        k, images = keys
         newest = torch.arange(max(0, len(k) - self.K), len(k), device=k.device)
         slots = (self.queue_ptr + newest) % self.K
         self.queue.index_copy_(1, slots, k[-self.K :].T)
@@ -136,15 +174,32 @@ class MoCoQueue(Method):
             self.queue_images.index_copy_(0, slots, images[-self.K :])
         self.queue_ptr.add_(len(k)).remainder_(self.K)
 
+    def before_training(self) -> None:
+        super().before_training()
+        if self.is_classic:  # it keeps one or two matrices of logits; the twin pays where there are more
+            return
+        parts = ("contrast", "logits", "target")
+        overridden = any(getattr(type(self), name) is not getattr(MoCoQueue, name) for name in parts)
+        choice = choose_contrast(
+            self._lean_twin(), self.contrast, len(self.queue), fast=self.options.fast_path, overridden=overridden
+        )
+        log_row("loss", choice.description)
+        self.is_lean = choice.is_fast
+
+    def _lean_twin(self) -> LeanContrast:
+        return LeanContrast(self.T, self.options.soft_share, key_temperature=self.options.key_t, own_similarity=0)
+
     @classmethod
     def view_plans(cls, options: PretrainOptions) -> list[ViewPlan]:
         v1 = replace(augmentation(options, hue=0.4), jitter=1.0, grey_first=True, blur=0.0)
         query = ViewPlan(augmentation(options) if options.aug_plus else v1, options.image_size)
         return with_extra_crops(options, query, replace(query, shuffled=not options.freeze_bn))
 
-    def lr(self, epochs_done: float) -> float:
+    def lr(self, progress: Progress) -> float:
         """As the reference has it, set once an epoch; unless there is a warm-up."""
-        return super().lr(epochs_done if self.options.warmup_epochs else int(epochs_done))
+        if not self.options.warmup_epochs:
+            progress = progress._replace(epochs=int(progress.epochs))
+        return super().lr(progress)
 
     def group_norms(self) -> str:
         if (groups := self.options.bn_groups) is None:  # frozen
@@ -154,26 +209,30 @@ class MoCoQueue(Method):
         return f"{groups} groups of {self.options.batch_size // groups}"
 
     def describe(self) -> list[str]:
-        filling = -(-self.K // (self.options.batch_size * (2 if self.symmetric else 1)))
         options = self.options
-        traits = {
-            "symmetric": self.symmetric,
-            "soft targets": options.soft_share,
-            f"{len(options.extra_crops)} extra crops": options.extra_crops,
-        }
+        traits = [f"a queue of {self.K:,}"]
+        if self.symmetric:
+            traits.append("symmetric")
+        if options.soft_share:
+            traits.append("soft targets")
+        if options.extra_crops:
+            traits.append(f"{len(options.extra_crops)} extra crops")
+        filling = math.ceil(self.K / (options.batch_size * (2 if self.symmetric else 1)))
         return [
-            ", ".join([f"a queue of {self.K:,}", *(words for words, holds in traits.items() if holds)]),
+            ", ".join(traits),
             f"the loss may rise up to step {filling + 1:,}, while real keys replace the queue's random ones",
         ]
 
     def extra_state(self) -> dict[str, Tensor]:
-        return {"queue_images": self.queue_images} if self.options.mask_own_keys else {}
+        own = {"queue_images": self.queue_images} if self.options.mask_own_keys else {}
+        return own | super().extra_state()
 
     @classmethod
     def derive(cls, options: PretrainOptions, devices: int) -> dict[str, Derived]:
         if options.bn_groups is not None or options.freeze_bn:
             return {}
-        usual, groups = (default_groups(options.batch_size, parts) for parts in (1, devices * options.micro_batches))
+        usual = default_groups(options.batch_size, 1)
+        groups = default_groups(options.batch_size, devices * options.micro_batches)
         if groups != usual:
             why = f"{usual} BatchNorm groups can't be shared out equally here, so this run has {groups}"
             return {"bn_groups": Derived(groups, why)}
@@ -181,7 +240,9 @@ class MoCoQueue(Method):
 
     @classmethod
     def auto(cls, choose: Choose, situation: Situation) -> float:
-        small, steps, on_gpu = situation.small_views, situation.steps, situation.facts.device == "cuda"
+        small = situation.small_views
+        steps = situation.steps
+        on_gpu = situation.facts.device == "cuda"
         quarter = 1 << max(0, (situation.facts.images // 4).bit_length() - 1)
         length = max(situation.batch_size, min(65536, quarter))
         choose("moco_k", length, "up to a quarter of the images, so that keys stay fresh")

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from moco.config.resolve import Derived
 from moco.images.views import ViewPlan
-from moco.methods.method import Choose, Inputs, Method, Metrics, NewEncoder, Situation
+from moco.methods.method import Choose, Inputs, Method, Metrics, NewEncoder, Progress, Situation
 from moco.methods.queue import MoCoQueue, with_extra_crops
 from moco.methods.table import PretrainOptions
 from moco.models.heads import mlp, set_head
@@ -17,11 +17,14 @@ from moco.models.heads import mlp, set_head
 class SCE(MoCoQueue):
     """BatchNorm is synchronised, unless --bn-groups asks for shuffled groups."""
 
-    scales_lr = zero_init_residual = True
+    scales_lr = True
+    zero_init_residual = True
 
     def __init__(self, options: PretrainOptions, new_encoder: NewEncoder) -> None:
         super().__init__(options, new_encoder)
-        dim, widths = options.moco_dim, (self.width, *options.projector, options.moco_dim)
+        self.is_classic = False
+        dim = options.moco_dim
+        widths = (self.width, *options.projector, dim)
         projector = mlp(*widths, last_norm=options.predictor)
         if not options.predictor:
             projector[-1] = nn.Linear(widths[-2], dim)
@@ -33,7 +36,7 @@ class SCE(MoCoQueue):
         return self.mean_over_pairs(inputs)
 
     def query(self, view: Tensor) -> Tensor:
-        return self.predictor(super().query(view))
+        return self.predictor(self.encode(self.encoder_q, view)).to(self.queue.dtype)
 
     @classmethod
     def view_plans(cls, options: PretrainOptions) -> list[ViewPlan]:
@@ -42,8 +45,8 @@ class SCE(MoCoQueue):
         is_shuffled = options.bn_groups is not None and not options.freeze_bn
         return with_extra_crops(options, query, replace(key, shuffled=is_shuffled))
 
-    def lr(self, epochs_done: float) -> float:
-        return Method.lr(self, epochs_done)
+    def lr(self, progress: Progress) -> float:
+        return Method.lr(self, progress)
 
     def describe(self) -> list[str]:
         first, *rest = super().describe()

@@ -21,9 +21,12 @@ class MoCoV3(Method):
 
     def __init__(self, options: PretrainOptions, new_encoder: NewEncoder) -> None:
         super().__init__(options, new_encoder)
-        dim, hidden, self.T = options.moco_dim, options.moco_mlp_dim, options.moco_t
+        self.T = options.moco_t
+        dim = options.moco_dim
+        hidden = options.moco_mlp_dim
         self.base_encoder = new_encoder(num_classes=dim)
-        width, is_vit = get_head(self.base_encoder).in_features, isinstance(self.base_encoder, VisionTransformer)
+        width = get_head(self.base_encoder).in_features
+        is_vit = isinstance(self.base_encoder, VisionTransformer)
         projector = (width, hidden, hidden, dim) if is_vit else (width, hidden, dim)
         set_head(self.base_encoder, mlp(*projector, last_norm=True))
         self.momentum_encoder = copy.deepcopy(self.base_encoder).requires_grad_(False)
@@ -31,9 +34,10 @@ class MoCoV3(Method):
 
     def loss(self, inputs: Inputs) -> Metrics:
         x1, x2 = inputs.views
-        momentum_update(self.momentum_encoder, self.base_encoder, inputs.momentum)
-        (loss1, top1), (loss2, top2) = self._contrast(x1, x2), self._contrast(x2, x1)
-        return {"loss": loss1 + loss2, "contrastive_top1": (top1 + top2) / 2}
+        momentum_update(self.momentum_encoder, self.base_encoder, inputs.schedules["momentum"])
+        loss1, accuracy1 = self._contrast(x1, x2)
+        loss2, accuracy2 = self._contrast(x2, x1)
+        return {"loss": loss1 + loss2, "contrastive_top1": (accuracy1 + accuracy2) / 2}
 
     def _contrast(self, query_view: Tensor, key_view: Tensor) -> tuple[Tensor, Tensor]:
         """One direction's loss, and the percentage of queries whose own key is the nearest."""
@@ -50,9 +54,11 @@ class MoCoV3(Method):
     @classmethod
     def auto(cls, choose: Choose, situation: Situation) -> float:
         if situation.is_short:
-            settings, reason = {"predictor": False, "moco_mlp_dim": 512, "moco_m": 0.9}, "as in cifar10-fast"
+            settings = {"predictor": False, "moco_mlp_dim": 512, "moco_m": 0.9}
+            reason = "as in cifar10-fast"
         else:
-            settings, reason = {"predictor": True, "moco_mlp_dim": 4096, "moco_m": 0.99}, "as in mocov3-vit-small"
+            settings = {"predictor": True, "moco_mlp_dim": 4096, "moco_m": 0.99}
+            reason = "as in mocov3-vit-small"
         for name, value in (settings | {"moco_dim": 256, "moco_m_cos": True, "moco_t": 0.2}).items():
             choose(name, value, reason)
         if not situation.is_short or situation.is_vit or situation.pretrained:

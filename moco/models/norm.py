@@ -34,8 +34,10 @@ class GroupedBatchNorm(BatchNorm):
 
     def forward(self, input: Tensor, skip: Tensor | None = None) -> Tensor:
         if self.training:
-            return self.kernel(input, self, self.groups, skip, self.relu, self.pool, self.fork)
-        return finish(super().forward(input), skip, self.relu, self.pool)
+            return self.kernel(
+                input, layer=self, groups=self.groups, skip=skip, relu=self.relu, pool=self.pool, fork=self.fork
+            )
+        return finish(super().forward(input), skip=skip, relu=self.relu, pool=self.pool)
 
 
 class _FusedBasicBlock(BasicBlock):
@@ -71,12 +73,14 @@ def _fuse_activations(module: nn.Module) -> None:
         for layer in norms:
             layer.relu = True
     elif type(module) is ResNet and norms and type(module.relu) is nn.ReLU:
-        norms[0].relu, module.relu = True, nn.Identity()
+        norms[0].relu = True
+        module.relu = nn.Identity()
     elif isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward:
         for index in range(1, len(module)):
             before = module[index - 1]
             if isinstance(before, GroupedBatchNorm) and type(module[index]) is nn.ReLU:
-                before.relu, module[index] = True, nn.Identity()
+                before.relu = True
+                module[index] = nn.Identity()
 
 
 def synchronise_batch_norms(model: nn.Module) -> str:
@@ -110,7 +114,8 @@ def fuse_stem_pools(model: nn.Module) -> None:
     modules: Iterable[Any] = model.modules()
     for network in modules:
         if type(network) is ResNet and repr(network.maxpool) == usual and getattr(network.bn1, "relu", False):
-            network.bn1.pool, network.maxpool = True, nn.Identity()
+            network.bn1.pool = True
+            network.maxpool = nn.Identity()
 
 
 def running_statistics(model: nn.Module) -> list[Tensor]:

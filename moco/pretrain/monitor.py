@@ -31,7 +31,7 @@ _HEALTH_LEAST, _HEALTH_MOST = 256, 2048
 class Monitor:
     def __init__(self, run: Run, method: Method, *, samples: Samples, extractor: Extractor, feed: TrainingFeed) -> None:
         self.run, self.method, self.samples, self.extractor, self.feed = run, method, samples, extractor, feed
-        self.options, self.encoder, self.plans = method.options, method.encoder, method.paired_plans(method.options)
+        self.options, self.encoder, self.plans = method.options, method.exported, method.paired_plans(method.options)
         self.order = Order(samples.train, self.options.batch_size, seed=-1, drop_last=True)  # the same at every check
 
     def is_due(self, *, final: bool) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common import dist, hardware, seeded, torch_private
+from common import dist, hardware
 from common.log import log_row
 from moco.checkpoints import files
 from moco.checkpoints.format import Checkpoint, Trained
@@ -14,22 +14,22 @@ from moco.engine.executor import Executor, why_no_graph
 from moco.engine.fast_path import use_fast_kernels
 from moco.engine.optim import optimizers
 from moco.engine.run import Run
+from moco.engine.step import seed_step
 from moco.evaluate.features import Extractor
 from moco.images.feed import Batch, TrainingFeed
 from moco.images.order import Order
-from moco.methods.method import Inputs, Method
+from moco.methods.method import Inputs, Method, Progress
 from moco.models import norm
-from moco.models.backbones import NAMES, place
+from moco.models.backbones import place
 from moco.models.heads import head_name, without_head
 from moco.pretrain.monitor import Monitor
 from moco.pretrain.teacher import TeacherFeatures
 from moco.samples.table import Samples
 
-_RISING_STEPS = 10
-
 
 class Pretraining:
-    section, saves_sparingly = "pretrain", False
+    section = "pretrain"
+    saves_sparingly = False
 
     def __init__(
         self,
@@ -42,69 +42,84 @@ class Pretraining:
         extractor: Extractor,
         teacher: TeacherFeatures | None = None,
     ) -> None:
-        self.run, self.method, self.options, self.order, self.feed = run, method, method.options, order, feed
-        self.teacher, options, precision = teacher, method.options, extractor.feed.precision
-        groups = method.group_norms()
+        self.run = run
+        self.method = method
+        self.options = options = method.options
+        self.order = order
+        self.feed = feed
+        self.teacher = teacher
+        precision = extractor.feed.precision
+
+        norm_groups = method.group_norms()
         if options.freeze_bn:
-            groups = "frozen in the backbone"
+            norm_groups = "frozen in the backbone"
             for network in method.children():
                 if hasattr(network, head_name(network)):
                     norm.freeze_batch_norms(without_head(network))
         place(method, precision)
+
+        self.groups = method.parameter_groups()
+        parameters = [{"params": group.parameters} for group in self.groups]
         self.optimizer = optimizers.make_optimizer(
-            options.optimizer, self._parameter_groups(), options.momentum, options.weight_decay, precision
+            options.optimizer, parameters, options.momentum, options.weight_decay, precision
         )
-        use_fast_kernels(method, self.optimizer, precision, fast=options.fast_path, groups=groups)
-        no_graph_because = why_no_graph(options, options.micro_batches)
-        self.executor = Executor(method, self.optimizer, precision, no_graph_because=no_graph_because)
-        self._anchored: list[Tensor] = list(without_head(method.encoder).parameters()) if options.anchor else []
-        self._anchors = [weight.detach().clone() for weight in self._anchored]
+        use_fast_kernels(method, self.optimizer, precision, fast=options.fast_path, groups=norm_groups)
+        self.executor = Executor(
+            method,
+            self.optimizer,
+            precision,
+            no_graph_because=self._why_no_graph(),
+            clip_gradients=method.clip_gradients,
+        )
+        method.before_training()
         if run.start.checkpoint is not None:
             self._restore(run.start.checkpoint)
         rule = type(self.optimizer).__name__
         log_row("step", f"{rule} on a batch of {options.batch_size}; {self.executor.description}")
         self.monitor = Monitor(run, method, samples=samples, extractor=extractor, feed=feed)
 
-    def _parameter_groups(self) -> list[dict[str, Any]]:
-        """A key encoder's parameters are listed too, though they get no gradient: that is the reference's layout."""
-        parameters = list(self.method.parameters())
-        if not self.options.head_warmup and self.options.head_lr_scale == 1:
-            return [{"params": parameters}]
-        backbone = set(without_head(self.method.encoder).parameters())
-        return [{"params": [p for p in parameters if (p in backbone) == wanted]} for wanted in (True, False)]
+    def _why_no_graph(self) -> str:
+        if reason := why_no_graph(self.options, self.options.micro_batches):
+            return reason
+        if any(callable(group.weight_decay) for group in self.groups):  # each new value would need a new capture
+            return "the weight decay follows a schedule"
+        return ""
 
     def batches(self, steps: range) -> Iterator[Batch]:
         return self.feed.training(self.order, steps, self.method.view_plans(self.options))
 
     def step(self, batch: Batch, step: int) -> Tensor:
+        seed_step(self.options.seed, step)
+        progress = self._progress(step)
+        lrs = [group.lr(progress) for group in self.groups]
+        weight_decays = [group.weight_decay_at(progress) for group in self.groups]
+        frozen = [number for number, group in enumerate(self.groups) if progress.epochs < group.frozen_epochs]
+        metrics = self.executor.step([self._inputs(batch, progress)], lrs, weight_decays, frozen)
+        self.method.after_step(progress)
+        return metrics
+
+    def _inputs(self, batch: Batch, progress: Progress) -> Inputs:
         device = dist.device()
-        if self.options.arch not in NAMES:  # it may have dropout
-            torch.manual_seed(seeded.integer((self.options.seed, step, dist.rank())))
-        momentum = self.method.momentum(self._epochs_done(step))
-        inputs = Inputs(
+        schedules: dict[str, Any] = self.method.schedules(progress)
+        if device.type == "cuda":  # a graph would freeze plain numbers
+            schedules = {name: torch.full((), float(value), device=device) for name, value in schedules.items()}
+        return Inputs(
             views=batch.views,
-            momentum=torch.full((), momentum, device=device) if device.type == "cuda" else momentum,
+            schedules=schedules,
             shuffle=None if batch.shuffle is None else hardware.to_device(torch.from_numpy(batch.shuffle), device),
             images=hardware.to_device(torch.from_numpy(batch.indices), device),
             teacher=None if self.teacher is None else hardware.to_device(self.teacher[batch.indices], device),
         )
-        heads_lr = self.method.lr(self._epochs_done(step)) * self.options.head_lr_scale
-        metrics = self.executor.step([inputs], [self.lr(step), heads_lr][: len(self.optimizer.param_groups)])
-        if self._anchors:
-            with torch.no_grad():
-                torch_private.foreach_lerp_(self._anchored, self._anchors, min(1, self.options.anchor * self.lr(step)))
-        return metrics
 
     def lr(self, step: int) -> float:
-        """The backbone's. After the heads' warm-up, it rises from 0."""
-        lr, warmup = self.method.lr(self._epochs_done(step)), self.options.head_warmup
-        return lr * min(1, max(0, step + 1 - warmup) / _RISING_STEPS) if warmup else lr
+        return self.groups[0].lr(self._progress(step))
 
-    def _epochs_done(self, step: int) -> float:
-        """Of the schedule, which --steps stretches or shrinks."""
+    def _progress(self, step: int) -> Progress:
         if self.options.steps or self.options.time:
-            return step / self.run.total_steps * self.options.epochs
-        return step / self.order.steps_per_epoch
+            epochs = step / self.run.total_steps * self.options.epochs
+        else:
+            epochs = step / self.order.steps_per_epoch
+        return Progress(step, epochs, share=epochs / self.options.epochs)
 
     def evaluation_is_heavy(self, *, final: bool) -> bool:
         return (self.options.knn_freq > 0 or "rivals" in self.run.state.results) and self.monitor.is_due(final=final)
@@ -117,18 +132,15 @@ class Pretraining:
             model=self.method.state_dict(),
             optimizer=optimizers.portable_state(self.optimizer),
             scaler=self.executor.scaler.state_dict(),
-            encoder=self.method.encoder_name,
-            extra=self._extra_state(),
+            encoder=self.method.exported_name or self.method.encoder_name,
+            extra=self.method.extra_state(),
         )
-
-    def _extra_state(self) -> dict[str, Tensor]:
-        return self.method.extra_state() | {f"anchor.{number}": weight for number, weight in enumerate(self._anchors)}
 
     def _restore(self, resumed: Checkpoint) -> None:
         resumed.load_model(self.method, self.options)
         optimizers.load_state(self.optimizer, resumed.optimizer, resumed.path)
         self.executor.load_scaler(resumed.scaler)
-        for name, tensor in self._extra_state().items():
+        for name, tensor in self.method.extra_state().items():
             if (saved := resumed.extra(name)) is not None:
                 tensor.copy_(saved)
 

@@ -4,6 +4,7 @@ test_pretend_gpu.py runs these, in a process that has the stand-in.
 """
 
 import gc
+import random
 import re
 import signal
 import weakref
@@ -39,14 +40,16 @@ from moco import demo
 from moco.engine import graph
 from moco.engine.executor import Executor
 from moco.engine.optim import optimizers
+from moco.engine.step import seed_step
 from moco.evaluate.features import Extractor
-from moco.images import account, routing
+from moco.images import routing
 from moco.images.order import Order
 from moco.kernels import choose, norm_triton, views, views_triton
 from moco.methods.queue import MoCoQueue
 from moco.methods.table import PretrainOptions
 from moco.pretrain import memory
 from moco.pretrain.monitor import Monitor
+from moco.samples.data import open_data
 
 CUDA = torch.device("cuda", 0)
 RUN = (*TINY, *"--device cuda --image-size 8 -b 8 --lr 0.003 --knn-freq 0".split())
@@ -159,6 +162,57 @@ def test_a_graph_is_used_only_if_it_is_right_and_trying_it_leaves_no_trace(recwa
     assert (gpu.replays - replays == 1 + 4) == (not fault)
 
 
+DRAWS = {
+    "device": lambda x: torch.rand_like(x),
+    "device, and a wait": lambda x: torch.rand_like(x) + 0 * float(x.sum()),
+    # These are too slight for the trial's comparison to notice.
+    "torch": lambda x: 1 + 0.001 * torch.rand(()),
+    "numpy": lambda x: 1 + 0.001 * np.random.rand(),
+    "python": lambda x: 1 + 0.001 * random.random(),
+}
+
+
+class Masked(nn.Module):
+    def __init__(self, draw):
+        super().__init__()
+        self.first, self.last, self.draw = nn.Linear(4, 4), nn.Linear(4, 4), draw
+
+    def loss(self, x):
+        return {"loss": self.last(self.first(x * self.draw(x))).square().mean()}
+
+
+def with_and_without_a_graph(draw, settings):
+    """Trains alike both ways, with each step's weight decays and frozen groups. Returns the number of replays."""
+    replays, results = gpu.replays, []
+    for reason in ("", "plain"):
+        torch.manual_seed(0)
+        model, x = Masked(draw).to(CUDA), torch.randn(3, 4).to(CUDA)
+        groups = [{"params": list(layer.parameters())} for layer in model.children()]
+        executor = Executor(model, optimizers.make_optimizer("adamw", groups, 0.9, 0), "fp32", no_graph_because=reason)
+        for step, (weight_decays, frozen) in enumerate(settings):
+            seed_step(0, step)
+            executor.step([x], [0.1, 0.1], weight_decays, frozen)
+        results.append({name: tensor.cpu() for name, tensor in model.state_dict().items()})
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    return gpu.replays - replays
+
+
+@pytest.mark.parametrize("source", DRAWS)
+def test_a_graph_draws_what_plain_launches_draw_or_is_given_up(recwarn, source):
+    replays = with_and_without_a_graph(DRAWS[source], [(None, ())] * 3)
+    said = [str(caught.message) for caught in recwarn if "CUDA graph" in str(caught.message)]
+    if source == "device":
+        assert (replays, said) == (1 + 3, [])
+    else:
+        assert replays == 0
+        assert [("during capture" if "wait" in source else "on the host") in text for text in said] == [True]
+
+
+def test_a_graph_is_captured_anew_when_a_group_thaws_or_its_weight_decay_changes():
+    settings = [([0, 0], [1]), ([0, 0], [1]), ([0, 0], []), ([0, 0], []), ([0.5, 0], []), ([0.5, 0], [])]
+    assert with_and_without_a_graph(lambda x: 1, settings) == 3 + 6  # each capture is tried once
+
+
 @pytest.mark.parametrize("version", ["2.11.0", "2.14.0"])
 def test_a_failed_capture_gives_its_pool_back_once(monkeypatch, version):
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
@@ -190,8 +244,8 @@ def test_the_views_are_checked_at_the_runs_own_size_and_precision(few, monkeypat
 def test_without_a_fusion_that_is_off_or_switched_off_the_rest_stay_on(few, short_resnet, monkeypatch, capsys):
     kernel = norm_triton.grouped_norm
 
-    def forgetful(*args):
-        y = kernel(*args)
+    def forgetful(*args, **kwargs):
+        y = kernel(*args, **kwargs)
         if hasattr(y, "fork"):
             y.fork = y.detach() + 0 * y
         return y
@@ -297,12 +351,12 @@ def test_the_feed_holds_less_with_micro_batches_and_makes_the_same_views(tmp_pat
     monkeypatch.setattr(ThreadPoolExecutor, "submit", lambda *args: begun.add(future := submit(*args)) or future)
     for parts in (1, 4):
         options = PretrainOptions(data="large.npz", image_size=32, keep_decoded=0, precision="fp32")
-        data = account.open_data(options)
+        data = open_data(options)
         gc.collect()
         gpu.peak, gpu.peak_pinned, before = gpu.allocated, 0, gpu.allocated
         with routing.open_feed(data, options, parts=parts) as feed:
             seen[parts] = []
-            for batch in feed.training(Order(data.dataset.train, 16, 0, True), range(5), MoCoQueue.view_plans(options)):
+            for batch in feed.training(Order(data.samples.train, 16, 0, True), range(5), MoCoQueue.view_plans(options)):
                 seen[parts].append([*(view.cpu() for view in batch.views), batch.indices, batch.shuffle])
                 wait(begun)  # lets the feed get as far ahead as it will
         del batch

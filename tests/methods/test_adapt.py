@@ -3,6 +3,7 @@
 import copy
 import os
 import shutil
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -33,15 +34,16 @@ def empty_cache(tmp_path, monkeypatch):
 
 def compare_with_an_oracle():
     """Each image's softmax over all 12 images, by the teacher and by the student. The bank holds them all, or 5."""
-    for contrast, banked in ((0.0, 12), (0.5, 12), (0.0, 5)):
+    for (contrast, banked), fast in product(((0.0, 12), (0.5, 12), (0.0, 5)), (False, True)):
         torch.manual_seed(0)
         targets, batch = F.normalize(torch.randn(12, 6, dtype=torch.float64)), torch.tensor([3, 11, 0, 7, 5, 1, 9, 4])
-        model = Adapt(PretrainOptions(moco_dim=8, moco_t=0.2, teacher_t=0.05, contrast=contrast), ConvNet)
+        settings = {"teacher": "some weights", "teacher_t": 0.05, "contrast": contrast, "fast_path": fast}
+        model = Adapt(PretrainOptions(moco_dim=8, moco_t=0.2, **settings), ConvNet)
         model.take_teacher(targets[:banked], torch.arange(banked))
         plain, (x1, x2) = copy.deepcopy(model.double()), torch.randn(2, 8, 3, 16, 16, dtype=torch.float64)
 
         features, want = plain.student.features(x1).mean((2, 3)), 0
-        student = F.normalize((plain.pupil if contrast else plain.student.fc)(features))
+        student = F.normalize((plain.student_head if contrast else plain.student.fc)(features))
         for q, image in zip(student, batch.tolist(), strict=True):
             ranked = targets[sorted({image, *range(banked)})]
             want -= ((ranked @ targets[image] / 0.05).softmax(0) * (ranked @ q / 0.07).log_softmax(0)).sum() / 8
@@ -51,8 +53,10 @@ def compare_with_an_oracle():
         want.backward()
 
         model.group_norms()
+        model.before_training()
+        assert model.is_lean == fast
         mine, optimizer = dist.share(8), make_optimizer("sgd", [{"params": list(model.parameters())}], 0, 0)
-        inputs = Inputs([x1[mine], x2[mine]], 0.9, images=batch[mine], teacher=targets[batch[mine]])
+        inputs = Inputs([x1[mine], x2[mine]], {"momentum": 0.9}, images=batch[mine], teacher=targets[batch[mine]])
         metrics = Executor(model, optimizer, "fp32").step([inputs], [0.0])
         torch.testing.assert_close(dist.all_sum(metrics)[0] / dist.world_size(), want, rtol=0, atol=1e-10)
         gradients = [{name: p.grad for name, p in m.named_parameters() if p.requires_grad} for m in (model, plain)]
@@ -77,7 +81,7 @@ def test_a_taught_run_learns_resumes_exactly_and_stores_the_student_alone(
     assert_same_run(tmp_path / "broken", tmp_path / "whole")
     assert np.mean(losses(tmp_path / "whole")[-12:]) < 0.95 * np.mean(losses(tmp_path / "whole")[:12])
     parts = {name.split(".")[1] for name in load(tmp_path / "whole")["state_dict"]}
-    assert parts == ({"student", "key_encoder", "pupil"} if contrast else {"student"})
+    assert parts == ({"student", "key_encoder", "student_head"} if contrast else {"student"})
     assert [rival["name"] for rival in summary(tmp_path / "whole")["comparison"]["rivals"]] == ["the teacher"]
 
 

@@ -39,6 +39,29 @@ class Taught(Method):
         return {"loss": sum(F.mse_loss(self.encode(self.student, view), target) for view, target in pairs)}
 """
 
+# It draws from every global generator in its step, and exports its key encoder.
+MASKED = """
+import copy, random
+import numpy as np, torch, torch.nn.functional as F
+from moco.methods.method import Method, momentum_update
+
+class Masked(Method):
+    encoder_name = "student"
+    exported_name = "average"
+
+    def __init__(self, options, new_encoder):
+        super().__init__(options, new_encoder)
+        self.student = new_encoder(num_classes=options.moco_dim)
+        self.average = copy.deepcopy(self.student).requires_grad_(False)
+
+    def loss(self, inputs):
+        first, second = inputs.views
+        momentum_update(self.average, self.student, inputs.schedules["momentum"])
+        mask = torch.rand_like(first) < (random.random() + np.random.rand()) / 2
+        loss = F.mse_loss(F.dropout(self.student(first * mask)), self.average(second))
+        return {"loss": loss, "kept": mask.float().mean()}
+"""
+
 
 @pytest.fixture
 def extended(tmp_path):
@@ -99,3 +122,13 @@ def test_there_is_room_for_more_views_of_other_sizes_and_a_frozen_key_encoder(ex
     before, after = (load(tmp_path / run)["state_dict"] for run in ("start", "one"))
     assert before["module.teacher.fc.weight"].equal(after["module.teacher.fc.weight"])
     assert not before["module.student.fc.weight"].equal(after["module.student.fc.weight"])
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_method_that_draws_random_numbers_resumes_exactly(extended, images, tmp_path, processes):
+    run = extended("masked", MASKED, '"masked": Entry("masked.Masked"),')
+    command = ("pretrain", images, *TINY, "--method", "masked", "--nprocs", processes, "--output-dir")
+    run((*command, "whole"), (*command, "broken", "--max-steps", 5), (*command, "broken"))
+    assert_same_run(tmp_path / "broken", tmp_path / "whole")
+    assert len({row["kept"] for row in rows(tmp_path / "whole") if "kept" in row}) == 12
+    assert load(tmp_path / "whole")["encoder"] == "average"

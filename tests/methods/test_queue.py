@@ -141,9 +141,10 @@ def test_the_symmetric_loss_sums_both_directions_against_the_old_queue():
 def test_an_images_own_earlier_keys_are_masked():
     model = MoCoQueue(PretrainOptions(moco_dim=4, moco_k=8, mask_own_keys=True), ConvNet)
     views = list(torch.randn(2, 4, 3, 8, 8))
-    model.contrast(Inputs(views, 0.9, torch.tensor([2, 0, 3, 1]), torch.tensor([10, 11, 12, 13])))
-    logits = model.contrast(Inputs(views, 0.9, torch.arange(4), torch.tensor([12, 99, 98, 10])))
-    assert logits.isinf().nonzero().tolist() == [[0, 1 + 2], [3, 1 + 0]]
+    model.loss(Inputs(views, {"momentum": 0.9}, torch.tensor([2, 0, 3, 1]), torch.tensor([10, 11, 12, 13])))
+    (pair,), _ = model.encode_views(Inputs(views, {}, torch.arange(4), torch.tensor([12, 99, 98, 10])))
+    probabilities = model.logits(pair, model.queue).softmax(1)
+    assert (probabilities == 0).nonzero().tolist() == [[0, 1 + 2], [3, 1 + 0]]
 
 
 def test_micro_batches_change_nothing_where_they_hold_whole_groups():

@@ -1,6 +1,7 @@
 """SCE, and its ideas with MoCo v1 and v2."""
 
 import copy
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -14,8 +15,7 @@ from common.options import find_config, read_config
 from moco.config.options import RECIPES
 from moco.engine.executor import Executor
 from moco.engine.optim.optimizers import make_optimizer
-from moco.methods.method import Inputs
-from moco.methods.queue import MoCoQueue
+from moco.methods.method import Inputs, Progress
 from moco.methods.sce import SCE
 from moco.methods.table import PretrainOptions
 from moco.models.backbones import ConvNet
@@ -44,10 +44,12 @@ def cross_entropy(q, k, queue):
 
 
 def compare_with_an_oracle():
-    for crops, grouped in (((), False), ((12, 8), False), ((), True), ((12,), True)):
+    for (crops, grouped), fast in product((((), False), ((12, 8), False), ((), True), ((12,), True)), (False, True)):
         torch.manual_seed(0)
         settings = {"predictor": False, "bn_groups": 2} if grouped else {"symmetric": True}
-        model = SCE(PretrainOptions(soft_share=0.5, extra_crops=crops, **SMALL, **settings), ConvNet).double()
+        model = SCE(
+            PretrainOptions(soft_share=0.5, extra_crops=crops, fast_path=fast, **SMALL, **settings), ConvNet
+        ).double()
         plain, shuffle = copy.deepcopy(model), torch.randperm(8)
         views = [torch.randn(8, 3, size, size, dtype=torch.float64) for size in (16, 16, *crops)]
 
@@ -66,8 +68,10 @@ def compare_with_an_oracle():
         (want := torch.stack(terms).mean()).backward()
 
         model.group_norms()
+        model.before_training()
+        assert model.is_lean == fast
         views[1] = views[1][shuffle] if grouped else views[1]
-        inputs = Inputs([view[dist.share(8)] for view in views], 0.9, shuffle if grouped else None)
+        inputs = Inputs([view[dist.share(8)] for view in views], {"momentum": 0.9}, shuffle if grouped else None)
         optimizer = make_optimizer("sgd", [{"params": list(model.parameters())}], 0, 0)
         metrics = Executor(model, optimizer, "fp32").step([inputs], [0.0])
         torch.testing.assert_close(dist.all_sum(metrics)[0] / dist.world_size(), want, rtol=0, atol=1e-10)
@@ -82,25 +86,30 @@ def test_loss_and_gradients_match_an_oracle(processes):
 
 
 @pytest.mark.parametrize("symmetric", [False, True])
-def test_with_no_soft_share_it_is_moco(symmetric):
-    first = MoCoQueue(PretrainOptions(symmetric=symmetric, mask_own_keys=True, bn_groups=2, **SMALL), ConvNet).double()
-    first.group_norms()
-    second = copy.deepcopy(first)
+@pytest.mark.parametrize(("share", "crops"), [(0, ()), (0, (8,)), (0.5, ()), (0.5, (8,))])
+def test_the_lean_twin_is_the_plain_loss(symmetric, share, crops):
+    settings = {"symmetric": symmetric, "soft_share": share, "extra_crops": crops, "mask_own_keys": True}
+    plain = SCE(PretrainOptions(bn_groups=2, **settings, **SMALL), ConvNet).double()
+    plain.group_norms()
+    lean = copy.deepcopy(plain)
+    lean.before_training()
+    assert (plain.is_lean, lean.is_lean) == (False, True)
     for _ in range(2):  # the second time, the queue holds the images' own keys
-        inputs = Inputs([*torch.randn(2, 8, 3, 16, 16, dtype=torch.float64)], 0.9, torch.randperm(8), torch.arange(8))
-        want, got = first.loss(inputs), second.mean_over_pairs(inputs)
-        got["loss"] = got["loss"] * (1 + symmetric)
-        torch.testing.assert_close(got, want, check_dtype=False)
+        views = [torch.randn(8, 3, size, size, dtype=torch.float64) for size in (16, 16, *crops)]
+        inputs = Inputs(views, {"momentum": 0.9}, torch.randperm(8), torch.arange(8))
+        want, got = plain.loss(inputs), lean.loss(inputs)
+        torch.testing.assert_close(got, want)
         gradients = [
-            torch.autograd.grad(m["loss"], [*n.encoder_q.parameters()]) for m, n in ((got, second), (want, first))
+            torch.autograd.grad(m["loss"], [*n.encoder_q.parameters()]) for m, n in ((got, lean), (want, plain))
         ]
         torch.testing.assert_close(*gradients)
 
 
 def test_no_matrix_of_batch_by_queue_waits_for_the_backward_pass():
     model, saved = SCE(PretrainOptions(soft_share=0.5, **SMALL | {"moco_k": 777}), ConvNet), []
+    model.before_training()
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.shape) or tensor, lambda x: x):
-        model.loss(Inputs([*torch.randn(2, 8, 3, 16, 16)], 0.9))
+        model.loss(Inputs([*torch.randn(2, 8, 3, 16, 16)], {"momentum": 0.9}))
     assert saved
     assert not [shape for shape in saved if {777, 778} & set(shape)]
 
@@ -122,7 +131,9 @@ def test_the_recipes_build_the_published_heads_and_views():
     assert layers(imagenet.encoder_q.fc) == [(2048, False), True, (2048, False), True, (256, False), False]
     assert layers(imagenet.predictor) == [(4096, False), True, (256, False)]
     assert layers(cifar.encoder_q.fc) == [(512, False), True, (128, True)]
-    assert (imagenet.lr(10), crops.lr(10), cifar.lr(5)) == pytest.approx((9.6, 4.8, 0.06))
+    assert [m.lr(Progress(0, epochs, 0)) for m, epochs in ((imagenet, 10), (crops, 10), (cifar, 5))] == pytest.approx(
+        (9.6, 4.8, 0.06)
+    )
     plans = [
         (p.size, p.augmentation.crop_min, p.augmentation.crop_max, p.augmentation.blur, p.augmentation.solarise)
         for p in crops.view_plans(crops.options)

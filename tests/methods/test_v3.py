@@ -52,7 +52,8 @@ def compare_with_the_papers_pseudocode():
         synchronise_batch_norms(model)
         executor = Executor(model, make_optimizer("sgd", [{"params": list(model.parameters())}], 0, 0), "fp32")
         figures = executor.step(
-            [Inputs([x1[dist.share(8)], x2[dist.share(8)]], torch.tensor(0.9, dtype=torch.float64))], [0.0]
+            [Inputs([x1[dist.share(8)], x2[dist.share(8)]], {"momentum": torch.tensor(0.9, dtype=torch.float64)})],
+            [0.0],
         )
         torch.testing.assert_close(dist.all_sum(figures)[0] / dist.world_size(), want, rtol=0, atol=1e-10)
         gradients = [{name: p.grad for name, p in m.named_parameters() if p.requires_grad} for m in (model, plain)]
@@ -72,7 +73,9 @@ def test_micro_batches_keep_the_loss_over_the_whole_batch_and_hold_less():
         model = MoCoV3(OPTIONS, SMALL_VIT).double()
         model.micro_batches, sizes = parts, []
         with torch.autograd.graph.saved_tensors_hooks(lambda t, sizes=sizes: sizes.append(t.numel()) or t, lambda t: t):
-            loss = model.loss(Inputs(list(torch.randn(2, 32, 3, 16, 16, dtype=torch.float64)), 0.9))["loss"]
+            loss = model.loss(Inputs(list(torch.randn(2, 32, 3, 16, 16, dtype=torch.float64)), {"momentum": 0.9}))[
+                "loss"
+            ]
         results.append((loss, torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad])))
         held.append(sum(sizes))
     torch.testing.assert_close(*results)
@@ -93,6 +96,23 @@ def test_lars_follows_its_formula():
         weight, bias = weight - 0.5 * weight_speed, bias - 0.5 * bias_speed
         optimizer.step()
     torch.testing.assert_close([layer.weight, layer.bias], [weight, bias])
+
+
+@pytest.mark.parametrize("name", ["sgd", "lars", "adamw", "muon"])
+def test_a_group_may_be_frozen_or_hold_one_kind_of_parameter(name):
+    class Model(nn.Linear):
+        def loss(self, x):
+            return {"loss": self(x).square().mean()}
+
+    model = Model(4, 3)
+    optimizer = make_optimizer(name, [{"params": [model.weight]}, {"params": [model.bias]}], 0.9, 0.1)
+    executor = Executor(model, optimizer, "fp32")
+    for frozen in ([0], [1], []):
+        before = copy.deepcopy([(p, optimizer.state[p]) for p in model.parameters()])
+        executor.step([torch.ones(2, 4)], [0.1, 0.1], [0.1, 0.1], frozen)
+        for number, (parameter, (old, old_state)) in enumerate(zip(model.parameters(), before, strict=True)):
+            unchanged = [optimizer.state[parameter][key].equal(value) for key, value in old_state.items()]
+            assert {parameter.equal(old), *unchanged} == {number in frozen}
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])

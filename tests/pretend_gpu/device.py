@@ -136,7 +136,7 @@ class Graph:
                 storage.fill_(255)  # NaN: nothing has been computed yet
         self._before = {}
         if self.spoilt:
-            self.kernels = []
+            self.kernels, gpu.generator.is_stuck = [], True
             raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
         self.ended = True
 
@@ -170,13 +170,43 @@ class Graph:
             gpu.release_pool(self.pool)
 
 
+class Generator:
+    """The device's random numbers, apart from the host's. After a failed capture it refuses, as older torch's does."""
+
+    def __init__(self):
+        self.state, self.is_stuck = torch.Generator().get_state(), False
+
+    def manual_seed(self, seed):
+        with unobserved():
+            self.state = torch.Generator().manual_seed(seed + 1).get_state()
+
+    def clone_state(self):
+        clone = Generator()
+        clone.state = self.state
+        return clone
+
+    def graphsafe_set_state(self, other):
+        self.state, self.is_stuck = other.state, other.is_stuck
+
+    def draw(self, kernel, *args, **kwargs):
+        if self.is_stuck:
+            raise RuntimeError("Offset increment outside graph capture encountered unexpectedly")
+        on_host = torch.get_rng_state()
+        torch.set_rng_state(self.state)
+        try:
+            return kernel(*args, **kwargs)
+        finally:
+            self.state = torch.get_rng_state()
+            torch.set_rng_state(on_host)
+
+
 class Gpu:
     def __init__(self):
         self.allocated = self.peak = self.pinned = self.peak_pinned = self.replays = self.index = 0
         self.launches, self.faults, self.pools = Counter(), [], {}
         self.default_stream, self.sync_debug_mode = Stream(), "default"
         self.pool_handles = ((0, number) for number in itertools.count(1))
-        self.local = threading.local()
+        self.local, self.generator = threading.local(), Generator()
         self.become("H100")
 
     def become(self, model, *, count=2, has_kernels=True):

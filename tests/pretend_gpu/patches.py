@@ -99,8 +99,11 @@ def _patch_cuda():
         "graph": capturing,
         "graph_pool_handle": lambda: next(gpu.pool_handles),
         "is_current_stream_capturing": lambda: gpu.stream.is_capturing(),
-        "get_rng_state": lambda device=None: torch.get_rng_state(),
-        "set_rng_state": lambda state, device=None: None,
+        "get_rng_state": lambda device=None: gpu.generator.state,
+        "set_rng_state": lambda state, device=None: setattr(gpu.generator, "state", state),
+        "manual_seed": gpu.generator.manual_seed,
+        "manual_seed_all": gpu.generator.manual_seed,
+        "default_generators": (gpu.generator,) * gpu.count,
     }
     for name, replacement in replacements.items():
         setattr(torch.cuda, name, replacement)

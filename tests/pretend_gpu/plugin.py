@@ -10,6 +10,7 @@ from pretend_gpu import gpu
 @pytest.fixture(autouse=True)
 def pretend_h100():
     gpu.become("H100")
+    gpu.generator.is_stuck = False
     yield gpu
     faults, gpu.faults = gpu.faults, []
     assert not faults

@@ -1,5 +1,7 @@
 """CPU tensors that claim to be on a GPU: what Python sees of them, and what their operations do to the device."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
@@ -131,7 +133,8 @@ class Kernels(TorchDispatchMode):
                 gpu.wait(name)
             arguments = zip(func._schema.arguments, args, strict=False)
             written = [value for spec, value in arguments if spec.alias_info and spec.alias_info.is_write]
-            result = gpu.launch(name, func, args, kwargs, tensors_in(written))
+            kernel = partial(gpu.generator.draw, func) if torch.Tag.nondeterministic_seeded in func.tags else func
+            result = gpu.launch(name, kernel, args, kwargs, tensors_in(written))
             old = {id(storage_of(tensor)) for tensor in inputs}
             for tensor in tensors_in(result) if on_device else ():
                 if id(storage_of(tensor)) not in old:

@@ -11,6 +11,7 @@ from PIL import Image
 
 from common.options import Given
 from moco.config.resolve import Facts, resolve
+from moco.methods.method import Progress
 from moco.methods.table import METHODS, PretrainOptions
 from moco.models.backbones import Architecture
 from moco.pretrain.settings import derive, unused_flags
@@ -49,7 +50,7 @@ def test_the_step_size_follows_the_batch_and_is_gentler_on_pretrained_weights():
     def peak(name, **typed):
         options = resolved(method=name, optimizer="sgd", warmup_epochs=0, **typed).options
         with torch.device("meta"):
-            return METHODS[name].load()(options, Architecture("convnet").build).lr(0)
+            return METHODS[name].load()(options, Architecture("convnet").build).lr(Progress(0, 0, 0))
 
     for name in METHODS:
         assert peak(name, batch_size=128) == pytest.approx(2 * peak(name, batch_size=64))

@@ -32,7 +32,8 @@ class Muon(Optimizer):
     def _step_matrices(self, weights: list[Any], group: dict[str, Any]) -> None:
         if not weights:
             return
-        gradients, velocities = [p.grad for p in weights], [self.state[p]["velocity"] for p in weights]
+        gradients = [p.grad for p in weights]
+        velocities = [self.state[p]["velocity"] for p in weights]
         torch_private.foreach_lerp_(velocities, gradients, 1 - group["momentum"])
         ahead = torch_private.foreach_lerp(gradients, velocities, group["momentum"])  # Nesterov's
         # A row for each output. The order of the columns makes no difference, and this one is channels-last memory's.
@@ -46,14 +47,13 @@ class Muon(Optimizer):
     def _step_vectors(self, vectors: list[Any], group: dict[str, Any]) -> None:
         if not vectors:
             return
-        means, squares, steps = ([self.state[p][key] for p in vectors] for key in ("exp_avg", "exp_avg_sq", "step"))
         adamw(
-            vectors,
-            [p.grad for p in vectors],
-            means,
-            squares,
-            [],
-            steps,
+            params=vectors,
+            grads=[p.grad for p in vectors],
+            exp_avgs=[self.state[p]["exp_avg"] for p in vectors],
+            exp_avg_sqs=[self.state[p]["exp_avg_sq"] for p in vectors],
+            max_exp_avg_sqs=[],
+            state_steps=[self.state[p]["step"] for p in vectors],
             lr=group["lr"],
             weight_decay=group["weight_decay"],
             beta1=0.9,

@@ -1,7 +1,7 @@
 """Optimizers, and their state as checkpoints hold it."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -33,14 +33,24 @@ class LARS(Optimizer):
         for group in self.param_groups:
             matrices = [p for p in group["params"] if p.grad is not None and p.ndim > 1]
             vectors = [p for p in group["params"] if p.grad is not None and p.ndim <= 1]
-            updates = torch_private.foreach_add([p.grad for p in matrices], matrices, alpha=group["weight_decay"])
-            sizes, steps = (torch.stack(torch_private.foreach_norm(tensors)) for tensors in (matrices, updates))
-            ratios = torch.where((sizes > 0) & (steps > 0), group["trust_coefficient"] * sizes / steps, 1.0)
-            torch_private.foreach_mul_(updates, ratios.unbind())
+            if not matrices and not vectors:
+                continue
+            updates = [*self._scaled_updates(matrices, group), *(p.grad for p in vectors)]
             velocities = [self.state[p]["mu"] for p in matrices + vectors]
             torch_private.foreach_mul_(velocities, group["momentum"])
-            torch_private.foreach_add_(velocities, [*updates, *(p.grad for p in vectors)])
+            torch_private.foreach_add_(velocities, updates)
             torch_private.foreach_sub_(matrices + vectors, torch_private.foreach_mul(velocities, group["lr"]))
+
+    def _scaled_updates(self, matrices: list[Any], group: dict[str, Any]) -> Sequence[Tensor]:
+        if not matrices:
+            return []
+        updates = torch_private.foreach_add([p.grad for p in matrices], matrices, alpha=group["weight_decay"])
+        weight_norms = torch.stack(torch_private.foreach_norm(matrices))
+        update_norms = torch.stack(torch_private.foreach_norm(updates))
+        ratios = group["trust_coefficient"] * weight_norms / update_norms
+        ratios = torch.where((weight_norms > 0) & (update_norms > 0), ratios, 1.0)
+        torch_private.foreach_mul_(updates, ratios.unbind())
+        return updates
 
 
 def make_optimizer(
@@ -85,6 +95,12 @@ def set_lrs(optimizer: Optimizer, lrs: Iterable[float]) -> None:
             group["lr"] = lr
 
 
+def set_weight_decays(optimizer: Optimizer, weight_decays: Iterable[float]) -> None:
+    """These stay plain numbers: the fused optimizers take no tensor for them."""
+    for group, weight_decay in zip(optimizer.param_groups, weight_decays, strict=True):
+        group["weight_decay"] = weight_decay
+
+
 def portable_state(optimizer: Optimizer) -> dict[str, Any]:
     """As a stock optimizer would save it, so that one can load it on any device."""
     state = optimizer.state_dict()
@@ -114,7 +130,8 @@ def load_state(optimizer: Optimizer, saved: dict[str, Any] | None, origin: objec
     if len(numbers) != len(parameters):
         raise UsageError(f"{origin}: its optimizer has {len(numbers)} parameters, and this model {len(parameters)}")
     for number, parameter in zip(numbers, parameters, strict=True):
-        theirs, ours = saved["state"].get(number, {}), optimizer.state.get(parameter, {})
+        theirs = saved["state"].get(number, {})
+        ours = optimizer.state.get(parameter, {})
         if theirs and ours and theirs.keys() != ours.keys():
             raise UsageError(f"{origin} was trained with another --optimizer")
         for key in ours.keys() & theirs.keys():
