@@ -24,7 +24,7 @@ from moco.images.decode import Decoder
 from moco.images.pixels import PixelStore
 from moco.kernels.views import Canvas, render
 from moco.methods.method import augmentation
-from moco.methods.table import PretrainOptions
+from moco.methods.table import QueueOptions
 from moco.samples.layouts import read_samples
 from moco.samples.layouts.pytorch import from_torch
 
@@ -46,7 +46,7 @@ def compare_views(photos: Path, size: int, count: int) -> None:
     pictures = [Image.fromarray(decoder.load(source, index % len(source))) for index in range(count)]
     pictures = [picture.resize((size, size)) if size == 32 else picture for picture in pictures]
     images = PixelStore(from_torch(pictures).source, decoder, torch.device("cpu"), 1).load(np.arange(count)).images
-    options, view = PretrainOptions(aug_plus=True), pillow_view(size)
+    options, view = QueueOptions(aug_plus=True), pillow_view(size)
     canvas = Canvas(size, options.mean, options.std, torch.device("cpu"), memory_format=torch.channels_last)
     ours = speed_of(
         lambda: render(images, augmentation(options).draw((0,), np.arange(count), images.sizes, size), canvas),

@@ -16,10 +16,11 @@ from matplotlib.figure import Figure
 
 from common.errors import UsageError
 from common.metrics import read_rows
-from common.options import find_config, pick, read_config
+from common.options import pick
 from common.run_folder import CONFIG
-from moco.config.options import RECIPES
-from moco.methods.table import PretrainOptions
+from moco.checkpoints.migration import RECIPES
+from moco.config.pretrain import PretrainOptions
+from moco.methods.table import METHOD_OPTIONS
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Curve:
 
     @classmethod
     def of(cls, folder: Path) -> "Curve":
-        rows, batch = read_rows(folder), read_config(PretrainOptions, folder / CONFIG)["batch_size"]
+        rows, batch = read_rows(folder), RECIPES.read(folder / CONFIG, METHOD_OPTIONS)["batch_size"]
         timed, checks = ([row for row in rows if name in row] for name in ("images_per_second", "knn_top1"))
         if not timed or not checks:
             sys.exit(f"{folder} has no kNN figures to plot: that takes labelled data, and a --knn-freq above 0")
@@ -53,7 +54,7 @@ def shortened(recipe: Path, share: float) -> list[str]:
     """Flags that cut a recipe's epochs and warm-up to this share, and check kNN after about each third."""
     if share == 1:
         return []
-    options = PretrainOptions(**pick(PretrainOptions, read_config(PretrainOptions, recipe)))
+    options = PretrainOptions(**pick(PretrainOptions, RECIPES.read(recipe, METHOD_OPTIONS)))
     epochs, warmup = max(1, int(share * options.epochs)), share * options.warmup_epochs
     return [f"--epochs={epochs}", f"--warmup-epochs={warmup:g}", f"--knn-freq={max(1, epochs // 3)}"]
 
@@ -110,7 +111,7 @@ def main() -> None:
     if len(recipes) < len(args.recipes):
         parser.error("two recipes have the same name")
     try:  # before hours of training
-        files = {name: find_config(PretrainOptions, recipe, RECIPES) for name, recipe in recipes.items()}
+        files = {name: RECIPES.find(recipe) for name, recipe in recipes.items()}
         settings = {name: ["--config", str(file), *shortened(file, args.share), *flags] for name, file in files.items()}
     except UsageError as error:
         parser.error(str(error))

@@ -1,7 +1,6 @@
 """What this machine offers a process: a device, cores and number formats."""
 
 import ctypes
-import math
 import os
 import platform
 import warnings
@@ -9,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import joblib
 import torch
 
 from common import torch_private
@@ -82,13 +82,9 @@ def _without_kernels(device: torch.device) -> str:
 
 def cores_for(placement: Placement) -> int:
     """This process's share of the cores that its affinity mask and its container allow."""
-    present = os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else present
-    if placement.launcher in ("SLURM", "Open MPI") and allowed * placement.local_size <= present:
+    allowed = joblib.cpu_count()
+    if placement.launcher in ("SLURM", "Open MPI") and allowed * placement.local_size <= (os.cpu_count() or 1):
         return allowed  # the launcher has already dealt the cores out
-    with suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        allowed = min(allowed, math.ceil(int(quota) / int(period)))
     return max(1, allowed // placement.local_size)
 
 
@@ -152,8 +148,3 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
-
-
-def host_memory() -> float:
-    """In bytes; endless where the system does not tell."""
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else float("inf")

@@ -1,30 +1,25 @@
 """Settings as frozen dataclasses, filled from flags and a YAML file. Flags beat the file; the file beats defaults."""
 
 import difflib
+import inspect
 import math
-import os
-import re
 import time
 import types
 import typing
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import Field, dataclass, field, fields, replace
 from enum import Enum
-from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
-import yaml
-
 from common.errors import UsageError
-from common.text import encoding_of, opener
 
 T = TypeVar("T")
-MOST_WHOLE, MOST_REAL = 10**9, 1e30  # for a setting without a limit of its own
-_LONGEST_YAML, _LONGEST_NUMBER = 2**18, 60  # bytes, and characters
+_LARGEST = {int: 10**9, float: 1e30}  # for a number without a limit of its own
+_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
 class Scope(Enum):
-    RECIPE = "recipe"  # decides the result: hashed into the run's name, and fixed once the run has begun
+    RECIPE = "recipe"  # decides the result, and is fixed once the run has begun
     RUN = "run"  # may change from one start of a run to the next
     LAUNCH = "launch"  # belongs to one start alone
 
@@ -36,30 +31,41 @@ def option(
     scope: Scope = Scope.RECIPE,
     choices: Collection[str] | None = None,
     low: float | None = None,
-    above: float | None = None,
     high: float | None = None,
-    least: float | None = None,
-    most: float | None = None,
     count: int | None = None,
     repeated: bool = False,
     positional: str | None = None,
 ) -> T:
     """A dataclass field with its flag's help, other names and limits.
 
-    `low`, `above` and `high` bound what makes sense. `least` and `most` keep out the absurd: see `check_limits`.
     `count` is a list's usual length. A `repeated` flag is given once for each item, which may then hold spaces.
     """
-    metadata: dict[str, Any] = {"help": help, "aliases": aliases, "scope": scope, "positional": positional}
-    metadata |= {"choices": choices, "count": count, "repeated": repeated}
-    metadata |= {"low": low, "above": above, "high": high, "least": least, "most": most}
+    metadata = {
+        "help": help,
+        "aliases": aliases,
+        "scope": scope,
+        "choices": choices,
+        "low": low,
+        "high": high,
+        "count": count,
+        "repeated": repeated,
+        "positional": positional,
+    }
     return field(default=default, metadata=metadata)
 
 
 @dataclass(frozen=True)
 class Options:
-    """Converts and checks its own fields, so that flags, files and Python callers meet the same rules."""
+    """Converts its own fields, so that flags, files and Python callers meet the same rules."""
 
     recipe_suffix: ClassVar[str] = ""  # --config NAME prefers the recipe with this after its name
+
+    def __init_subclass__(cls) -> None:
+        """A plain `epochs: int = 100` gives an inherited setting another default, and keeps the rest of it."""
+        inherited = {spec.name: spec for spec in fields(cls)}
+        for name in inherited.keys() & inspect.get_annotations(cls):
+            if not isinstance(default := getattr(cls, name), Field):
+                setattr(cls, name, field(default=default, metadata=inherited[name].metadata))
 
     def __post_init__(self) -> None:
         for spec in fields(self):
@@ -67,8 +73,7 @@ class Options:
 
     def settings(self, *scopes: Scope) -> dict[str, Any]:
         """The values of these scopes, as types that YAML, JSON and `weights_only` loading all accept."""
-        chosen = {spec.name: getattr(self, spec.name) for spec in fields(self) if spec.metadata["scope"] in scopes}
-        return {name: list(value) if isinstance(value, tuple) else value for name, value in chosen.items()}
+        return plain({name: getattr(self, name) for name in names_in(type(self), *scopes)})
 
 
 @dataclass(frozen=True)
@@ -77,16 +82,23 @@ class Given:
 
     typed: Mapping[str, Any]
     recipe: Mapping[str, Any] = field(default_factory=dict)
+    implied: Mapping[str, Any] = field(default_factory=dict)  # by those two, which beat it
     at: float = field(default_factory=time.time, compare=False)  # when the command began
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {
-            name: value for layer in (self.recipe, self.typed) for name, value in layer.items() if value is not None
-        }
+        layers = (self.implied, self.recipe, self.typed)
+        return {name: value for layer in layers for name, value in layer.items() if value is not None}
 
     def with_typed(self, **settings: Any) -> "Given":
         return replace(self, typed={**self.typed, **settings})
+
+    def with_implied(self, **settings: Any) -> "Given":
+        return replace(self, implied={**self.implied, **settings})
+
+    def with_recipe(self, settings: Mapping[str, Any]) -> "Given":
+        """As the recipe's first lines, which all that was given beats."""
+        return replace(self, recipe={**settings, **self.recipe})
 
 
 def flag(name: str) -> str:
@@ -99,104 +111,26 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     return f"; did you mean {nearest[0]}?" if nearest else ""
 
 
-def pick(cls: type[Options], given: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that this class knows."""
-    return {spec.name: given[spec.name] for spec in fields(cls) if spec.name in given}
+def specs_of(*classes: type[Options]) -> dict[str, Field[Any]]:
+    """The fields of all of them by name. Where two have a name, the first class speaks."""
+    specs: dict[str, Field[Any]] = {}
+    for cls in classes:
+        for spec in fields(cls):
+            specs.setdefault(spec.name, spec)
+    return specs
 
 
-def check_limits(cls: type[Options], given: Mapping[str, Any], exempt: Mapping[str, Any] | None = None) -> None:
-    """For what a user gives. A value that a run has already is `exempt`, so that no new limit ever stops that run."""
-    for spec in fields(cls):
-        value = convert(spec, given.get(spec.name, spec.default))
-        kind, is_list, _ = shape_of(spec)
-        limits = spec.metadata
-        if value is None or kind not in (int, float):
-            continue
-        if exempt and exempt.get(spec.name) == (list(value) if is_list else value):
-            continue
-        most = limits["most"] or (MOST_WHOLE if kind is int else MOST_REAL)
-        least = limits["least"] if limits["least"] is not None else 1 / MOST_REAL if limits["above"] == 0 else -most
-        for number in value if is_list else [value]:
-            if not least <= number <= most:
-                bound = f"at most {most:,}" if number > most else f"at least {least:,}"
-                raise UsageError(f"{flag(spec.name)} must be {bound}, not {number}")
+def names_in(cls: type[Options], *scopes: Scope) -> list[str]:
+    return [spec.name for spec in fields(cls) if spec.metadata["scope"] in scopes]
 
 
-def find_config(cls: type[Options], name: str, recipes: Path) -> Path:
-    path = Path(name).expanduser()
-    for candidate in (
-        path,
-        recipes / f"{name}{cls.recipe_suffix}.yaml",
-        recipes / f"{name}.yaml",
-        recipes / name,
-        path / "config.yaml",
-    ):
-        if os.path.isfile(candidate):
-            return candidate
-    names = sorted(path.stem for path in recipes.glob("*.yaml"))
-    raise UsageError(f"--config {name}: no such file or recipe ({', '.join(names)}){did_you_mean(name, names)}")
+def pick(cls: type[Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that this dataclass knows."""
+    return {spec.name: settings[spec.name] for spec in fields(cls) if spec.name in settings}
 
 
-def read_config(cls: type[Options], path: Path) -> dict[str, Any]:
-    specs = {_key(name): spec for spec in fields(cls) for name in (spec.name, *spec.metadata["aliases"])}
-    settings: dict[str, Any] = {}
-    for line, key, value in _read_yaml(path):
-        spec = specs.get(_key(str(key)))
-        if spec is None:
-            names = [spec.name for spec in fields(cls)]
-            raise UsageError(f"{path}: unknown setting {key!r}{did_you_mean(_key(str(key)), names)}")
-        if spec.name in settings:
-            raise UsageError(f"{path}, line {line}: {spec.name} is set twice")
-        try:
-            settings[spec.name] = convert(spec, value)
-        except UsageError as error:
-            raise UsageError(f"{path}: {error}") from None
-    return settings
-
-
-def _key(name: str) -> str:
-    return name.strip().lstrip("-").replace("-", "_").lower()
-
-
-# Tabs and no-break spaces look like spaces, but YAML does not take them for any. Within a value, they stay.
-_LOOKS_LIKE_SPACE = re.compile(r"^[ \xa0]*(?:-|[\w-]+[ \xa0]*:)?[ \xa0]*|[ \xa0]+(?=#|$)", re.MULTILINE)
-
-
-def _read_yaml(path: Path) -> list[tuple[int, str, Any]]:
-    """Values stay text for their field's type to read: YAML's own guesses make 1e-4 a string and 010 eight."""
-    try:
-        if path.stat().st_size > _LONGEST_YAML:
-            raise UsageError(f"{path} is too long for a recipe, which has at most {_LONGEST_YAML:,} bytes")
-        text = path.read_text(encoding_of(opener(path), path)).replace("\t", "  ")
-        text = _LOOKS_LIKE_SPACE.sub(lambda match: match[0].replace("\xa0", " "), text)
-        documents = [node for node in yaml.compose_all(text, yaml.SafeLoader) if not node.tag.endswith(":null")]
-    except OSError as error:
-        raise UsageError(f"can't read {path}: {error.strerror}") from None
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UsageError(f"{path}{line}: not valid YAML: {error.problem}") from None
-    except (yaml.YAMLError, ValueError, OverflowError):
-        raise UsageError(f"{path} is not a YAML text file") from None
-    except RecursionError:
-        raise UsageError(f"{path} is nested too deeply: a setting takes one value, or one list") from None
-    if len(documents) != 1 or not isinstance(documents[0], yaml.MappingNode):
-        raise UsageError(f"{path} must hold one `name: value` line for each setting")
-
-    def scalar(node: yaml.Node) -> Any:
-        if not isinstance(node, yaml.ScalarNode):  # aliases are never expanded, so they can't multiply
-            raise UsageError(f"{path}, line {node.start_mark.line + 1}: a setting takes one value, or one list")
-        if node.tag.rpartition(":")[2] not in ("str", "int", "float", "bool", "null", "timestamp", "value", "merge"):
-            raise UsageError(f"{path}, line {node.start_mark.line + 1}: not valid YAML here: the tag {node.tag}")
-        return None if node.tag.endswith(":null") else node.value
-
-    return [
-        (
-            key.start_mark.line + 1,
-            str(scalar(key)),
-            [*map(scalar, node.value)] if isinstance(node, yaml.SequenceNode) else scalar(node),
-        )
-        for key, node in documents[0].value
-    ]
+def plain(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in settings.items()}
 
 
 def shape_of(spec: Field[Any]) -> tuple[type, bool, bool]:
@@ -210,51 +144,75 @@ def shape_of(spec: Field[Any]) -> tuple[type, bool, bool]:
 
 
 def convert(spec: Field[Any], value: Any) -> Any:
-    kind, is_list, optional = shape_of(spec)
-    name = spec.metadata["positional"] or flag(spec.name)
-    if value is None:
-        if not optional:
-            raise UsageError(f"{name} needs a value")
+    """To the field's type, from text or from a Python value."""
+    _, is_list, optional = shape_of(spec)
+    if value is None and optional:
         return None
-    if not is_list:
-        return _convert_scalar(name, kind, value, spec.metadata)
-    if isinstance(value, list | tuple):
-        items = value
-    else:
-        items = [value] if spec.metadata["repeated"] else str(value).replace(",", " ").split()
-    return tuple(_convert_scalar(name, kind, item, spec.metadata) for item in items)
+    if not is_list or value is None:
+        return _scalar(spec, value)
+    if not isinstance(value, list | tuple):
+        value = [value] if spec.metadata["repeated"] else str(value).replace(",", " ").split()
+    return tuple(_scalar(spec, item) for item in value)
 
 
-_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
-
-
-def _convert_scalar(name: str, kind: type, value: Any, limits: Mapping[str, Any]) -> Any:
-    if isinstance(value, list | tuple | dict):
-        raise UsageError(f"{name} takes one value, not {value}")
-    text = str(value) if not isinstance(value, int) or abs(value) < 10**99 else "9" * 99  # Python refuses huge ones
-    if kind is str:
-        if "\0" in text:
-            raise UsageError(f"{name} can't hold a null character")
-        if limits["choices"] and text not in limits["choices"]:
-            hint = did_you_mean(text.lower(), limits["choices"]) or f"; choose from {', '.join(limits['choices'])}"
-            raise UsageError(f"{name} {text} is not known{hint}")
-        return text
-    if kind is bool:
-        if text.strip().lower() not in _BOOLEANS:
-            raise UsageError(f"{name} must be true or false, not {text!r}")
-        return _BOOLEANS[text.strip().lower()]
+def _scalar(spec: Field[Any], value: Any) -> Any:
+    name = spec.metadata["positional"] or flag(spec.name)
+    if value is None or isinstance(value, list | tuple | dict):
+        raise UsageError(f"{name} needs a value" if value is None else f"{name} takes one value, not {value}")
+    kind = shape_of(spec)[0]
+    text = str(value)
     try:
-        if len(text) > _LONGEST_NUMBER:
-            raise UsageError(f"{name} must be a number of usual size, not {text[:20]}... ({len(text):,} characters)")
-        number: float = int(text) if text.strip().lstrip("-").isdigit() else float(text)
-    except ValueError:
-        number = math.nan
-    if not math.isfinite(number) or (kind is int and number != int(number)):
-        raise UsageError(f"{name} must be a {'whole number' if kind is int else 'number'}, not {text!r}")
-    if limits["low"] is not None and number < limits["low"]:
-        raise UsageError(f"{name} must be at least {limits['low']}, not {text}")
-    if limits["above"] is not None and number <= limits["above"]:
-        raise UsageError(f"{name} must be above {limits['above']}, not {text}")
-    if limits["high"] is not None and number > limits["high"]:
-        raise UsageError(f"{name} must be at most {limits['high']}, not {text}")
-    return kind(number)
+        return _READERS[kind](text)
+    except (KeyError, ValueError, OverflowError):
+        raise UsageError(f"{name} must be {_KINDS[kind]}, not {text[:40]!r}") from None
+
+
+def _number(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(text)
+    return number
+
+
+def _whole_number(text: str) -> int:
+    """Also as 1e3. A float would round a long seed."""
+    if not _number(text).is_integer():
+        raise ValueError(text)
+    return int(text) if text.isdecimal() else int(float(text))
+
+
+def _text(text: str) -> str:
+    if "\0" in text:
+        raise ValueError(text)
+    return text
+
+
+_READERS: dict[type, Any] = {
+    int: _whole_number,
+    float: _number,
+    str: _text,
+    bool: lambda text: _BOOLEANS[text.strip().lower()],
+}
+_KINDS = {int: "a whole number", float: "a number", str: "text without a null character", bool: "true or false"}
+
+
+def check_limits(cls: type[Options], given: Mapping[str, Any]) -> None:
+    """Of what a user gives. Stored settings are never checked, so no new limit can stop a run that has begun."""
+    for spec in fields(cls):
+        if given.get(spec.name) is None:
+            continue
+        values = convert(spec, given[spec.name])
+        for value in values if isinstance(values, tuple) else [values]:
+            _check_limit(spec, value)
+
+
+def _check_limit(spec: Field[Any], value: Any) -> None:
+    name, limits = flag(spec.name), spec.metadata
+    if (choices := limits["choices"]) and value not in choices:
+        hint = did_you_mean(value.lower(), choices) or f"; choose from {', '.join(choices)}"
+        raise UsageError(f"{name} {value} is not known{hint}")
+    if largest := _LARGEST.get(type(value)):
+        low = -largest if limits["low"] is None else limits["low"]
+        high = largest if limits["high"] is None else limits["high"]
+        if not low <= value <= high:
+            bound = f"at most {high:,}" if value > high else f"at least {low:,}"
+            raise UsageError(f"{name} must be {bound}, not {value:g}")

@@ -1,9 +1,7 @@
-"""The folder that holds one run: its name, its single writer, its settings and its summary."""
+"""The folder that holds one run: its single writer, its settings and its summary."""
 
-import hashlib
 import json
 import os
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,14 +16,9 @@ from common.options import Options, Scope
 
 CONFIG = "config.yaml"
 SUMMARY = "summary.json"
+FILES = ("*.pth.tar", "*.arrow", CONFIG, SUMMARY, "metrics.jsonl")
 _HEADING = "# Every setting of this run. --config takes this file back.\n"
 _LOCK_SECONDS = 5.0  # a run that was just stopped may still be saving
-
-
-def default_folder(command: str, data_name: str, recipe: object) -> Path:
-    digest = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:8]
-    name = re.sub(r"[^\w.-]+", "_", data_name)[:40]
-    return Path("runs") / f"{command}-{name}-{digest}"
 
 
 def is_ours(folder: Path) -> bool:

@@ -4,9 +4,9 @@ import multiprocessing
 import os
 import random
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +18,13 @@ from torch import Tensor, nn
 from common import dist
 from common.errors import RunError, UsageError
 from common.launch_options import LaunchOptions
-from common.options import Given, Options, did_you_mean, find_config, pick, read_config
+from common.options import Given, Options, convert, did_you_mean, pick, specs_of
+from moco.checkpoints.migration import RECIPES
 from moco.commands.encoder import Asked
 from moco.commands.frame import explained
 from moco.commands.predict import predictions
 from moco.commands.table import EncoderOptions, PredictOptions
 from moco.config.lincls import LinclsOptions
-from moco.config.options import RECIPES
 from moco.images.decode import Decoder, hide_pillow_warnings
 from moco.images.pixels import alone
 from moco.images.routing import canvas_for
@@ -33,7 +33,8 @@ from moco.images.views import centre_crops
 from moco.kernels.bands import render_any
 from moco.kernels.views import Canvas, render
 from moco.lincls import setup as lincls_setup
-from moco.methods.table import PretrainOptions
+from moco.methods.method import Method
+from moco.methods.table import METHOD_OPTIONS
 from moco.pretrain import setup as pretrain_setup
 from moco.samples.layouts.pytorch import from_torch
 from moco.samples.table import Samples
@@ -49,23 +50,27 @@ def pretrain(
     val: Any = None,
     backbone: nn.Module | None = None,
     transform: Transform | None = None,
+    method: str | type[Method] | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
     """Pretrain, or resume, and return the summary with the run's `folder`.
 
     `data` is a path, or a PyTorch Dataset of images, beside which `val` may be another. `backbone` maps a batch of
     images to features; it is copied, not changed. `transform` makes one normalised view from a Pillow image.
+    `method` is the name of one of ours, or a class of your own, whose `Options` then add to the settings.
     """
-    given, samples = _given(PretrainOptions, settings | {"own_transform": transform is not None}, data, val)
+    own_method = method if isinstance(method, type) else None
+    classes = METHOD_OPTIONS if own_method is None else (own_method.Options,)
+    given, samples = _given(classes, settings | {"method": None if own_method else method}, data, val)
     with _as_a_guest(given):
-        return pretrain_setup.pretrain(given, samples, backbone, transform)
+        return pretrain_setup.pretrain(given, samples, backbone=backbone, transform=transform, own_method=own_method)
 
 
 def lincls(
     pretrained: Location, data: Any = None, *, val: Any = None, backbone: nn.Module | None = None, **settings: Any
 ) -> dict[str, Any]:
     """Probe a checkpoint or run folder, and return the summary. Pass `backbone` if pretraining had one."""
-    given, samples = _given(LinclsOptions, settings | {"pretrained": pretrained}, data, val)
+    given, samples = _given([LinclsOptions], settings | {"pretrained": pretrained}, data, val)
     with _as_a_guest(given):
         return lincls_setup.lincls(given, samples, backbone)
 
@@ -76,18 +81,17 @@ def predict(
     """The rows that `moco predict` writes. `data` is a path, a list of image files, or a PyTorch Dataset."""
     if isinstance(data, list | tuple) and data and all(isinstance(item, str | os.PathLike) for item in data):
         data, settings = data[0], settings | {"files": [os.fspath(item) for item in data[1:]]}
-    given, samples = _given(PredictOptions, settings | {"checkpoint": probe}, data, None)
+    given, samples = _given([PredictOptions], settings | {"checkpoint": probe}, data, None)
     with _as_a_guest(given):
         return list(predictions(Asked.of(PredictOptions, given, backbone), samples))
 
 
 def load(checkpoint: Location, *, backbone: nn.Module | None = None, **settings: Any) -> tuple[nn.Module, "Preprocess"]:
     """A checkpoint's backbone, in eval mode on the CPU, and the function that prepares an image for it."""
-    given, _ = _given(EncoderOptions, settings | {"checkpoint": checkpoint}, None, None)
+    given, _ = _given([EncoderOptions], settings | {"checkpoint": checkpoint}, None, None)
     asked = Asked.of(EncoderOptions, given, backbone)
-    network = asked.backbone(options := asked.options())
-    decoder = Decoder.of(options)
-    return network, Preprocess(decoder, canvas_for(options, decoder), options.centre_crop)
+    spec, decoder = asked.settings().spec, Decoder.of(asked.settings())
+    return asked.backbone(spec), Preprocess(decoder, canvas_for(spec, decoder), spec.centre_crop)
 
 
 @dataclass(frozen=True)
@@ -113,12 +117,15 @@ class Preprocess:
         return render_any(render, images, crops, self.canvas)[0]
 
 
-def _given(cls: type[Options], settings: Mapping[str, Any], data: Any, val: Any) -> tuple[Given, Samples | None]:
+def _given(
+    classes: Sequence[type[Options]], settings: Mapping[str, Any], data: Any, val: Any
+) -> tuple[Given, Samples | None]:
     typed = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in settings.items()}
-    recipe = read_config(cls, find_config(cls, config, RECIPES)) if (config := typed.pop("config", None)) else {}
-    names = [spec.name for spec in fields(cls)]
-    for name in typed.keys() - names:
-        raise UsageError(f"unknown setting {name!r}{did_you_mean(name, names)}")
+    recipe = RECIPES.read(config, classes) if (config := typed.pop("config", None)) else {}
+    specs = specs_of(*classes)
+    for name in typed.keys() - specs.keys():
+        raise UsageError(f"unknown setting {name!r}{did_you_mean(name, specs)}")
+    typed = {name: convert(specs[name], value) for name, value in typed.items() if value is not None}
     if data is not None and not isinstance(data, str | os.PathLike):
         return Given(typed, recipe | {"data": None}), from_torch(data, val)
     if val is not None:

@@ -16,10 +16,10 @@ from torch import nn
 
 from common.errors import UsageError
 from common.extras import require
-from moco.checkpoints import loaders
-from moco.checkpoints.foreign import Weights
-from moco.config.options import ENCODER_SETTINGS, VIT_WIDTHS, InputOptions
-from moco.models.backbones import Architecture, Headed
+from moco.checkpoints import loaders, migration
+from moco.checkpoints.format import Tensors
+from moco.config.spec import VIT_WIDTHS, EncoderSpec
+from moco.models.backbones import Headed
 
 NOTES = "written by moco export"  # the notes' key inside each file
 
@@ -29,8 +29,8 @@ Notes = dict[str, Any]
 @dataclass(frozen=True)
 class Export:
     network: nn.Module  # whose weights are written: a backbone, or a network with its head
-    options: InputOptions
-    classifier: Any = None  # the same network with the step to chances
+    spec: EncoderSpec
+    classifier: Any = None  # the same network with the step to probabilities
     is_fine_tuned: bool = False  # which images taught it stays out of a file that is handed on
 
     @property
@@ -38,14 +38,14 @@ class Export:
         return len(self.classifier.names) if self.classifier else 0
 
     def example(self, count: int) -> torch.Tensor:
-        return torch.zeros(count, len(self.options.mean), self.options.image_size, self.options.image_size)
+        return torch.zeros(count, *self.spec.image_shape)
 
-    def weights(self) -> Weights:
+    def weights(self) -> Tensors:
         module = self.network.body if isinstance(self.network, Headed) and not self.outputs else self.network
         return {name: tensor.contiguous() for name, tensor in module.state_dict().items()}
 
     def load_line(self, library: str, read: str) -> str:
-        line = loaders.load_line(self.network, self.options, library, read, self.outputs)
+        line = loaders.load_line(self.network, self.spec, library, read, self.outputs)
         if not self.classifier:
             return line
         step = "sigmoid()" if self.classifier.has_tags else "softmax(1)"
@@ -53,40 +53,34 @@ class Export:
 
     def notes(self, kind: str) -> Notes:
         """What they say whatever the format."""
-        options = self.options
+        spec = self.spec
         preprocessing = {
-            "resize_shorter_side": round(options.image_size / options.centre_crop),
+            "resize_shorter_side": round(spec.image_size / spec.centre_crop),
             "interpolation": "bilinear, antialiased",
-            "centre_crop": options.image_size,
-            "channels": f"{f'{options.channels} bands' if options.channels else 'RGB'}, scaled to 0..1",
-            **{name: getattr(options, name) for name in ("mean", "std", "value_range", "bands")},
+            "centre_crop": spec.image_size,
+            "channels": f"{f'{spec.channels} bands' if spec.channels else 'RGB'}, scaled to 0..1",
+            **{name: getattr(spec, name) for name in ("mean", "std", "value_range", "bands")},
         }
-        notes: Notes = {"format": kind, "arch": options.arch, "preprocessing": preprocessing, "stem": options.stem}
+        notes: Notes = {"format": kind, "arch": spec.arch, "preprocessing": preprocessing, "stem": spec.stem}
         if self.classifier:
             notes |= {"class_names": self.classifier.names, "multi_label": self.classifier.has_tags}
         else:
             with torch.no_grad():
                 notes["features"] = self.network(self.example(1)).shape[1]
-        if changes := loaders.stem_changes(self.network, options):
+        if changes := loaders.stem_changes(self.network, spec):
             notes["stem_change"] = f"set {' and '.join(changes)}"
-        if options.arch in VIT_WIDTHS:
-            notes["vit_heads"] = Architecture.of(options).heads
+        if spec.arch in VIT_WIDTHS:
+            notes["vit_heads"] = spec.heads
         if self.is_fine_tuned:
             notes["fine_tuned"] = True
-        return notes | {"settings": {name: getattr(options, name) for name in ENCODER_SETTINGS}}
+        return notes | {"settings": spec.stored()}
 
 
-def settings_in(notes: Any) -> dict[str, Any]:
-    """Empty for anything but an export's notes. The first release's have only what other libraries need."""
+def as_notes(found: Any) -> Notes:
+    """Empty for anything but an export's."""
     try:
-        if "settings" in notes:
-            settings = {name: notes["settings"][name] for name in ENCODER_SETTINGS if name in notes["settings"]}
-            return settings | ({"finetune": True} if "fine_tuned" in notes else {})
-        steps = notes["preprocessing"]
-        size = {"image_size": steps["centre_crop"], "centre_crop": steps["centre_crop"] / steps["resize_shorter_side"]}
-        built = {"arch": notes["arch"], "stem": notes["stem"], "vit_heads": notes.get("vit_heads"), "pixel_rules": 1}
-        return built | size | {name: steps[name] for name in ("mean", "std", "value_range", "bands")}
-    except (KeyError, TypeError, ZeroDivisionError):
+        return migration.notes(found) if "preprocessing" in found else {}
+    except (AttributeError, KeyError, TypeError, ZeroDivisionError):
         return {}
 
 
@@ -97,15 +91,15 @@ def _save_state_dict(export: Export, notes: Notes, path: Path) -> None:
 
 
 def _torchvision(export: Export, notes: Notes, path: Path) -> None:
-    if not loaders.is_torchvisions(export.options.arch):
-        raise UsageError(f"torchvision has no {export.options.arch}: choose another --format, such as onnx")
+    if not loaders.is_torchvisions(export.spec.arch):
+        raise UsageError(f"torchvision has no {export.spec.arch}: choose another --format, such as onnx")
     notes["load"] = export.load_line("torchvision", "torch.load(FILE)")
     _save_state_dict(export, notes, path)
 
 
 def _timm(export: Export, notes: Notes, path: Path) -> None:
-    if (model := loaders.timm_model(export.options, export.outputs)) is None:
-        raise UsageError(f"timm has no model that takes {export.options.arch}'s weights: choose another --format")
+    if (model := loaders.timm_model(export.spec, export.outputs)) is None:
+        raise UsageError(f"timm has no model that takes {export.spec.arch}'s weights: choose another --format")
     notes |= {"timm": model, "load": export.load_line("timm", "torch.load(FILE)")}
     _save_state_dict(export, notes, path)
 
@@ -118,7 +112,7 @@ def _as_metadata(notes: Notes) -> dict[str, str]:
 
 def _safetensors(export: Export, notes: Notes, path: Path) -> None:
     line = export.load_line("torchvision", "safetensors.torch.load_file(FILE)")
-    notes |= {"timm": loaders.timm_model(export.options, export.outputs), "load": f"import safetensors.torch; {line}"}
+    notes |= {"timm": loaders.timm_model(export.spec, export.outputs), "load": f"import safetensors.torch; {line}"}
     path.write_bytes(
         require("safetensors.torch", "export").save(export.weights(), {"format": "pt"} | _as_metadata(notes))
     )
@@ -149,10 +143,10 @@ def _onnx(export: Export, notes: Notes, path: Path) -> None:
 
 
 def _detectron2(export: Export, notes: Notes, path: Path) -> None:
-    options, backbone = export.options, export.network
-    if not options.arch.startswith(loaders.RESNETS) or options.stem != "standard" or export.classifier:
+    spec, backbone = export.spec, export.network
+    if not spec.arch.startswith(loaders.RESNETS) or spec.stem != "standard" or export.classifier:
         raise UsageError("Detectron2 takes the backbone of a ResNet, ResNeXt or Wide ResNet with the standard stem")
-    depth = int(re.findall(r"\d+", options.arch)[0])
+    depth = int(re.findall(r"\d+", spec.arch)[0])
     resnets = {
         "DEPTH": depth,
         "NUM_GROUPS": backbone.groups,
@@ -160,7 +154,7 @@ def _detectron2(export: Export, notes: Notes, path: Path) -> None:
         "STRIDE_IN_1X1": False,
         "RES2_OUT_CHANNELS": 64 if depth < 50 else 256,
     }
-    mean, std = ([round(255 * value, 4) for value in values] for values in (options.mean, options.std))
+    mean, std = ([round(255 * value, 4) for value in values] for values in (spec.mean, spec.std))
     notes["detectron2"] = {
         "INPUT": {"FORMAT": "RGB"},
         "MODEL": {"PIXEL_MEAN": mean, "PIXEL_STD": std, "RESNETS": resnets},

@@ -6,7 +6,7 @@ import warnings
 import zipfile
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,11 +14,12 @@ from common.dist import rank_zero_warn
 from common.errors import UsageError
 from common.extras import require
 from common.files import digest
-from moco.checkpoints import exports
-from moco.checkpoints.format import Checkpoint
+from moco.checkpoints import exports, migration
+from moco.checkpoints.format import Checkpoint, deserialise, is_ours
 from moco.checkpoints.unpickling import load_tensors
 from moco.samples.layouts.cifar import unpickle_arrays
 
+SAMPLES = "samples.arrow"
 LAST, PREVIOUS = "last.pth.tar", "previous.pth.tar"
 EPOCH, EPOCHS = "checkpoint_{:04d}.pth.tar", "checkpoint_[0-9][0-9][0-9][0-9]*.pth.tar"
 PROBE_EPOCH, BEST = "checkpoint.pth.tar", "model_best.pth.tar"
@@ -28,11 +29,22 @@ class DamagedCheckpoint(UsageError):
     """The file is not what was written, so an older one may serve."""
 
 
+class File(NamedTuple):
+    path: Path
+    digest: str
+    content: Any  # a Checkpoint, if it is one of ours
+    notes: exports.Notes  # empty unless it is one of our exports
+
+    @property
+    def step(self) -> int:
+        return self.content.step if isinstance(self.content, Checkpoint) else 0
+
+
 def is_run_folder(folder: Path) -> bool:
     return (folder / LAST).exists() or (folder / PREVIOUS).exists()
 
 
-def load(location: str | Path) -> Checkpoint:
+def load(location: str | Path) -> File:
     """A checkpoint file, or the newest one of a run folder."""
     path = Path(location).expanduser()
     if not path.is_dir():
@@ -43,11 +55,11 @@ def load(location: str | Path) -> Checkpoint:
     return newest
 
 
-def load_newest(folder: Path) -> Checkpoint | None:
+def load_newest(folder: Path) -> File | None:
     """The folder's most advanced checkpoint that is whole. None only if it has no checkpoint at all."""
     damaged: list[DamagedCheckpoint] = []
 
-    def first_whole(*paths: Path) -> list[Checkpoint]:
+    def first_whole(*paths: Path) -> list[File]:
         for path in filter(Path.exists, paths):
             try:
                 return [load_file(path)]
@@ -55,8 +67,7 @@ def load_newest(folder: Path) -> Checkpoint | None:
                 damaged.append(error)
         return []
 
-    older = (*sorted(folder.glob(EPOCHS), reverse=True), folder / PROBE_EPOCH)
-    found = first_whole(folder / LAST) or first_whole(folder / PREVIOUS) + first_whole(*older)
+    found = first_whole(folder / LAST) or first_whole(folder / PREVIOUS) + first_whole(*_epoch_files(folder))
     if not found and damaged:
         raise DamagedCheckpoint(f"{damaged[0]}, and {folder} holds no older checkpoint that is whole")
     newest = max(found, key=lambda candidate: candidate.step, default=None)
@@ -65,10 +76,26 @@ def load_newest(folder: Path) -> Checkpoint | None:
     return newest
 
 
-def load_file(path: Path) -> Checkpoint:
+def peek(folder: Path) -> Checkpoint | None:
+    """Any checkpoint of the folder's run, to see what run that is. No tensor is read, and nothing is verified."""
+    for path in (folder / LAST, folder / PREVIOUS, *_epoch_files(folder)):
+        with suppress(Exception), warnings.catch_warnings(action="ignore"):  # a damaged file can raise any type
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            return deserialise(migration.checkpoint(content, path), path, "")
+    return None
+
+
+def _epoch_files(folder: Path) -> list[Path]:
+    return [*sorted(folder.glob(EPOCHS), reverse=True), folder / PROBE_EPOCH]
+
+
+def load_file(path: Path) -> File:
     try:
         content, notes = _read(path)
-        return Checkpoint.of(path, content, digest(path), exports.settings_in(notes or _notes_beside(path, content)))
+        if is_ours(content):
+            checkpoint = deserialise(migration.checkpoint(content, path), path, digest(path))
+            return File(path, checkpoint.digest, checkpoint, {})
+        return File(path, digest(path), content, exports.as_notes(notes or _notes_beside(path, content)))
     except FileNotFoundError:
         raise UsageError(f"no such checkpoint: {path}") from None
     except OSError as error:
@@ -110,7 +137,7 @@ def _unpickle(path: Path) -> Any:
 
 
 def _notes_beside(path: Path, content: Any) -> Any:
-    """The first release's exports have their notes only there."""
+    """Tools that save an export again keep only its tensors."""
     is_bare = isinstance(content, dict) and all(isinstance(value, torch.Tensor) for value in content.values())
     with suppress(OSError, ValueError, RecursionError):
         return json.loads(path.with_suffix(".json").read_bytes()) if is_bare else None

@@ -12,25 +12,30 @@ from torch.overrides import TorchFunctionMode
 
 from common.errors import UsageError
 from common.options import did_you_mean
-from moco.config.options import VIT_PATCHES, VIT_WIDTHS
-from moco.models.backbones import NAMES, VIT_HEADS, Architecture
+from moco.checkpoints.format import Tensors
+from moco.config.spec import VIT_HEADS, VIT_PATCHES, VIT_WIDTHS, EncoderSpec
+from moco.models.backbones import NAMES, build
 from moco.models.heads import without_head
 from moco.models.vit import sine_cosine_positions
 
-Weights = dict[str, Tensor]
 Shapes = Mapping[str, torch.Size]
 
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_modules|_parameters|_buffers)\.")  # the last three: a whole module
 _COPY_WORDS = frozenset("momentum ema target k key teacher averaged avg swa offline".split())
 _NO_BACKBONE = re.compile(r"fc\b|.*(head|classif|linear|proj|predict|decoder|mask|neck|queue|prototype)")
 _DEEPEST, _MOST_ITEMS = 32, 1_000_000
-_STEPS = "num_batches_tracked"  # old files lack BatchNorm's counters, which nothing reads
+STEP_COUNTER = "num_batches_tracked"  # old files lack BatchNorm's counters, which nothing reads
 
 
 class Found(NamedTuple):
     key: str  # the prefix, without its last dot
-    weights: Weights
+    tensors: Tensors
     settings: dict[str, Any]  # as far as the shapes show them
+
+
+class Guess(NamedTuple):
+    value: int
+    reason: str = ""  # none if the file proves it
 
 
 def flattened(content: Any) -> dict[str, Any]:
@@ -42,7 +47,7 @@ def flattened(content: Any) -> dict[str, Any]:
         if isinstance(value, Mapping) and depth < _DEEPEST and len(pending) < _MOST_ITEMS:
             items = [(key, item) for key, item in value.items() if isinstance(key, str)]
             pending += [(f"{path}{key}.", item, depth + 1) for key, item in reversed(items)]
-        elif isinstance(value, Tensor | int | str) or _is_one_for_each_colour(value):
+        elif isinstance(value, Tensor | int | float | str) or _is_one_for_each_colour(value):
             values[_WRAPPERS.sub("", path).removesuffix(".")] = value
     return values
 
@@ -51,7 +56,7 @@ def _is_one_for_each_colour(value: Any) -> bool:
     return isinstance(value, list | tuple) and len(value) == 3 and all(isinstance(item, float) for item in value)
 
 
-def under(tensors: Mapping[str, Tensor], key: str) -> Weights:
+def under(tensors: Mapping[str, Tensor], key: str) -> Tensors:
     prefix = f"{key}." if key else ""
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
@@ -63,7 +68,9 @@ def backbones(tensors: Mapping[str, Tensor]) -> list[Found]:
         if tensor.ndim != 4 or not (match := _FIRST_LAYER.fullmatch(name)):
             continue
         for key, first in _readings(match):
-            for arch, settings in _candidates(first, tensor, under(tensors, key)) if key not in found else ():
+            if key in found:
+                continue
+            for arch, settings in _candidates(first, tensor, under(tensors, key)):
                 weights = fitting(under(tensors, key), _shapes(arch, tuple(settings.items())))
                 if weights is not None:
                     found[key] = Found(key, weights, {"arch": arch, **settings})
@@ -89,7 +96,7 @@ def _readings(match: re.Match[str]) -> Iterator[tuple[str, str]]:
             yield match[0].removesuffix(first).removesuffix("."), first
 
 
-def _candidates(first: str, layer: Tensor, weights: Weights) -> Iterator[tuple[str, dict[str, Any]]]:
+def _candidates(first: str, layer: Tensor, weights: Tensors) -> Iterator[tuple[str, dict[str, Any]]]:
     if len(weights) < 15:  # such as one block of a ResNet
         return
     channels, size, settings = layer.shape[1], layer.shape[-1], dict[str, Any]()
@@ -118,17 +125,17 @@ class _WithoutMemory(TorchFunctionMode):
 @cache
 def _shapes(arch: str, settings: tuple[tuple[str, Any], ...]) -> Shapes:
     with torch.random.fork_rng(devices=[]), _WithoutMemory():
-        network = without_head(Architecture(arch, **dict(settings)).build(1))
+        network = without_head(build(EncoderSpec(arch, **dict(settings)), 1))
     return {name: tensor.shape for name, tensor in network.state_dict().items()}
 
 
-def fitting(given: Weights, wanted: Shapes) -> Weights | None:
+def fitting(given: Tensors, wanted: Shapes) -> Tensors | None:
     """The wanted tensors, if all are there, and whatever else there is can only be a head."""
     tops = list(dict.fromkeys(name.partition(".")[0] for name in wanted))
     numbers = sorted({top for name in given if (top := name.partition(".")[0]).isdecimal()}, key=int)
     renamed = dict(zip(numbers, tops, strict=False)) if not tops[0].isdecimal() else {}
     given = {re.sub(r"^\d+", lambda top: renamed.get(top[0], top[0]), name): value for name, value in given.items()}
-    needed = [name for name in wanted if not name.endswith(_STEPS)]
+    needed = [name for name in wanted if not name.endswith(STEP_COUNTER)]
     if any(name not in given or given[name].shape != wanted[name] for name in needed):
         return None
     last = max(place for place, name in enumerate(given) if name in wanted)
@@ -138,6 +145,16 @@ def fitting(given: Weights, wanted: Shapes) -> Weights | None:
         if name not in wanted and is_part:
             return None
     return {name: given[name] for name in wanted if name in given}
+
+
+def places_for(wanted: Shapes, tensors: Mapping[str, Tensor]) -> list[Found]:
+    """Wherever the file holds a network of these shapes."""
+    first, found = next(iter(wanted), ""), []
+    for name in tensors:
+        key = name.removesuffix(first).removesuffix(".")
+        if f".{name}".endswith(f".{first}") and (its := fitting(under(tensors, key), wanted)) is not None:
+            found.append(Found(key, its, {}))
+    return found
 
 
 def choose(found: Sequence[Found], asked: str, file: object) -> Found:
@@ -161,29 +178,29 @@ def choose(found: Sequence[Found], asked: str, file: object) -> Found:
 
 
 def _distinct(found: Sequence[Found]) -> list[Found]:
-    def are_equal(first: Weights, second: Weights) -> bool:
+    def are_equal(first: Tensors, second: Tensors) -> bool:
         return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
 
-    return [one for n, one in enumerate(found) if not any(are_equal(one.weights, other.weights) for other in found[:n])]
+    return [one for n, one in enumerate(found) if not any(are_equal(one.tensors, other.tensors) for other in found[:n])]
 
 
-def unseen_settings(found: Found, values: Mapping[str, Any]) -> dict[str, tuple[int, str]]:
-    """What no shape shows: each setting's likeliest value, with a doubt unless the file proves it."""
+def guesses(found: Found, values: Mapping[str, Any]) -> dict[str, Guess]:
+    """What no shape shows: each setting's likeliest value."""
     arch = found.settings["arch"]
     if arch in VIT_WIDTHS:
         stated = {v for name, v in values.items() if re.search(r"(^|[._])(num|n)_heads$", name) and isinstance(v, int)}
         if len(stated) == 1:
-            return {"vit_heads": (stated.pop(), "")}
-        if VIT_WIDTHS[arch] == 64 * VIT_HEADS or _has_fixed_positions(found.weights["pos_embed"]):
+            return {"vit_heads": Guess(stated.pop())}
+        if VIT_WIDTHS[arch] == 64 * VIT_HEADS or _has_fixed_positions(found.tensors["pos_embed"]):
             return {}
         why = "its positions were learned, so it is not MoCo v3's ViT with 12 heads, and is taken to have the usual 6"
-        return {"vit_heads": (6, why)}
+        return {"vit_heads": Guess(6, why)}
     if found.settings.get("stem") != "small":
         return {}
     # solo-learn, whose files have an online classifier beside the backbone, pads by 2.
     if "pytorch-lightning_version" in values and "state_dict.classifier.weight" in values:
-        return {"stem_padding": (2, "its 3x3 stem is taken to be solo-learn's, with a padding of 2")}
-    return {"stem_padding": (1, "its 3x3 stem is taken to have a padding of 1, and no pooling after it")}
+        return {"stem_padding": Guess(2, "its 3x3 stem is taken to be solo-learn's, with a padding of 2")}
+    return {"stem_padding": Guess(1, "its 3x3 stem is taken to have a padding of 1, and no pooling after it")}
 
 
 def _has_fixed_positions(positions: Tensor) -> bool:

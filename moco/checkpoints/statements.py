@@ -7,7 +7,7 @@ from typing import Any
 
 from common.extras import require
 from common.options import flag
-from moco.config.options import VIT_WIDTHS, InputOptions
+from moco.config.spec import VIT_WIDTHS, EncoderSpec
 from moco.models.backbones import NAMES, TIMM
 
 _KEYS = {
@@ -48,7 +48,7 @@ def contradictions(found: Mapping[str, Any], values: Mapping[str, Any], given: M
         f"{flag(name)} {stated}"
         for name in ("image_size", "mean", "std")
         for stated in {_in_words(value) for value in _stated(values, name)} - {""}
-        if name not in given and stated != _in_words(found.get(name, getattr(InputOptions, name)))
+        if name not in given and stated != _in_words(found.get(name, getattr(EncoderSpec, name)))
     ]
     if flags:
         yield f"it gets ImageNet's preprocessing, but seems to have been trained with {' '.join(flags)}"

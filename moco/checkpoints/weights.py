@@ -1,129 +1,100 @@
-"""Weights by name: a checkpoint of any kind, a run folder, public weights, or none at all."""
+"""Trained weights, wherever they came from, and loading them into a network."""
 
-import hashlib
-import os
-import re
+import math
 from collections.abc import Mapping
-from importlib.util import find_spec
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torchvision
+from torch import Tensor, nn
 
-from common import dist
 from common.errors import UsageError
-from common.extras import require
-from common.log import log_row
-from common.options import did_you_mean
-from moco.checkpoints import files
-from moco.checkpoints.foreign import Weights
-from moco.checkpoints.format import Checkpoint
-from moco.config.options import VIT_WIDTHS
-from moco.models import transformers
-from moco.models.backbones import NAMES, TIMM
-from moco.models.transformers import HUGGING_FACE
-
-RANDOM, TORCHVISION = "random", "torchvision/"
-_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.tar)(?<!\.pth)(?<!\.pt)(?<!\.safetensors)")  # OWNER/MODEL
+from common.options import flag
+from moco.checkpoints import foreign
+from moco.checkpoints.format import DataRecord, Tensors
+from moco.config.spec import VIT_WIDTHS, EncoderSpec
+from moco.models.backbones import Headed
+from moco.models.bands import widened
+from moco.models.heads import HEAD_NAMES, without_head
+from moco.models.vit import resized_positions
+from moco.samples.seen import NOTHING, Seen
 
 
-class DownloadError(UsageError):
-    """Public weights that can't be had."""
+@dataclass(frozen=True)
+class Head:
+    """A probe's linear classifier. Another program's has only the two tensors."""
+
+    weight: Tensor
+    bias: Tensor
+    classes: list[str] | None = None
+    has_tags: bool = False
+    temperature: float | None = None
+    seen: Seen | None = None
 
 
-def load_weights(location: str, given: Mapping[str, Any] | None = None) -> Checkpoint | None:
-    """None for a random backbone. Only rank 0 reads or downloads, so the nodes need no shared file system.
+@dataclass(frozen=True)
+class Weights:
+    path: Path  # or their public name
+    spec: EncoderSpec
+    tensors: Tensors  # of one network, perhaps with its head
+    digest: str
+    seen: Seen = NOTHING  # the images whose labels taught the backbone
+    head: Head | None = None
+    trained_with: Mapping[str, Any] = field(default_factory=dict)  # settings
+    trained_on: DataRecord | None = None  # if a run of ours made them
+    is_exact: bool = False  # whether the spec was recorded, and not inferred
+    unplaced: Tensors = field(default_factory=dict)  # all of another program's file, for a network that we don't build
+    key: str = ""  # --weights-key
 
-    `given` are the settings that the user gave for these weights.
-    """
-    weights, given = dist.from_rank_zero(lambda: _load(location), "to read the weights"), given or {}
-    if weights is None:
-        return None
-    weights = weights.with_key(given.get("weights_key", ""))
-    if weights.account:
-        log_row("backbone", weights.account)
-    for doubt in weights.doubts(given):
-        dist.rank_zero_warn(f"{weights.path}: {doubt}")
-    return weights
+    def load_into(self, network: nn.Module, spec: EncoderSpec) -> int:
+        """Load every weight of the network but its head's, or none. Returns how many tensors that was."""
+        if self.is_exact:
+            self._check_built_alike(spec)
+        backbone = without_head(network)
+        tensors = {name: value for name, value in self.tensors.items() if name.partition(".")[0] not in HEAD_NAMES}
+        if isinstance(network, Headed) and not all(name.startswith("body.") for name in tensors):
+            backbone = network.body
+            tensors = self._of_a_body(network.body, tensors)
+        wanted = backbone.state_dict()
+        if self.spec.arch in VIT_WIDTHS and spec.arch in VIT_WIDTHS:
+            tensors["pos_embed"] = resized_positions(tensors["pos_embed"], math.isqrt(wanted["pos_embed"].shape[1] - 1))
+        for name in tensors.keys() & wanted.keys():
+            if tensors[name].ndim == wanted[name].ndim == 4 and tensors[name].shape[1] == 3 != wanted[name].shape[1]:
+                tensors[name] = widened(tensors[name], wanted[name].shape[1])
+        load_exactly(backbone, tensors, self.path, f"-a {spec.arch}", holds=self.spec.arch)
+        return len(tensors)
 
+    def release(self) -> None:
+        """Once the model has them, or a run would hold them in memory to its end."""
+        self.tensors.clear()
+        self.unplaced.clear()
 
-def _load(location: str) -> Checkpoint | None:
-    path = Path(location).expanduser()
-    if location == RANDOM and not path.exists():
-        return None
-    try:
-        if not path.exists() and location.startswith(TORCHVISION):
-            return _from_torchvision(location)
-        if not path.exists() and location.startswith(TIMM):
-            return _from_timm(location)
-        if (path / "config.json").is_file() and not files.is_run_folder(path):
-            return _from_hugging_face(os.path.abspath(path))
-        if _HUB_NAME.fullmatch(location) and not path.parent.exists():
-            if find_spec("transformers") is None:  # it may as well be a mistyped path
-                raise UsageError(f"no such checkpoint: {location}; a Hugging Face model needs pip install '.[adapt]'")
-            return _from_hugging_face(location)
-    except (OSError, RuntimeError, ValueError) as error:
-        raise DownloadError(f"can't get {location}: {str(error).strip().splitlines()[0]}") from None
-    weights = files.load(location)
-    if unfinished := weights.unfinished:
-        dist.rank_zero_warn(f"{weights.path} is unfinished: {unfinished}")
-    return weights
+    def _of_a_body(self, body: nn.Module, headless: Tensors) -> Tensors:
+        """Of a network that -a names, or that the user has built: wherever its tensors fit."""
+        shapes = {name: tensor.shape for name, tensor in body.state_dict().items()}
+        if found := foreign.places_for(shapes, self.unplaced):
+            return foreign.choose(found, self.key, self.path).tensors
+        return headless if self.tensors.keys() - shapes.keys() else dict(self.tensors)
 
-
-def _from_hugging_face(source: str) -> Checkpoint:
-    library = transformers.library()
-    model, report = library.AutoModel.from_pretrained(source, trust_remote_code=False, output_loading_info=True)
-    if missing := [name for name in report["missing_keys"] if "pooler" not in name and "num_batches" not in name]:
-        raise UsageError(f"{source} lacks {len(missing)} of its model's weights, such as {missing[0]}")
-    processor = library.AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
-
-    def side(size: Any) -> int:
-        return int(size.get("shortest_edge") or size.get("height"))
-
-    resized = side(processor.size)
-    size = side(processor.crop_size) if getattr(processor, "do_center_crop", False) else resized
-    settings = {"image_size": size, "centre_crop": getattr(processor, "crop_pct", None) or min(1.0, size / resized)}
-    if getattr(processor, "do_normalize", True):
-        settings |= {"mean": list(processor.image_mean), "std": list(processor.image_std)}
-    else:
-        settings |= {"mean": [0.0] * 3, "std": [1.0] * 3}
-    return _public(
-        source, transformers.ImageFeatures(model.float()).state_dict(), arch=HUGGING_FACE + source, **settings
-    )
+    def _check_built_alike(self, spec: EncoderSpec) -> None:
+        """Other heads or another stride would load without a word, and give other features."""
+        flags = {"arch": "-a", "stem": "--stem", "heads": flag("vit_heads"), "patch": flag("vit_patch")}
+        for name, spelling in (flags | {"padding": flag("stem_padding")}).items():
+            if (its := getattr(self.spec, name)) != (asked := getattr(spec, name)):
+                raise UsageError(f"{self.path} does not fit {spelling} {asked}; it holds {its}: leave that flag out")
 
 
-def _from_torchvision(location: str) -> Checkpoint:
-    arch, _, version = location.removeprefix(TORCHVISION).partition(".")
-    if arch not in set(NAMES) & set(torchvision.models.list_models()):
-        raise UsageError(f"{location}: {arch} is not one of the torchvision networks here{did_you_mean(arch, NAMES)}")
-    versions = torchvision.models.get_model_weights(arch).__members__
-    if (version or "DEFAULT").upper() not in versions:
-        raise UsageError(f"{location}: {arch} has the weights {', '.join(versions)}")
-    chosen = versions[(version or "DEFAULT").upper()]
-    preset = chosen.transforms()
-    return _public(location, dict(chosen.get_state_dict(check_hash=True)), arch=arch, mean=preset.mean, std=preset.std)
-
-
-def _from_timm(location: str) -> Checkpoint:
-    """As one of our networks where that is the same network, and else through timm's own class."""
-    name = location.removeprefix(TIMM)
-    model = require("timm", "timm").create_model(name, pretrained=True, num_classes=0)
-    family, config = name.partition(".")[0], model.pretrained_cfg
-    settings = {
-        "arch": TIMM + family,
-        "mean": config["mean"],
-        "std": config["std"],
-        "image_size": config["input_size"][-1],
+def load_exactly(module: nn.Module, tensors: Mapping[str, Tensor], path: Path, target: str, *, holds: str) -> None:
+    """All of them, or none. Old files lack BatchNorm's step counters, which nothing reads."""
+    wanted = module.state_dict()
+    faults = {
+        "missing": [name for name in wanted if name not in tensors and not name.endswith(foreign.STEP_COUNTER)],
+        "left over": [name for name in tensors if name not in wanted],
+        "of another shape": [name for name in wanted if name in tensors and tensors[name].shape != wanted[name].shape],
     }
-    if family in NAMES and family.startswith(("resnet", "resnext", "wide_resnet")):
-        settings["arch"] = family
-    elif family.removesuffix("_patch16_224") in VIT_WIDTHS and "clip" not in name:
-        settings |= {"arch": family.removesuffix("_patch16_224"), "vit_heads": model.blocks[0].attn.num_heads}
-    return _public(location, model.state_dict(), **settings)
-
-
-def _public(location: str, weights: Weights, **settings: Any) -> Checkpoint:
-    digest = hashlib.sha256()
-    for tensor in weights.values():
-        digest.update(tensor.numpy().tobytes())
-    return Checkpoint.of_public(location, dict(weights), digest.hexdigest()[:16], settings | {"stem": "standard"})
+    if words := [f"{len(names)} {fault}, such as {names[0]}" for fault, names in faults.items() if names]:
+        hint = f"; it holds {holds}" if holds else ", or any network that is built in: name its own with -a timm/NAME"
+        raise UsageError(f"{path} does not fit {target}{hint} (weights: {'; '.join(words)})")
+    if not all(tensor.isfinite().all() for tensor in tensors.values()):
+        raise UsageError(f"{path} holds weights that are NaN or infinite")
+    module.load_state_dict(tensors, strict=False)

@@ -11,62 +11,59 @@ from common import dist
 from common.errors import RunError, UsageError
 from common.files import creating
 from common.log import log_row
-from common.options import Given, check_limits
+from common.options import Given
 from moco.commands import duplicates, outputs
 from moco.commands.table import CheckOptions
-from moco.config.resolve import Origin
+from moco.config.pretrain import PretrainOptions
+from moco.config.resolve import Origin, Settings, resolve
 from moco.engine.resume import log_derived
 from moco.evaluate.pictures import view_sheet
 from moco.images.decode import Decoder
 from moco.images.order import Order
 from moco.images.raw import UnreadableImage
-from moco.images.routing import open_feed
-from moco.methods.table import METHODS
 from moco.pretrain.memory import DeviceMemory
-from moco.pretrain.settings import facts_for, request_for, unused_flags
+from moco.pretrain.settings import decide, method_class, request_for, warnings_about
 from moco.samples.copies import HASH, LEAST_SIDE, Hashes, hash_of, is_known
 from moco.samples.data import Data, describe_data, open_data
 from moco.samples.hashing import for_each_image
 from moco.samples.layouts.manifest import write_manifest
+from moco.samples.split import has_classes
 from moco.samples.table import NO_LABEL, Samples, Split
 
 _LISTED = 20
 
 
 def run(given: Given) -> None:
-    request, teacher = request_for(given, CheckOptions)
-    asked = request.resolve().options
-    check_limits(CheckOptions, given.settings)
-    inputs = [asked.data, *asked.labels, asked.init_from, asked.teacher]
-    outputs.check_outside(asked.output, asked.data)
+    request = request_for(given)
+    asked = resolve(CheckOptions, request.given, request.weights)
+    options = asked.options
+    inputs = [options.data, *options.labels, options.init_from, options.teacher]
+    outputs.check_outside(options.output, options.data)
     for path, is_ours in {
-        asked.output: outputs.is_sheet,
-        asked.manifest: outputs.csv_with("path,", ",split,group"),
-        asked.duplicates: outputs.csv_with(",".join(duplicates.HEADS)),
+        options.output: outputs.is_sheet,
+        options.manifest: outputs.csv_with("path,", ",split,group"),
+        options.duplicates: outputs.csv_with(",".join(duplicates.HEADS)),
     }.items():
-        if path and not asked.dry_run:
-            outputs.check(asked, path, is_ours, inputs)
+        if path and not options.dry_run:
+            outputs.check(options, path, is_ours, inputs)
     if dist.world_size() > 1:
         raise UsageError("this command runs in one process, on all cores: start it without a launcher or --nprocs")
     data = open_data(asked)
-    resolved = request.resolve(facts_for(request, teacher, data, DeviceMemory(None)))
-    options = resolved.options
-    log_derived(resolved)
-    for warning in unused_flags(resolved):
-        dist.rank_zero_warn(warning)
-    describe_data(data, options)
+    settings = decide(request, data, DeviceMemory(None, method_class))
+    describe_data(data, settings)
     _describe_classes(data.samples)
     if options.manifest and options.data and not options.dry_run:
         with creating(Path(options.manifest)) as partial:
             write_manifest(partial, data.samples, options.data)
         log_row("manifest", f"{options.manifest} has a row for each image; edit it, and give it as the data")
-    hashes = _read_all(data.samples, replace(data.decoder(options), least_side=LEAST_SIDE))
+    hashes = _read_all(data.samples, replace(data.decoder(settings), least_side=LEAST_SIDE))
     unreadable = int((~is_known(hashes)).sum())
     _describe_copies(data.samples, hashes, "" if options.dry_run else options.duplicates)
-    if resolved.origins["image_size"] == Origin.DEFAULT:  # the same crops, without the blur of enlarging them
-        options = replace(options, image_size=min(options.image_size, max(16, data.survey.typical_side)))
+    log_derived(settings)
+    for warning in warnings_about(request.given, settings):
+        dist.rank_zero_warn(warning)
     if not options.dry_run:
-        _draw_views(data, options)
+        _draw_views(data, settings, options.output)
     if unreadable > options.max_skipped * len(data.samples.source):
         raise RunError(
             f"training would stop: more than --max-skipped {options.max_skipped:g} of the images can't be read"
@@ -75,7 +72,7 @@ def run(given: Given) -> None:
 
 def _describe_classes(samples: Samples) -> None:
     known = samples.labels != NO_LABEL
-    if samples.labelled is None:
+    if not has_classes(samples):
         return
     counts = {
         part: np.bincount(samples.labels[known & (samples.splits == part)], minlength=len(samples.classes))
@@ -137,9 +134,13 @@ def _list(topic: str, heading: str, lines: Sequence[str], most: int = _LISTED) -
         log_row("", f"  and {len(lines) - most:,} more")
 
 
-def _draw_views(data: Data, options: CheckOptions) -> None:
+def _draw_views(data: Data, settings: Settings[PretrainOptions], output: str) -> None:
+    if settings.origins["image_size"] == Origin.DEFAULT:  # the same crops, without the blur of enlarging them
+        size = min(settings.spec.image_size, max(16, data.survey.typical_side))
+        settings = Settings(replace(settings.options, image_size=size), replace(settings.spec, image_size=size))
+    options = settings.options
     order = Order(data.samples.train, min(16, len(data.samples.train)), options.seed, drop_last=True)
-    plans = METHODS[options.method].load().view_plans(options)
-    with open_feed(data, options, reused=False, quiet=True) as feed, creating(Path(options.output)) as partial:
+    plans = method_class(vars(options)).view_plans(options)
+    with data.feed(settings, quiet=True) as feed, creating(Path(output)) as partial:
         view_sheet(feed, data.samples, order, plans).save(partial, "PNG")
-    log_row("views", f"{options.output} shows images beside their views; each view should still show the same thing")
+    log_row("views", f"{output} shows images beside their views; each view should still show the same thing")

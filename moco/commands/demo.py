@@ -1,14 +1,13 @@
 """`moco demo`: pretrain and probe on the images that come with the package."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from common import dist
-from common.options import Given, read_config
+from common.options import Given
 from moco import demo
-from moco.config.options import RECIPES
+from moco.checkpoints.migration import RECIPES
 from moco.lincls.setup import lincls
-from moco.methods.table import PretrainOptions
+from moco.methods.table import METHOD_OPTIONS
 from moco.pretrain.setup import pretrain
 
 _PROBE = {
@@ -23,8 +22,7 @@ _FOR_BOTH = ("seed", "precision", "knn_k", "fast_path", "workers", "decode", "ke
 
 
 def run(given: Given) -> None:
-    recipe = read_config(PretrainOptions, RECIPES / "demo.yaml") | {"data": str(demo.DATA)} | dict(given.recipe)
-    given = replace(given, recipe=recipe)
+    given = given.with_recipe(RECIPES.read(RECIPES.folder / "demo.yaml", METHOD_OPTIONS) | {"data": str(demo.DATA)})
     dist.rank_zero_info("1. Pretraining, without labels")
     pretrained = pretrain(given)
     if not pretrained.get("finished"):

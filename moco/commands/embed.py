@@ -25,7 +25,7 @@ _SPLITS = np.array([part.name.lower() for part in Split])
 
 def run(given: Given) -> None:
     asked = Asked.of(EmbedOptions, given)
-    options = asked.options()
+    options = asked.settings().options
     output = Path(options.output)
     write = {".npz": _write_npz, ".csv": _write_csv}.get(output.suffix.lower())
     if write is None:

@@ -9,15 +9,14 @@ from typing import Generic, TypeVar
 from torch import nn
 
 from common.errors import UsageError
-from common.options import Given, check_limits
-from moco.checkpoints.format import Checkpoint
-from moco.checkpoints.weights import load_weights
+from common.options import Given
+from moco.checkpoints.named import load_weights
+from moco.checkpoints.weights import Weights
 from moco.commands.table import EncoderOptions
-from moco.config.options import CUSTOM
-from moco.config.resolve import Facts, resolve
+from moco.config.resolve import Facts, Settings, resolve
+from moco.config.spec import CUSTOM, EncoderSpec
 from moco.evaluate.encoder import frozen_backbone
 from moco.evaluate.features import Extractor
-from moco.images.routing import open_feed
 from moco.images.skipped import Skipped
 from moco.models.backbones import place
 from moco.samples.data import Data, describe_data, open_data
@@ -32,7 +31,7 @@ class Asked(Generic[E]):
 
     cls: type[E]
     given: Given
-    weights: Checkpoint | None
+    weights: Weights | None
     custom: nn.Module | None
 
     @classmethod
@@ -40,29 +39,28 @@ class Asked(Generic[E]):
         if not given.settings.get("checkpoint"):
             raise UsageError("no checkpoint given: name one, or a run folder, as CKPT")
         weights = load_weights(given.settings["checkpoint"], given.settings)
-        check_limits(options, given.settings, exempt=weights.settings if weights else None)
         return cls(options, given if custom is None else given.with_typed(arch=CUSTOM), weights, custom)
 
-    def options(self, facts: Facts | None = None) -> E:
-        return resolve(self.cls, self.given, weights=self.weights.stored if self.weights else None, facts=facts).options
+    def settings(self, facts: Facts | None = None) -> Settings[E]:
+        return resolve(self.cls, self.given, self.weights, facts)
 
     def inputs(self, *more: str) -> list[str | Path | None]:
-        options = self.options()
+        options = self.settings().options
         return [self.weights.path if self.weights else None, options.data, *options.labels, *more]
 
-    def backbone(self, options: E) -> nn.Module:
+    def backbone(self, spec: EncoderSpec) -> nn.Module:
         """In eval mode, on the CPU."""
-        options.check_channels()
-        return frozen_backbone(self.weights, options, self.custom)
+        spec.check_channels()
+        return frozen_backbone(self.weights, spec, self.custom)
 
     @contextmanager
     def open(self, samples: Samples | None = None) -> Iterator[tuple[nn.Module, Extractor, Data]]:
-        data = open_data(self.options(), samples)
-        options = self.options(data.facts)
-        backbone = self.backbone(options)
-        describe_data(data, options)
-        skipped = Skipped(data.samples.source, options.max_skipped)
-        with open_feed(data, options, reused=False) as feed:
+        data = open_data(self.settings(), samples)
+        settings = self.settings(data.facts)
+        backbone = self.backbone(settings.spec)
+        describe_data(data, settings)
+        skipped = Skipped(data.samples.source, settings.options.max_skipped)
+        with data.feed(settings) as feed:
             place(backbone, feed.precision)
-            yield backbone, Extractor(feed, skipped, options.batch_size), data
+            yield backbone, Extractor(feed, skipped, settings.options.batch_size), data
         skipped.check()

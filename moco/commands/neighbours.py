@@ -15,17 +15,17 @@ from moco.commands.encoder import Asked
 from moco.commands.table import NeighboursOptions
 from moco.evaluate.features import Extractor
 from moco.evaluate.pictures import Shown, neighbour_sheet, spread_queries
-from moco.images.routing import open_feed
 from moco.images.skipped import Skipped
 from moco.samples.data import open_data
 from moco.samples.layouts import of_files
+from moco.samples.split import has_classes
 
 _MOST_PICTURES = 5000
 
 
 def run(given: Given) -> None:
     asked = Asked.of(NeighboursOptions, given)
-    options = asked.options()
+    options = asked.settings().options
     if (count := (len(options.query) or options.queries) * (1 + options.neighbours)) > _MOST_PICTURES:
         raise UsageError(f"--queries and -k ask for {count:,} pictures, and a sheet holds at most {_MOST_PICTURES:,}")
     outputs.check_outside(options.output, options.data)
@@ -37,13 +37,13 @@ def run(given: Given) -> None:
         if own is None:
             picture = neighbour_sheet(spread_queries(bank, options.queries), bank, options.neighbours)
         else:
-            options = asked.options(data.facts)
-            with open_feed(open_data(options, own), options, reused=False, quiet=True) as feed:
+            settings = asked.settings(data.facts)
+            with open_data(settings, own).feed(settings, quiet=True) as feed:
                 theirs = Extractor(feed, Skipped(own.source, 1), options.batch_size)
                 queries = theirs.extract(backbone, np.arange(len(own.source)), "queries")
                 picture = neighbour_sheet(Shown(queries, own, feed.store), bank, options.neighbours)
     if dist.rank() == 0:
         with creating(Path(options.output)) as partial:
             Image.fromarray(picture).save(partial, "PNG")
-    key = "; green shares its query's class, and red does not" if data.samples.labelled and own is None else ""
+    key = "; green shares its query's class, and red does not" if has_classes(data.samples) and own is None else ""
     dist.rank_zero_info(f"wrote {options.output}: queries on the left{key}")

@@ -13,12 +13,11 @@ from common.errors import UsageError
 from moco.commands.table import WritingOptions
 
 IsOurs = Callable[[Path], bool]
-_OF_A_RUN = ("*.pth.tar", run_folder.CONFIG, run_folder.SUMMARY, "metrics.jsonl")
 
 
 def check(options: WritingOptions, output: str | Path, is_ours: IsOurs, inputs: Iterable[str | Path | None]) -> None:
     path = Path(output)
-    if run_folder.is_ours(path.resolve().parent) and any(map(path.resolve().match, _OF_A_RUN)):
+    if run_folder.is_ours(path.resolve().parent) and any(map(path.resolve().match, run_folder.FILES)):
         raise UsageError(f"{output} would overwrite a file of a run: choose another name")
     if not path.is_file():
         return

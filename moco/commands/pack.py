@@ -15,13 +15,13 @@ from PIL import Image
 from common import dist
 from common.errors import UsageError
 from common.files import PARTIAL
-from common.options import Given, check_limits
+from common.options import Given
 from moco.commands import outputs
 from moco.commands.table import PackOptions
 from moco.config.resolve import resolve
 from moco.images.decode import Decoder, as_picture
 from moco.images.raw import Raw, UnreadableImage
-from moco.samples.data import Data, describe_data, open_data
+from moco.samples.data import describe_data, open_data
 from moco.samples.hashing import for_each_image
 from moco.samples.layouts.rules import CLASS_NAMES, PACK_RECORD
 from moco.samples.table import NO_LABEL, Samples, Split
@@ -30,23 +30,24 @@ _LOSSLESS_SIDE = 128  # JPEG's blocks would be a large part of so small an image
 
 
 def run(given: Given) -> None:
-    options = resolve(PackOptions, given).options
+    asked = resolve(PackOptions, given)
+    options = asked.options
     if options.out is None or options.data is None:
         raise UsageError("name the data and a new folder: moco pack DATA OUT")
     out = Path(os.path.abspath(options.out))
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UsageError(f"{options.out} exists already: name a new folder")
-    check_limits(PackOptions, given.settings)
     outputs.check_outside(options.out, options.data)
     if dist.world_size() > 1:
         raise UsageError("this command runs in one process, on all cores: start it without a launcher or --nprocs")
-    data = open_data(options)
-    describe_data(data, resolve(PackOptions, given, facts=data.facts).options)
+    data = open_data(asked)
+    describe_data(data, resolve(PackOptions, given, facts=data.facts))
+    decoder = replace(data.decoder(asked), least_side=options.shorter_side, channels=data.survey.channels)
     partial = out.with_name(f".{out.name}{PARTIAL}")
     try:
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
-        written = _write_shards(partial, data, options)
+        written = _write_shards(partial, data.samples, decoder, options)
         partial.replace(out)
     except OSError as error:
         raise UsageError(f"can't write {options.out}: {error.strerror}") from None
@@ -58,9 +59,8 @@ def run(given: Given) -> None:
     )
 
 
-def _write_shards(folder: Path, data: Data, options: PackOptions) -> int:
-    samples, written = data.samples, 0
-    decoder = replace(data.decoder(options), least_side=options.shorter_side, channels=data.survey.channels)
+def _write_shards(folder: Path, samples: Samples, decoder: Decoder, options: PackOptions) -> int:
+    written = 0
     for part in (Split.TRAIN, Split.VAL, Split.TEST):
         indices = np.flatnonzero(samples.splits == part).tolist()
         for number, start in enumerate(range(0, len(indices), options.shard_images)):

@@ -19,7 +19,6 @@ from moco.commands.encoder import Asked
 from moco.commands.table import PredictOptions
 from moco.evaluate.classifier import Classifier
 from moco.evaluate.features import Extractor
-from moco.images.routing import open_feed
 from moco.images.skipped import Skipped
 from moco.models.backbones import place
 from moco.samples.data import describe_data, open_data
@@ -33,7 +32,7 @@ Row = dict[str, Any]
 
 def run(given: Given) -> None:
     asked = Asked.of(PredictOptions, given)
-    options = asked.options()
+    options = asked.settings().options
     outputs.check(options, options.output, outputs.csv_with("path,prediction,"), asked.inputs(*options.files))
     rows, count, failed = predictions(asked), 0, 0
     if dist.rank() != 0:
@@ -53,17 +52,17 @@ def run(given: Given) -> None:
 
 def predictions(asked: Asked[PredictOptions], samples: Samples | None = None) -> Iterator[Row]:
     """In the data's order; or with --least-sure, only that many, least sure first."""
-    options = asked.options()
+    options = asked.settings().options
     if options.files:
         samples = of_files([options.data or "", *options.files])
-    data = open_data(options, samples, may_be_unreadable=True)
-    options, samples = asked.options(data.facts_for_trained), data.samples
-    classifier = Classifier(asked.weights, options, asked.custom)
-    describe_data(data, options, with_knn=False)
+    data = open_data(asked.settings(), samples, may_be_unreadable=True)
+    settings, samples = asked.settings(data.facts_for_trained), data.samples
+    classifier = Classifier(asked.weights, settings.spec, asked.custom)
+    describe_data(data, settings)
     indices = np.arange(len(samples.source))
     if options.least_sure and not (is_labelled := samples.has_label).all():
         indices = indices[~is_labelled]
-    with open_feed(data, options, reused=False) as feed:
+    with data.feed(settings) as feed:
         place(classifier, feed.precision)
         rows = _rows(classifier, Extractor(feed, Skipped(samples.source, 1), options.batch_size), samples, indices)
         if options.least_sure:
@@ -97,14 +96,14 @@ def _rows(classifier: Classifier, extractor: Extractor, samples: Samples, indice
     yield from (row(index, None) for index in waiting)
 
 
-def _answers(chances: Tensor, classifier: Classifier) -> Iterator[list[Any]]:
+def _answers(probabilities: Tensor, classifier: Classifier) -> Iterator[list[Any]]:
     """With tags, the confidence is that of the tag that is least clear."""
     if classifier.has_tags:
-        for values in chances.tolist():
+        for values in probabilities.tolist():
             tags = "|".join(compress(classifier.names, (value > 0.5 for value in values)))
             yield [tags, min(max(value, 1 - value) for value in values), *values]
         return
-    best = chances.topk(min(1 + len(_RUNNERS_UP), len(classifier.names)))
+    best = probabilities.topk(min(1 + len(_RUNNERS_UP), len(classifier.names)))
     for outputs_, values in zip(best.indices.tolist(), best.values.tolist(), strict=True):
         yield [
             cell for output, value in zip(outputs_, values, strict=True) for cell in (classifier.names[output], value)

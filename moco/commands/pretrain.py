@@ -2,14 +2,16 @@
 
 from common import dist
 from common.options import Given
-from moco.evaluate.verdict import against_rivals
+from moco.evaluate.result import Result
+from moco.evaluate.verdict import against_start
 from moco.pretrain.setup import pretrain
 
 
 def run(given: Given) -> None:
-    if summary := pretrain(given):
-        folder, has_labels = summary["folder"], summary["knn_top1"] is not None
-        use = f"moco lincls --pretrained {folder}" if has_labels else f"moco embed {folder} -o features.npz"
-        dist.rank_zero_info(f"next: {use}   or: moco report {folder}")
-        if "comparison" in summary:
-            dist.rank_zero_info("\n".join(["", *against_rivals(summary["comparison"], folder).lines]))
+    if not (summary := pretrain(given)):
+        return
+    folder, result = summary["folder"], Result.of(summary)
+    use = f"moco embed {folder} -o features.npz" if result.value is None else f"moco lincls --pretrained {folder}"
+    dist.rank_zero_info(f"next: {use}   or: moco report {folder}")
+    if result.baselines is not None:
+        dist.rank_zero_info("\n".join(["", *against_start(result, folder).lines]))

@@ -17,8 +17,10 @@ from common import dist, metrics, run_folder
 from common.errors import UsageError
 from common.files import creating
 from common.options import Given
+from moco.checkpoints import migration
 from moco.commands import outputs
 from moco.commands.table import ReportOptions
+from moco.evaluate.result import Result
 from moco.evaluate.verdict import Verdict, judge
 
 _CURVES = {
@@ -59,7 +61,7 @@ class _Run:
     folder: Path
     colour: str
     settings: dict[str, Any]
-    summary: dict[str, Any]
+    result: Result
     rows: list[dict[str, float]]
 
     @property
@@ -68,18 +70,18 @@ class _Run:
 
     @property
     def verdict(self) -> Verdict:
-        return judge(self.summary, self.rows, self.folder)
+        return judge(self.result, self.rows, self.folder)
 
     def confusion(self) -> list[list[int | None]]:
-        counts = {(true, predicted): count for true, predicted, count in self.summary["confusion"]}
-        classes = range(len(self.summary["class_names"]))
+        counts = {(true, predicted): count for true, predicted, count in self.result.figures["confusion"]}
+        classes = range(len(self.result.figures["class_names"]))
         return [[counts.get((true, predicted)) for predicted in classes] for true in classes]
 
     def few_labels_chart(self) -> str:
-        if curve := self.summary.get("top1_by_labels_a_class"):
+        if curve := self.result.figures.get("top1_by_labels_a_class"):
             return _line_chart([(self.colour, [(int(count), top1) for count, top1 in curve.items()])], "labels a class")
-        few = [(float(share.rstrip("%")), top1) for share, top1 in self.summary["few_label_top1"].items()]
-        return _line_chart([(self.colour, [*few, (100, self.summary["top1"])])], "% of the labels")
+        few = [(float(share.rstrip("%")), top1) for share, top1 in self.result.figures["few_label_top1"].items()]
+        return _line_chart([(self.colour, [*few, (100, self.result.figures["top1"])])], "% of the labels")
 
 
 def run(given: Given) -> None:
@@ -127,7 +129,7 @@ def _with_their_probes(folders: Iterable[Path]) -> list[Path]:
 def _read_settings(folder: Path) -> dict[str, Any]:
     if not (settings := run_folder.read_settings(folder)):
         raise UsageError(f"{folder / run_folder.CONFIG} is damaged")
-    return settings
+    return migration.recipe(settings)
 
 
 def _read(number: int, folder: Path) -> _Run:
@@ -135,7 +137,8 @@ def _read(number: int, folder: Path) -> _Run:
         rows = metrics.read_rows(folder)
     except json.JSONDecodeError as error:
         raise UsageError(f"{folder / metrics.ROWS} is damaged ({error})") from None
-    return _Run(folder, _COLOURS[number % len(_COLOURS)], _read_settings(folder), run_folder.read_summary(folder), rows)
+    result = Result.of(migration.summary(run_folder.read_summary(folder)))
+    return _Run(folder, _COLOURS[number % len(_COLOURS)], _read_settings(folder), result, rows)
 
 
 def _charts(curves: Mapping[str, str], runs: Sequence[_Run]) -> list[tuple[str, str]]:
@@ -151,7 +154,7 @@ def _charts(curves: Mapping[str, str], runs: Sequence[_Run]) -> list[tuple[str, 
 
 def _is_solved(runs: Sequence[_Run]) -> bool:
     """One point makes no curve."""
-    return all(run.summary.get("solver") == "logistic" for run in runs)
+    return all(run.result.figures.get("solver") == "logistic" for run in runs)
 
 
 def _line_chart(series: Iterable[tuple[str, Points]], x_label: str) -> str:

@@ -9,9 +9,11 @@ from typing import Any
 
 from common.command_line import Command
 from common.options import Options, option
+from moco.checkpoints.migration import RECIPES
 from moco.config.lincls import LinclsOptions
-from moco.config.options import RECIPES, RUN, InputOptions
-from moco.methods.table import PretrainOptions
+from moco.config.options import LAYOUT_SETTINGS, RUN, InputOptions
+from moco.config.pretrain import PretrainOptions
+from moco.methods.table import METHOD_OPTIONS
 
 EXPORT_SUFFIXES = {
     "torchvision": ".pth",
@@ -42,7 +44,7 @@ class EncoderOptions(InputOptions):
 
     @classmethod
     def inherited(cls, given: Mapping[str, Any]) -> Collection[str]:
-        return [name for name in (*super().inherited(given), "knn_k", "knn_t") if hasattr(cls, name)]
+        return (*super().inherited(given), "knn_k", "knn_t")
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ class KnnOptions(EncoderOptions):
     """the classifier"""
 
     knn_k: int = option(200, "neighbours that vote; at most a tenth of the images", low=1)
-    knn_t: float = option(0.1, "a neighbour's vote weighs exp(similarity / this)", above=0)
+    knn_t: float = option(0.1, "a neighbour's vote weighs exp(similarity / this)", low=1e-6)
     knn_images: int = option(50_000, "training images to look among, at most", low=1)
 
 
@@ -101,12 +103,12 @@ class PredictOptions(WritingOptions, EncoderOptions):
     files: tuple[str, ...] = option((), "more images, after a first one", positional="FILE...", repeated=True)
     output: str = option("predictions.csv", "a CSV file", "-o")
     least_sure: int | None = option(None, "write only this many: the unlabelled images to label next", low=1)
-    batch_size: int = option(64, "images at a time", "-b", low=1, most=2**17)
+    batch_size: int = option(64, "images at a time", "-b", low=1, high=2**17)
     precision: str = option("fp32", "the others are quicker", scope=RUN, choices=("auto", "fp32", "bf16", "fp16"))
 
-    def least_side(self) -> int:
+    def least_side(self, image_size: int) -> int:
         """Only huge photos are shrunk first, so that an exported classifier gives the same answers."""
-        return max(1024, super().least_side())
+        return max(1024, super().least_side(image_size))
 
 
 @dataclass(frozen=True)
@@ -126,70 +128,81 @@ class ReportOptions(WritingOptions):
     output: str = option("report.html", "the page to write", "-o")
 
 
-_LAYOUT = "include exclude labels label_column split_column group_column group_pattern channel_files"
-_READING = f"{_LAYOUT} bands value_range max_skipped"
-_RUNNING = "batch_size precision device multiprocessing_distributed"
-_ENCODING = f"arch weights_key vit_heads image_size {_READING} {_RUNNING}"
+_LAYOUT = " ".join(LAYOUT_SETTINGS)
+_NETWORK = "arch stem vit_heads vit_patch stem_padding weights_key image_size centre_crop mean std"
+_PROCESSES = "multiprocessing_distributed nprocs world_size rank dist_url dist_backend dist_timeout"
+_FEEDING = "workers precision fast_path decode keep_decoded batch_size max_skipped"
+_LOGGING = "knn_freq knn_images knn_features knn_k knn_t print_freq profile"
+_SAVING = "output_dir save_minutes save_freq keep_last keep_every max_steps reread_data"
+_VIEWS = "crop_min colour_strength vertical_flip quarter_turns"
+_ENCODING = "image_size centre_crop batch_size precision device"
 
 COMMANDS = {
     "demo": Command(
         "Pretrain and probe on bundled images, by configs/demo.yaml. Any flag of `moco pretrain` changes that.",
         PretrainOptions,
-        common="seed max_steps output_dir",
-        more="precision fast_path device",
+        common="seed max_steps output_dir precision device",
+        variants=METHOD_OPTIONS,
         recipes=RECIPES,
     ),
     "check": Command(
         "Read every image once, and show the views that pretraining would train on.",
         CheckOptions,
-        common="data output manifest duplicates crop_min colour_strength vertical_flip quarter_turns",
-        more=f"method aug_plus blur image_size init_from seed dry_run {_READING}",
+        common=f"data output manifest duplicates {_VIEWS} image_size {_LAYOUT} bands value_range",
+        without=f"{_PROCESSES} {_LOGGING} {_SAVING} keep_decoded",
+        variants=METHOD_OPTIONS,
         recipes=RECIPES,
     ),
     "pack": Command(
         "Write resized tar shards, for huge photos or slow disks.",
         PackOptions,
-        common="data out shorter_side",
-        more=f"quality shard_images {_LAYOUT} bands",
+        common="data out shorter_side quality shard_images bands",
+        without=f"{_NETWORK} {_PROCESSES} {_FEEDING}",
     ),
     "pretrain": Command(
         "Pretrain an image encoder by momentum contrast (main_moco.py).",
         PretrainOptions,
-        common="data time arch batch_size epochs lr method init_from teacher output_dir resume dry_run",
+        common=f"data time epochs arch image_size batch_size lr method init_from teacher {_VIEWS} exclude "
+        "output_dir resume dry_run max_steps seed multiprocessing_distributed device precision micro_batches workers",
+        variants=METHOD_OPTIONS,
         recipes=RECIPES,
     ),
     "lincls": Command(
         "Evaluate a backbone with a linear classifier (main_lincls.py).",
         LinclsOptions,
-        common="data pretrained cache_features baselines evaluate epochs lr batch_size output_dir",
+        common="data pretrained cache_features baselines evaluate epochs lr batch_size finetune labels label_column "
+        "group_column group_pattern image_size centre_crop output_dir resume max_steps multiprocessing_distributed",
         recipes=RECIPES,
     ),
     "knn": Command(
         "Evaluate a backbone with nearest neighbours.",
         KnnOptions,
-        common="checkpoint data knn_k",
-        more=f"knn_t knn_images {_ENCODING}",
+        common=f"checkpoint data knn_k labels group_column {_ENCODING}",
+        without="keep_decoded",
     ),
     "neighbours": Command(
         "Draw images beside their nearest neighbours.",
         NeighboursOptions,
-        common="checkpoint data output query queries neighbours",
-        more=f"knn_images {_ENCODING}",
+        common=f"checkpoint data output query queries neighbours {_ENCODING}",
+        without="keep_decoded",
     ),
-    "report": Command("Write one HTML page about one or more runs.", ReportOptions, common="runs output"),
+    "report": Command("Write one HTML page about one or more runs.", ReportOptions, common="runs output overwrite"),
     "embed": Command(
-        "Write each image's features to .npz or .csv.", EmbedOptions, common="checkpoint data output", more=_ENCODING
+        "Write each image's features to .npz or .csv.",
+        EmbedOptions,
+        common=f"checkpoint data output include exclude {_ENCODING}",
+        without="keep_decoded",
     ),
     "predict": Command(
         "Classify images with a trained probe, into a CSV file.",
         PredictOptions,
-        common="checkpoint data files output least_sure",
-        more=f"overwrite include exclude channel_files {_RUNNING}",
+        common=f"checkpoint data files output least_sure overwrite include exclude {_ENCODING}",
+        without="keep_decoded max_skipped",
     ),
     "export": Command(
         "Convert a backbone or a classifier for torchvision, timm, ONNX and others.",
         ExportOptions,
-        common="checkpoint format output classifier",
-        more="overwrite arch weights_key stem_padding vit_heads image_size centre_crop mean std",
+        common="checkpoint format output classifier overwrite image_size centre_crop",
+        without=f"data {_LAYOUT} {_PROCESSES} {_FEEDING} max_pixels",
     ),
 }

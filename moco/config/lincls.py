@@ -39,14 +39,14 @@ class LinclsOptions(TrainingOptions):
     standardise: bool = option(False, "with --lr: scale each feature to mean 0 and variance 1 first")
     schedule: tuple[int, ...] = option((60, 80), "epochs at which the learning rate falls tenfold", low=0)
     weight_decay: float = option(0.0, "on every trained parameter", "--wd", low=0)
-    crop_min: float = option(0.08, "least share of an image's area in a training crop", above=0, high=1, least=1e-6)
+    crop_min: float = option(0.08, "least share of an image's area in a training crop", high=1, low=1e-6)
     cache_features: bool = option(False, "run the backbone once, without augmentation, and train on its features")
     solver: str = option(
         "sgd",
         "logistic solves on cached features, and is what --cache-features means without SGD's flags",
         choices=("sgd", LOGISTIC),
     )
-    folds: int = option(5, "of the cross-validation, which also scores data without a validation split", low=2, most=20)
+    folds: int = option(5, "of the cross-validation, which also scores data without a validation split", low=2, high=20)
     finetune: bool = option(False, "train the backbone too (default --lr: 0.01)")
     knn_images: int = option(50_000, "training images that kNN looks among, at most; 0 turns it off", scope=RUN, low=0)
     baselines: tuple[str, ...] = option(

@@ -11,34 +11,16 @@ from typing import Any, ClassVar
 from common.errors import UsageError
 from common.launch_options import LaunchOptions
 from common.options import Scope, option
+from moco.config.spec import ENCODER_SETTINGS, EncoderSpec
 
-_PACKAGE = Path(__file__).parent.parent
-RECIPES = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"  # wheel, checkout
+_PACKAGE = Path(__file__).parent.parent  # a wheel has the recipes inside it, and a checkout beside it
+RECIPE_FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 RUN, LAUNCH = Scope.RUN, Scope.LAUNCH
-VIT_WIDTHS = {"vit_small": 384, "vit_base": 768, "vit_conv_small": 384, "vit_conv_base": 768}
-VIT_PATCHES = {"standard": 16, "small": 4}  # by stem
-CUSTOM = "custom"  # the arch of a backbone that was passed from Python
-# How a file's numbers become pixels.
-PIXEL_SETTINGS = ("value_range", "bands", "channels", "pixel_rules")
-# What a trained backbone brings along: how it is built, and how images must be prepared for it.
-ENCODER_SETTINGS = (
-    "arch",
-    "stem",
-    "vit_heads",
-    "vit_patch",
-    "stem_padding",
-    "image_size",
-    "centre_crop",
-    "mean",
-    "std",
-    *PIXEL_SETTINGS,
-)
 # Which files are samples, and where their splits, labels and groups come from. They go with the data's path.
 LAYOUT_SETTINGS = tuple(
     "include exclude labels label_column split_column group_column group_pattern channel_files".split()
 )
-RULES = 2  # the version of the rules by which data is read; a run keeps the one that it began with
 
 
 @dataclass(frozen=True)
@@ -71,7 +53,6 @@ class LayoutOptions(SpeedOptions):
     channel_files: tuple[str, ...] = option(
         (), "the words that tell apart the files of one image, such as dapi,gfp; or none", repeated=True
     )
-    layout_rules: int = option(RULES, "1 finds images, splits and labels as the first release did", low=1, high=RULES)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -94,27 +75,28 @@ class InputOptions(LayoutOptions):
     stem: str = option("standard", "small keeps full resolution, for tiny images", choices=("standard", "small"))
     vit_heads: int | None = option(None, "a ViT's attention heads (default: 12)", low=1)
     vit_patch: int | None = option(
-        None, "side of a ViT's patches (default: 16; 4 with the small stem)", low=1, most=256
+        None, "side of a ViT's patches (default: 16; 4 with the small stem)", low=1, high=256
     )
-    stem_padding: int | None = option(None, "of a ResNet's small stem (default: 1; solo-learn has 2)", low=0, most=8)
+    stem_padding: int | None = option(None, "of a ResNet's small stem (default: 1; solo-learn has 2)", low=0, high=8)
     weights_key: str = option("", "where the weights' file holds several backbones, the one to take, such as student")
-    image_size: int = option(224, "side of the square that the network sees, in pixels", low=4, most=4096)
-    centre_crop: float = option(0.875, "share of the shorter side that evaluation sees", above=0, high=1, least=0.1)
-    mean: tuple[float, ...] = option(
-        (0.485, 0.456, 0.406), "of each channel, on a scale of 0 to 1", count=3, least=-1, most=1
+    image_size: int = option(
+        EncoderSpec.image_size, "side of the square that the network sees, in pixels", low=4, high=4096
     )
-    std: tuple[float, ...] = option((0.229, 0.224, 0.225), "of each channel", count=3, above=0, least=1e-6, most=2)
+    centre_crop: float = option(
+        EncoderSpec.centre_crop, "share of the shorter side that evaluation sees", high=1, low=0.1
+    )
+    mean: tuple[float, ...] = option(EncoderSpec.mean, "of each channel, on a scale of 0 to 1", count=3, low=-1, high=1)
+    std: tuple[float, ...] = option(EncoderSpec.std, "of each channel", count=3, low=1e-6, high=2)
     value_range: tuple[float, ...] | None = option(
         None, "black and white in deep images, for all bands or for each (default: from the data)", count=2
     )
     bands: tuple[int, ...] | None = option(None, "the bands to use, from 1; three are RGB (default: all)", low=1)
     channels: int | None = option(
-        None, "images have this many bands, which are no colours (default: seen)", low=1, most=4096
+        None, "images have this many bands, which are no colours (default: seen)", low=1, high=4096
     )
-    pixel_rules: int = option(RULES, "1 reads pixels as the first release did, in 8 bits", low=1, high=RULES)
-    max_pixels: int = option(150_000_000, "skip larger images without decoding them", scope=RUN, low=1, most=10**12)
+    max_pixels: int = option(150_000_000, "skip larger images without decoding them", scope=RUN, low=1, high=10**12)
     max_skipped: float = option(0.1, "stop once this share of the images is unreadable", scope=RUN, low=0, high=1)
-    batch_size: int = option(256, "images in a step, over all devices of all nodes", "-b", low=1, most=2**17)
+    batch_size: int = option(256, "images in a step, over all devices of all nodes", "-b", low=1, high=2**17)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -126,42 +108,34 @@ class InputOptions(LayoutOptions):
         if self.value_range == () or len(lows) != len(highs) or any(map(operator.ge, lows, highs)):
             raise UsageError("--value-range takes the value for black and then a higher one for white")
 
-    def check_channels(self) -> None:
-        """For settings that are complete: before the data has been seen, the number of channels may be open."""
-        count = self.channels or 3
-        for name, values in {"--mean": self.mean, "--std": self.std}.items():
-            if len(values) != count:
-                raise UsageError(f"{name} takes {count} values, not {len(values)}")
-        if self.value_range and len(self.value_range) not in (2, 2 * count):
-            raise UsageError(f"--value-range takes 2 values, or {2 * count}, not {len(self.value_range)}")
-        if self.bands and not self.channels and len(self.bands) not in (1, 3):
-            raise UsageError(f"these weights take RGB, so --bands takes 3 bands, or 1 for grey, not {len(self.bands)}")
-
-    def least_side(self) -> int:
+    def least_side(self, image_size: int) -> int:
         """A large image may be shrunk until its shorter side has this much, so that no crop is enlarged."""
-        return math.ceil(self.image_size * max(2.0, getattr(self, "crop_min", 0.08) ** -0.5))
+        return math.ceil(image_size * max(2.0, getattr(self, "crop_min", 0.08) ** -0.5))
 
     @classmethod
     def inherited(cls, given: Mapping[str, Any]) -> Collection[str]:
         """The settings that come along with the weights, unless they are given."""
-        return (*ENCODER_SETTINGS, *LAYOUT_SETTINGS, "data")
+        return (*ENCODER_SETTINGS, "data")
 
 
 @dataclass(frozen=True)
 class TrainingOptions(InputOptions):
     """the run"""
 
-    seed: int = option(0, "decides the initial weights, the order of images and every view", low=0, most=2**64 - 1)
+    seed: int = option(0, "decides the initial weights, the order of images and every view", low=0, high=2**64 - 1)
     start_epoch: int = option(0, "begin at this epoch of the schedule; a checkpoint overrides it", low=0)
     momentum: float = option(0.9, "of SGD, LARS and Muon", low=0, high=1)
     cos: bool = option(False, "let the learning rate fall on a half cosine, instead of at --schedule")
     knn_k: int = option(200, "neighbours that vote in kNN; at most a tenth of the images", scope=RUN, low=1)
-    knn_t: float = option(0.1, "a neighbour's vote weighs exp(similarity / this)", scope=RUN, above=0)
+    knn_t: float = option(0.1, "a neighbour's vote weighs exp(similarity / this)", scope=RUN, low=1e-6)
     print_freq: int = option(10, "steps between lines in the log", "-p", scope=RUN, low=1)
     save_minutes: float = option(10.0, "minutes between saves within an epoch", scope=RUN, low=0)
     save_freq: int = option(1, "epochs between saves", scope=RUN, low=1)
     output_dir: str | None = option(None, "the run folder (default: runs/COMMAND-DATA-HASH)", scope=LAUNCH)
     resume: str = option("", "continue from this checkpoint or run folder", scope=LAUNCH)
+    reread_data: bool = option(
+        False, "go on with the data as it reads today, where the run has no table of what it saw", scope=LAUNCH
+    )
     max_steps: int | None = option(None, "stop at this step, resumably; schedules are unchanged", scope=LAUNCH, low=0)
     dry_run: bool = option(False, "check everything and print the plan, but train and write nothing", scope=LAUNCH)
     profile: bool = option(False, "trace a few steps, and say where their time goes", scope=LAUNCH)

@@ -1,4 +1,4 @@
-"""The settings that all methods of pretraining share. Each method's own stand with it in `methods/table.py`."""
+"""The settings that all methods of pretraining share. Each method's own extend them: see `methods/table.py`."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -7,7 +7,8 @@ from typing import Any
 
 from common.errors import UsageError
 from common.options import option
-from moco.config.options import ENCODER_SETTINGS, PIXEL_SETTINGS, RUN, VIT_WIDTHS, TrainingOptions
+from moco.config.options import RUN, TrainingOptions
+from moco.config.spec import ENCODER_SETTINGS, PIXEL_SETTINGS, VIT_WIDTHS
 
 _DURATION = re.compile(r"\d{1,9}(\.\d+)?[smh]")
 
@@ -27,14 +28,13 @@ class MonitorOptions(TrainingOptions):
 class ViewOptions(MonitorOptions):
     """views"""
 
-    crop_min: float = option(0.2, "least share of an image's area in a crop", above=0, high=1, least=1e-6)
+    crop_min: float = option(0.2, "least share of an image's area in a crop", high=1, low=1e-6)
     colour_strength: float = option(
-        1.0, "scales the colour jitter; 0 also turns off grey and solarising", low=0, most=100
+        1.0, "scales the colour jitter; 0 also turns off grey and solarising", low=0, high=100
     )
     blur: bool = option(True, "blur views, where the recipe does (default: on)")
     vertical_flip: bool = option(False, "also flip upside down, for aerial and microscope images")
     quarter_turns: bool = option(False, "also turn by multiples of 90 degrees")
-    own_transform: bool = option(False, "set by moco.api.pretrain when a transform of yours makes the views")
 
 
 @dataclass(frozen=True)
@@ -42,18 +42,25 @@ class ContinuationOptions(ViewOptions):
     """starting from trained weights"""
 
     adapt: bool = option(False, "choose public weights for --init-from and --teacher, unless they are given")
+    teacher: str = option("", "weights to learn from, of any kind that --init-from takes; or none", scope=RUN)
+    teacher_size: int | None = option(
+        None, "side of the square that the teacher sees (default: its own)", low=4, high=4096
+    )
     freeze_bn: bool = option(False, "keep the backbone's BatchNorm statistics as they are; it needs no groups then")
     head_warmup: int = option(0, "train only the new heads for this many steps", low=0)
-    head_lr_scale: float = option(1.0, "the heads' learning rate, as a multiple of the backbone's", above=0, most=10**6)
+    head_lr_scale: float = option(
+        1.0, "the heads' learning rate, as a multiple of the backbone's", low=1e-6, high=10**6
+    )
     anchor: float = option(0.0, "weight decay towards the weights that the backbone began with", low=0)
 
 
 @dataclass(frozen=True)
-class SharedOptions(ContinuationOptions):
+class PretrainOptions(ContinuationOptions):
     """every method"""
 
     weights_flag = "--init-from"
 
+    method: str = option("queue", "queue (MoCo v1 and v2), v3, sce, or adapt for trained weights and teachers")
     epochs: int = option(200, "passes over the training images", low=1)
     time: str = option("", "fit the whole run into this long, such as 90s, 10m or 1.5h, instead of --epochs")
     steps: int | None = option(None, "fit the schedule of --epochs into this many steps; --time sets it", low=1)
@@ -69,10 +76,10 @@ class SharedOptions(ContinuationOptions):
         "", "start the backbone from a checkpoint, torchvision/NAME, timm/NAME or a Hugging Face model", scope=RUN
     )
     auto: bool = option(False, "derive the settings that are not given from the data and the device")
-    moco_dim: int = option(128, "length of queries and keys", low=1, most=2**16)
+    moco_dim: int = option(128, "length of queries and keys", low=1, high=2**16)
     moco_m: float = option(0.999, "momentum of the key encoder", low=0, high=1)
     moco_m_cos: bool = option(False, "raise that momentum to 1 on a half cosine")
-    moco_t: float = option(0.07, "temperature", above=0, least=1e-6)
+    moco_t: float = option(0.07, "temperature", low=1e-6)
     micro_batches: int = option(
         1, "pass a device's batch through the backbone in this many parts, to save memory", low=1
     )
@@ -96,5 +103,7 @@ class SharedOptions(ContinuationOptions):
     @classmethod
     def inherited(cls, given: Mapping[str, Any]) -> Collection[str]:
         """How values and bands are read belongs to the new data, and so does the size where auto may choose it."""
-        of_the_data = {*PIXEL_SETTINGS} | ({"image_size", "centre_crop"} if given.get("auto") else set())
-        return () if given.get("resume") else set(ENCODER_SETTINGS) - of_the_data
+        if given.get("resume"):
+            return ()
+        names = set(ENCODER_SETTINGS) - set(PIXEL_SETTINGS)
+        return names - {"image_size", "centre_crop"} if given.get("auto") else names

@@ -1,45 +1,67 @@
 """The one place where a command's settings are decided. It reads no file and asks no device.
 
-From weakest to strongest: defaults, what the data and the device suggest, what comes with the weights, what a resumed
-checkpoint says, the YAML recipe, and the flags. If the output folder holds this run already, what it began with takes
-the place of the first two.
+For something new, from weakest to strongest: defaults, what the data and the device suggest, what comes with the
+weights, the YAML recipe, and the flags. A run that has begun keeps its recipe, and decides nothing again.
 """
 
-import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from enum import StrEnum
+from os.path import abspath, expanduser
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from common.errors import UsageError
-from common.options import Given, Scope, flag, pick
-from moco.config import released
-from moco.config.options import LAYOUT_SETTINGS, PIXEL_SETTINGS, InputOptions
+from common.options import Given, Scope, check_limits, convert, flag, names_in, pick, specs_of
+from moco.config.options import LAYOUT_SETTINGS, InputOptions
+from moco.config.spec import PIXEL_SETTINGS, EncoderSpec
 
-O = TypeVar("O", bound=InputOptions)  # noqa: E741
+O = TypeVar("O", bound=InputOptions, covariant=True)  # noqa: E741
 
 
 class Origin(StrEnum):
     DEFAULT = "default"
     DERIVED = "derived"
     WEIGHTS = "weights"
-    CHECKPOINT = "checkpoint"  # of the run that goes on
     RECIPE = "recipe"  # the YAML file; not to be confused with Scope.RECIPE, the settings that decide the result
     TYPED = "typed"
 
 
-_NOT_GIVEN = (Origin.DEFAULT, Origin.DERIVED)
+GIVEN = (Origin.RECIPE, Origin.TYPED)
 
 
 @dataclass(frozen=True)
-class Stored:
-    """What a checkpoint says about its settings: all of them if it is ours, and else what its tensors give away."""
+class Settings(Generic[O]):
+    options: O
+    spec: EncoderSpec
+    origins: Mapping[str, str] = field(default_factory=dict)
+    reasons: Mapping[str, str] = field(default_factory=dict)  # for those that were derived just now
 
-    path: Path
-    settings: Mapping[str, Any]
-    is_ours: bool = True
-    origins: Mapping[str, str] = field(default_factory=dict)  # the first release did not record them
+
+class Pretrained(Protocol):
+    """What `Weights` say of themselves."""
+
+    @property
+    def spec(self) -> EncoderSpec: ...
+
+    @property
+    def trained_with(self) -> Mapping[str, Any]: ...
+
+
+class Begun(Protocol):
+    """What a `Checkpoint` says of its run."""
+
+    @property
+    def path(self) -> Path: ...
+
+    @property
+    def settings(self) -> Mapping[str, Any]: ...
+
+    @property
+    def origins(self) -> Mapping[str, str]: ...
+
+    @property
+    def spec(self) -> EncoderSpec: ...
 
 
 @dataclass(frozen=True)
@@ -50,7 +72,8 @@ class Facts:
     side: int  # of a typical image
     mean: tuple[float, ...]
     std: tuple[float, ...]
-    pixels: Mapping[str, Any] = field(default_factory=dict)  # the PIXEL_SETTINGS that the data was found to need
+    value_range: tuple[float, ...] | None = None
+    channels: int | None = None
     device: str = "cpu"
     devices: int = 1
     weights_size: int | None = None  # of the images that the starting weights were trained on
@@ -66,131 +89,111 @@ class Derived(NamedTuple):
 Derive = Callable[[Any, Mapping[str, Any], Facts], dict[str, Derived]]  # from the options, and those that are fixed
 
 
-def derive_nothing(options: InputOptions, fixed: Mapping[str, Any], facts: Facts) -> dict[str, Derived]:
-    return {}
-
-
-@dataclass(frozen=True)
-class Resolved(Generic[O]):
-    options: O
-    origins: Mapping[str, Origin]
-    derived: Mapping[str, Derived]
-
-    def naming(self) -> dict[str, Any]:
-        """What names a run's folder. It must come out the same for the same command, in every release."""
-        recipe = self.options.settings(Scope.RECIPE)
-        given = {name: value for name, value in recipe.items() if self.origins[name] not in _NOT_GIVEN}
-        return released.naming(type(self.options), given)
-
-
 def resolve(
     cls: type[O],
     given: Given,
-    *,
-    weights: Stored | None = None,
-    resumed: Stored | None = None,
-    earlier: Stored | None = None,
-    may_extend: bool = False,
+    weights: Pretrained | None = None,
     facts: Facts | None = None,
-    derive: Derive = derive_nothing,
-) -> Resolved[O]:
-    """Without `facts`, nothing is derived: that gives the settings that are needed to open the data.
-
-    `weights` is what the backbone starts from, `resumed` what --resume names, and `earlier` the run that the output
-    folder holds already. Only if it `may_extend` that run can a command ask for more epochs than it has.
-    """
-    layers: dict[Origin, Mapping[str, Any]] = {}
-    if weights is not None and not (resumed and resumed.is_ours):
-        layers[Origin.WEIGHTS] = _inherited(cls, given, weights)
-    if resumed is not None:
-        layers[Origin.CHECKPOINT] = _recipe_of(cls, resumed) | pick(cls, resumed.settings)
-    layers |= {Origin.RECIPE: given.recipe, Origin.TYPED: given.typed}
-    origins = {spec.name: Origin.DEFAULT for spec in fields(cls)}
-    fixed: dict[str, Any] = {}
-
-    def add(origin: Origin, settings: Mapping[str, Any]) -> None:
-        for name, value in settings.items():
-            if value is not None:
-                fixed[name], origins[name] = value, origin
-
-    has_bands = (earlier.settings if earlier else facts.pixels if facts else {}).get("channels")
-    for origin, settings in layers.items():
-        is_for_rgb = has_bands and origin != Origin.TYPED and not settings.get("channels")
-        add(origin, {name: value for name, value in settings.items() if not (is_for_rgb and name in ("mean", "std"))})
-    if resumed is not None and (differences := _differences(resumed, cls(**fixed), may_extend=True)):
-        raise UsageError(
-            f"{resumed.path} was trained with other settings: {differences}. A resume can only add --epochs; to start "
-            f"a new run from its weights, use {cls.weights_flag}"
-        )
+    derive: Derive | None = None,
+) -> Settings[O]:
+    """Without `facts`, nothing is derived: that gives the settings that are needed to open the data."""
+    check_limits(cls, given.settings)
+    values, origins = stated(cls, given, weights, has_bands=bool(facts and facts.channels))
     derived: dict[str, Derived] = {}
-    if earlier is None and resumed is None and weights is not None and _is_their_data(given, weights):
-        add(
-            Origin.DERIVED, {name: value for name, value in _their_reading(weights, fixed).items() if name not in fixed}
-        )
-    if earlier is not None:
-        add(Origin.CHECKPOINT, {n: value for n, value in _not_given_then(cls, earlier).items() if n not in fixed})
-        if differences := _differences(earlier, cls(**fixed), may_extend=may_extend):
-            folder = earlier.path.parent
-            raise UsageError(
-                f"{folder} holds a run with other settings: {differences}. Give another --output-dir, "
-                f"or continue that run with --resume {folder}, which may add --epochs"
-            )
-    elif facts is not None:
-        seen = {**facts.pixels, **({"mean": facts.mean, "std": facts.std} if has_bands else {})}
-        add(Origin.DERIVED, {name: value for name, value in seen.items() if name not in fixed})
-        derived = {name: choice for name, choice in derive(cls(**fixed), fixed, facts).items() if name not in fixed}
-        add(Origin.DERIVED, {name: choice.value for name, choice in derived.items()})
-    options = cls(**fixed)
     if facts is not None:
-        options.check_channels()
-    return Resolved(options, origins, derived)
+        measured = {"value_range": facts.value_range, "channels": facts.channels}
+        if facts.channels:
+            measured |= {"mean": facts.mean, "std": facts.std}
+        values = {name: value for name, value in measured.items() if value is not None} | values
+        if derive is not None:
+            derived = derive(cls(**pick(cls, values)), values, facts)
+            values = {name: choice.value for name, choice in derived.items()} | values
+    options = cls(**pick(cls, values))
+    spec = EncoderSpec.of(values | vars(options))
+    if facts is not None:
+        spec.check_channels()
+    origins = dict.fromkeys(vars(options), Origin.DEFAULT) | dict.fromkeys(values, Origin.DERIVED) | origins
+    reasons = {name: choice.reason for name, choice in derived.items() if choice.reason}
+    return Settings(options, spec, pick(cls, origins), reasons)
 
 
-def _is_their_data(given: Given, weights: Stored) -> bool:
+def go_on(cls: type[O], given: Given, run: Begun, *, is_resume: bool) -> Settings[O]:
+    """For a command without `differences` from the run. Only --resume brings back flags that are left out now."""
+    specs, recipe = specs_of(cls), names_in(cls, Scope.RECIPE)
+    for name, origin in run.origins.items():
+        if name not in specs and origin != Origin.DEFAULT:
+            raise UsageError(f"{run.path} was trained with {flag(name)}, which this version of the code does not have")
+    kept = {
+        name: value
+        for name, value in pick(cls, run.settings).items()
+        if is_resume or name in recipe or run.origins.get(name) not in GIVEN
+    }
+    changed = {name: value for name, value in pick(cls, given.settings).items() if name not in recipe}
+    changed |= _extension(given, run)
+    check_limits(cls, changed)
+    origins = dict.fromkeys(specs, Origin.DEFAULT) | {name: run.origins[name] for name in kept if name in run.origins}
+    return Settings(cls(**kept | changed), run.spec, origins | dict.fromkeys(changed, Origin.TYPED))
+
+
+def differences(
+    cls: type[InputOptions], given: Given, weights: Pretrained | None, run: Begun, *, is_resume: bool
+) -> str:
+    """Empty if this command means that run. --resume may leave settings out, and may make the run longer."""
+    values, origins = stated(cls, given, weights, has_bands=bool(run.spec.channels))
+    specs, found = specs_of(cls), []
+    for name in names_in(cls, Scope.RECIPE):
+        then = convert(specs[name], run.settings.get(name, specs[name].default))
+        now = convert(specs[name], values.get(name, specs[name].default))
+        if origins.get(name) in GIVEN:
+            if now != then and not (is_resume and name in _extension(given, run)):
+                found.append(f"{flag(name)} {then} there, {now} here")
+        elif is_resume:
+            continue
+        elif name in given.implied:
+            if now != then and run.origins.get(name, Origin.DEFAULT) != Origin.DEFAULT:
+                found.append(f"{flag(name)} {then} there, {now} here")
+        elif run.origins.get(name) in GIVEN:
+            if values.get("auto"):
+                found.append(f"{flag(name)} {then} there, left to auto here")
+            elif now != then:
+                found.append(f"{flag(name)} {then} there, {now} here")
+    return ", ".join(found)
+
+
+def _extension(given: Given, run: Begun) -> dict[str, Any]:
+    length = "steps" if run.settings.get("steps") else "epochs"
+    wanted = given.settings.get(length)
+    return {length: wanted} if wanted and wanted > run.settings.get(length, wanted) else {}
+
+
+def stated(
+    cls: type[InputOptions], given: Given, weights: Pretrained | None, *, has_bands: bool = False
+) -> tuple[dict[str, Any], dict[str, Origin]]:
+    """The values that the weights and the user state, and who stated each."""
+    layers = {
+        Origin.DERIVED: given.implied,
+        Origin.WEIGHTS: _inherited(cls, given, weights) if weights else {},
+        Origin.RECIPE: given.recipe,
+        Origin.TYPED: given.typed,
+    }
+    values, origins = {}, {}
+    for origin, layer in layers.items():
+        is_for_rgb = origin != Origin.TYPED and len(layer.get("mean") or ()) != layer.get("channels")
+        for name, value in layer.items():
+            if value is not None and not (has_bands and is_for_rgb and name in ("mean", "std")):
+                values[name] = value
+                origins[name] = origin
+    return values, origins
+
+
+def _inherited(cls: type[InputOptions], given: Given, weights: Pretrained) -> dict[str, Any]:
+    """How their data was read holds for that data alone, unless other bands are asked for."""
+    theirs = {**weights.trained_with, **vars(weights.spec), "arch": weights.spec.arch or None}
+    names = set(cls.inherited(given.settings))
     data = given.settings.get("data")
-    return data is not None and os.path.abspath(os.path.expanduser(data)) == weights.settings.get("data")
-
-
-def _inherited(cls: type[InputOptions], given: Given, weights: Stored) -> dict[str, Any]:
-    """How their data was laid out holds for that data alone."""
-    is_their_data = "data" not in given.settings or _is_their_data(given, weights)
-    names = [name for name in cls.inherited(given.settings) if is_their_data or name not in LAYOUT_SETTINGS]
-    return {name: weights.settings.get(name) for name in names}
-
-
-def _their_reading(weights: Stored, fixed: Mapping[str, Any]) -> dict[str, Any]:
-    """New training on the weights' own data reads it as they did, unless other bands are asked for."""
-    names = [*LAYOUT_SETTINGS]
-    if fixed.keys().isdisjoint(("bands", "channels")):
-        names += [*PIXEL_SETTINGS, *(("mean", "std") if weights.settings.get("channels") else ())]
-    return {name: weights.settings.get(name) for name in names}
-
-
-def _recipe_of(cls: type[InputOptions], run: Stored) -> dict[str, Any]:
-    """A setting that is newer than one of our runs had its first default there."""
-    defaults, names = released.defaults(cls), {spec.name for spec in fields(cls)}
-    if unknown := [name for name, origin in run.origins.items() if name not in names and origin != Origin.DEFAULT]:
-        raise UsageError(
-            f"{run.path} was trained with {flag(unknown[0])}, which this version of the code does not have"
-        )
-    known = {name: value for name, value in run.settings.items() if name in defaults}
-    return defaults | known if run.is_ours else known
-
-
-def _not_given_then(cls: type[InputOptions], run: Stored) -> dict[str, Any]:
-    """The settings that a run's command did not give. They stay as they were, whatever defaults and rules say now."""
-    defaults, derived = released.defaults(cls), {"value_range", "bn_groups"}
-    if run.origins:
-        derived |= {name for name, origin in run.origins.items() if origin in _NOT_GIVEN}
-    elif run.settings.get("auto"):
-        derived |= released.AUTO
-    return {name: value for name, value in _recipe_of(cls, run).items() if name in derived or value == defaults[name]}
-
-
-def _differences(run: Stored, options: InputOptions, *, may_extend: bool) -> str:
-    stored, wanted = _recipe_of(type(options), run), options.settings(Scope.RECIPE)
-    changed = [name for name in wanted if name in stored and stored[name] != wanted[name]]
-    length = "steps" if stored.get("steps") else "epochs"
-    if may_extend and length in changed and (wanted[length] or 0) > stored[length]:
-        changed.remove(length)
-    return ", ".join(f"{flag(name)} {stored[name]} there, {wanted[name]} here" for name in changed)
+    is_their_data = "data" in names if data is None else abspath(expanduser(data)) == theirs.get("data")
+    if is_their_data:
+        names.update(LAYOUT_SETTINGS)
+        if given.settings.keys().isdisjoint(("bands", "channels")):
+            names.update(PIXEL_SETTINGS)
+    return {name: theirs.get(name) for name in names}

@@ -13,6 +13,7 @@ from torch import Tensor
 from common import console, dist, hardware, run_folder, stop
 from common.errors import RunError, Stopped
 from common.log import log_row
+from moco.checkpoints import migration
 from moco.checkpoints.format import Trained
 from moco.engine.executor import Executor
 from moco.engine.meter import Meter
@@ -55,7 +56,11 @@ class Task(Protocol):
 
 class Loop:
     def __init__(self, task: Task, run: Run) -> None:
-        self.task, self.run, self.state, self.options, self.skipped = task, run, run.state, run.options, run.skipped
+        self.task = task
+        self.run = run
+        self.state = run.state
+        self.options = run.options
+        self.skipped = run.skipped
         self.total = run.total_steps
         self.epochs = -(-self.total // run.steps_per_epoch)
         self.last = self.total if self.options.max_steps is None else min(self.total, self.options.max_steps)
@@ -67,21 +72,20 @@ class Loop:
     def train(self) -> dict[str, Any]:
         """Train to the end, or to --max-steps, and return the summary."""
         state, run, epochs = self.state, self.run, round(self.total / self.run.steps_per_epoch, 1)
-        log_row(
-            "schedule",
-            f"{epochs:g} epochs of {run.steps_per_epoch:,} steps, {self.total:,} in total",
-        )
-        if run.start.checkpoint is not None:
-            log_row("resuming", f"{run.start.checkpoint.path}, at step {state.step:,} (restart {state.restarts})")
+        log_row("schedule", f"{epochs:g} epochs of {run.steps_per_epoch:,} steps, {self.total:,} in total")
+        if run.resumed is not None:
+            log_row("resuming", f"{run.resumed.path}, at step {state.step:,} (restart {state.restarts})")
         log_row("run folder", str(run.folder))
         if self.options.dry_run:
             dist.rank_zero_info("dry run: nothing was trained or written")
             return {}
-        if run.start.in_place and state.closed_step >= self.total:
+        if run.is_in_place and state.closed_step >= self.total:
             more = "--steps" if getattr(self.options, "steps", None) else "--epochs"
             dist.rank_zero_info(f"this run is finished; to extend it, give --resume {run.folder} and more {more}")
             state.restarts -= 1
-            stored = dist.from_rank_zero(lambda: run_folder.read_summary(run.folder), "to read the summary")
+            stored = dist.from_rank_zero(
+                lambda: migration.summary(run_folder.read_summary(run.folder)), "to read the summary"
+            )
             is_final = stored.get("finished") and stored["step"] == state.step
             return stored | {"folder": str(run.folder)} if is_final else self._summarise()
         with closing(run), stop.deferred():
@@ -97,7 +101,7 @@ class Loop:
     def _train(self) -> None:
         state, run = self.state, self.run
         if self._at_an_end() and state.closed_step != state.step:
-            self._close_epoch(save=run.start.checkpoint is not None or state.step >= self.last)
+            self._close_epoch(save=run.resumed is not None or state.step >= self.last)
         batches = self.task.batches(range(state.step, self.last))
         if self.options.profile and dist.rank() == 0:
             batches = profiled(batches, run.folder / "trace.json")
@@ -181,10 +185,9 @@ class Loop:
         if not self._on_device:
             return
         rows = (dist.all_sum(torch.stack(self._on_device)) / dist.world_size()).tolist()
-        if (
-            self.state.metric_names != self.task.executor.metric_names
-        ):  # the code has changed since the last save, if there was one
-            self.state.unlogged, self.state.metric_names = [], self.task.executor.metric_names
+        if self.state.metric_names != self.task.executor.metric_names:  # a new run, or the code has changed
+            self.state.unlogged = []
+            self.state.metric_names = self.task.executor.metric_names
         self._on_device = []
         for step, (loss, *_) in enumerate(rows, self.state.step - len(rows) + 1):
             if not math.isfinite(loss):

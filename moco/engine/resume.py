@@ -1,131 +1,38 @@
-"""Which folder a command writes to, and which checkpoint it goes on from. Anything doubtful is refused here."""
+"""Opening a run: a new one, or one that has begun and goes on. Anything doubtful is refused here."""
 
-import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from common import dist, run_folder
 from common.errors import UsageError
 from common.log import log_row
-from common.options import Given, check_limits, flag
+from common.options import flag
 from moco.checkpoints import files
-from moco.checkpoints.format import KINDS, NOTHING, PRETRAIN, Checkpoint, DataRecord, Lineage
-from moco.config import released
+from moco.checkpoints.format import KINDS, LINCLS, PRETRAIN, Checkpoint, DataRecord, Lineage
+from moco.checkpoints.importers import checkpoint_in
+from moco.checkpoints.migration.data import Match, compare, with_its_split
 from moco.config.options import TrainingOptions
-from moco.config.resolve import Derive, Facts, Origin, Resolved, derive_nothing, resolve
-from moco.samples.layouts import data_name
+from moco.config.resolve import Settings, differences, go_on, resolve
+from moco.config.spec import CUSTOM
+from moco.engine.request import Request
+from moco.engine.run import Run
+from moco.models.backbones import check_spec
+from moco.samples import stored
+from moco.samples.data import Data, list_samples, open_data
+from moco.samples.ipc import deserialise
+from moco.samples.seen import NOTHING
 from moco.samples.table import Samples
 
-O = TypeVar("O", bound=TrainingOptions)  # noqa: E741
-_OUR_FILES = ("*.pth.tar", run_folder.CONFIG, run_folder.SUMMARY, "metrics.jsonl")
-
-
-@dataclass(frozen=True)
-class Request(Generic[O]):
-    """What a command asks to train, with the checkpoints that it names."""
-
-    kind: str
-    cls: type[O]
-    given: Given
-    weights: Checkpoint | None  # that a new run takes its backbone from
-    resumed: Checkpoint | None
-    derive: Derive = derive_nothing
-
-    def resolve(self, facts: Facts | None = None, earlier: Checkpoint | None = None) -> Resolved[O]:
-        return resolve(
-            self.cls,
-            self.given,
-            weights=self.weights.stored if self.weights else None,
-            resumed=self.resumed.stored if self.resumed else None,
-            earlier=earlier.stored if earlier else None,
-            may_extend=self.names_the_run_of(earlier),
-            facts=facts,
-            derive=self.derive,
-        )
-
-    def names_the_run_of(self, checkpoint: Checkpoint | None) -> bool:
-        return bool(checkpoint and self.resumed and _same(self.resumed.path.parent, checkpoint.path.parent))
-
-    def to_open(self, samples: Samples | None) -> O:
-        """The settings to open the data with. If the run has begun already, they have the rules that it began with."""
-        options = self.resolve().options
-        folder = self.folder(samples.name if samples else data_name(options.data or ""))
-
-        def its_settings() -> dict[str, Any]:
-            return run_folder.read_settings(folder) if files.is_run_folder(folder) else {}
-
-        stored = dist.from_rank_zero(its_settings, "to look at the run folder")
-        check_limits(self.cls, self.given.settings, exempt=stored or (self.resumed.settings if self.resumed else {}))
-        return replace(options, **{name: stored.get(name, first) for name, first in released.RULES.items() if stored})
-
-    def folder(self, data: str) -> Path:
-        asked, weights, resumed = self.resolve(), self.weights, self.resumed
-
-        def choose() -> Path:
-            if asked.options.output_dir is not None:
-                return Path(asked.options.output_dir).expanduser()
-            if resumed is not None and resumed.is_ours and run_folder.is_ours(resumed.path.parent):
-                return resumed.path.parent
-            identity = [asked.naming(), weights and weights.digest, resumed and resumed.digest]
-            return run_folder.default_folder(self.kind, data, identity)
-
-        return dist.from_rank_zero(choose, "to name the run")
-
-
-@dataclass(frozen=True)
-class Start(Generic[O]):
-    kind: str
-    resolved: Resolved[O]
-    folder: Path
-    checkpoint: Checkpoint | None  # to go on from
-    lineage: Lineage
-
-    def with_measured(self, **settings: Any) -> "Start[O]":
-        """Record what was decided by the clock as derived settings, which every resume keeps."""
-        resolved = replace(self.resolved, options=replace(self.resolved.options, **settings))
-        origins = {**self.lineage.origins, **dict.fromkeys(settings, Origin.DERIVED)}
-        return replace(self, resolved=resolved, lineage=self.lineage._replace(origins=origins))
-
-    def with_teacher(self, teacher: Checkpoint | None) -> "Start[O]":
-        """What labels have taught a teacher, it passes on."""
-        if self.checkpoint is not None or teacher is None or (taught := teacher.backbone_taught) is None:
-            return self
-        both = taught if self.lineage.fine_tuning is None else NOTHING
-        return replace(self, lineage=self.lineage._replace(fine_tuning=both))
-
-    def forget_tensors(self, request: Request[O]) -> None:
-        """Once the model has them, or a run would hold its checkpoints in memory to its end."""
-        for checkpoint in filter(None, (self.checkpoint, request.resumed, request.weights)):
-            checkpoint.forget_tensors()
-
-    @property
-    def in_place(self) -> bool:
-        """Whether the checkpoint is the folder's own, so that the folder's logs and files continue."""
-        return (
-            self.checkpoint is not None and self.checkpoint.is_ours and _same(self.checkpoint.path.parent, self.folder)
-        )
-
-
-def load_resumed(location: str | None, kind: str) -> Checkpoint | None:
-    """Only rank 0 reads it, so the nodes need no shared file system."""
-    if not location:
-        return None
-    resumed = dist.from_rank_zero(lambda: files.load(location), "to read the checkpoint")
-    if resumed.kind != kind:
-        other = "--init-from" if kind == PRETRAIN else "--pretrained"
-        raise UsageError(
-            f"--resume needs {KINDS[kind]}, but {resumed.path} is {KINDS[resumed.kind]}; {other} takes its backbone"
-        )
-    return resumed
+Decide = Callable[[Data], Settings[Any]]  # a new run's settings, once its data has been seen
 
 
 @contextmanager
-def start_run(request: Request[O], samples: Samples, facts: Facts) -> Iterator[Start[O]]:
-    """Hold the run's folder. If a run is there already, it must be this one, and goes on."""
-    folder, dry_run, resumed = request.folder(samples.name), request.resolve().options.dry_run, request.resumed
+def open_run(request: Request, decide: Decide) -> Iterator[Run]:
+    """Hold the run's folder. If a run is there already, it must be this one."""
+    folder, dry_run = request.folder(), bool(request.given.settings.get("dry_run"))
     with ExitStack() as stack:
 
         def claim() -> Checkpoint | None:
@@ -134,56 +41,135 @@ def start_run(request: Request[O], samples: Samples, facts: Facts) -> Iterator[S
             return _newest_in(folder, request.kind, dry_run)
 
         earlier = dist.from_rank_zero(claim, "to open the run folder")
-        resolved = request.resolve(facts, earlier)
-        log_derived(resolved)
-        lineage = _lineage(request, resolved, samples)
+        _check_resumed(request)
         if earlier is not None:
-            _check_same_beginning(request, earlier, lineage)
-            lineage = earlier.lineage._replace(data=lineage.data)
-            if resumed is not None and resumed.step < earlier.step:
-                dist.rank_zero_info(
-                    f"{folder} is further on than {resumed.path}, so it goes on from its own newest checkpoint; "
-                    "to branch off instead, give a new --output-dir"
-                )
-        if request.weights and resumed and not (resumed.is_ours and resumed.lineage.weights == lineage.weights):
-            dist.rank_zero_warn(f"{request.cls.weights_flag} has no effect: all weights come from --resume")
-        checkpoint = earlier or resumed
-        if checkpoint is not None and checkpoint.is_ours:
-            _check_same_data(checkpoint, lineage.data, resolved.options)
-        yield Start(request.kind, resolved, folder, checkpoint, lineage)
+            _check_earlier(request, earlier)
+        begun = earlier or request.resumed
+        if begun is None or begun.lineage is None:
+            yield _new_run(request, folder, decide)
+        else:
+            lineage = begun.lineage if earlier else begun.lineage._replace(**request.begins_from)
+            yield _begun_run(request, folder, begun, lineage)
 
 
-def log_derived(resolved: Resolved[Any]) -> None:
-    for name, (value, reason) in resolved.derived.items():
+def log_derived(settings: Settings[Any]) -> None:
+    for name, reason in settings.reasons.items():
+        value = getattr(settings.options, name)
         if isinstance(value, bool):
             setting = flag(name if value else f"no_{name}")
         else:
             setting = " ".join(map(str, [flag(name), *(value if isinstance(value, tuple) else [value])]))
-        if reason:
-            log_row("auto", f"{setting:<26} {reason}")
+        log_row("auto", f"{setting:<26} {reason}")
 
 
-def _lineage(request: Request[O], resolved: Resolved[O], samples: Samples) -> Lineage:
-    weights, resumed = request.weights, request.resumed
-    inherited = resumed.lineage if resumed and resumed.is_ours else None
-    return Lineage(
-        data=DataRecord(samples.fingerprint, len(samples.source), list(samples.outputs)),
-        weights=weights.digest if weights else inherited and inherited.weights,
-        resumed_from=resumed.digest if resumed else None,
-        origins=resolved.origins,
-        fine_tuning=inherited.fine_tuning if inherited else weights.backbone_taught if weights else None,
+def _new_run(request: Request, folder: Path, decide: Decide) -> Run:
+    """It may go on from another program's checkpoint."""
+    asked = resolve(request.options_for(request.given.settings), request.given, request.weights)
+    if asked.spec.arch != CUSTOM and not getattr(asked.options, "auto", False):
+        check_spec(asked.spec)  # before the data is listed, which can take minutes
+    data = open_data(asked, request.own_samples)
+    settings = decide(data)
+    backbone_seen = NOTHING
+    for weights in filter(None, (request.weights, request.teacher)):
+        backbone_seen |= weights.seen
+    lineage = Lineage(data=DataRecord.of(data.samples), backbone_seen=backbone_seen, **request.begins_from)
+    return Run(request.kind, folder, settings, data, lineage, request.resumed)
+
+
+def _begun_run(request: Request, folder: Path, begun: Checkpoint, lineage: Lineage) -> Run:
+    settings = go_on(request.options_for(begun.settings), request.given, begun, is_resume=request.resumed is not None)
+    try:
+        samples = _by_its_table(begun, lineage.data, settings.options, request.own_samples)
+        if samples is None:
+            samples, begun = _by_the_rules(begun, lineage.data, settings.options, request.own_samples)
+    except stored.ChangedData as change:
+        raise _other_data(
+            begun, settings.options, f"is not the data that {begun.path} was trained on ({change})"
+        ) from None
+    lineage = lineage._replace(data=DataRecord.of(samples))
+    return Run(request.kind, folder, settings, Data.of(samples, settings), lineage, begun)
+
+
+def _by_its_table(begun: Checkpoint, then: DataRecord, options: TrainingOptions, own: Samples | None) -> Samples | None:
+    """None if the run's table does not lie beside the checkpoint."""
+
+    def read() -> bytes | None:
+        with suppress(OSError, stored.DamagedTable):
+            content = begun.path.with_name(files.SAMPLES).read_bytes()
+            return content if DataRecord.of(deserialise(content)).reading == then.reading else None
+        return None
+
+    table, data = dist.from_rank_zero(read, "to read the run's table"), options.data if own is None else own
+    if table is None or data is None:
+        return None
+    mended = bool(begun.state["skipped"])
+    samples = dist.once_per_node_first(
+        lambda: stored.rejoin(table, data, options, may_have_mended=mended), "to find the images"
     )
+    if samples.digest != then.digest:
+        _warn_of_mended_files()
+    return samples
+
+
+def _by_the_rules(
+    begun: Checkpoint, then: DataRecord, options: TrainingOptions, own: Samples | None
+) -> tuple[Samples, Checkpoint]:
+    """Under another reading, the checkpoint loses what it knew of images by their numbers."""
+    samples = list_samples(options, own)
+    match = dist.from_rank_zero(lambda: compare(then, samples), "to compare the data")
+    if match == Match.RESIZED:
+        if samples.held is not None or not begun.state["skipped"]:
+            raise stored.ChangedData("the same names and labels, but other sizes or pixels")
+        _warn_of_mended_files()
+    if match in (Match.SAME, Match.RESIZED):
+        return with_its_split(then, samples), begun
+
+    change = _change(then, samples)
+    if own is not None and own.held is not None:  # no rule reads a Dataset
+        raise stored.ChangedData(change)
+    if begun.kind == LINCLS and (then.classes != list(samples.outputs) or begun.trained.seen is None):
+        raise _other_data(begun, options, f"is not the data that {begun.path} was trained on ({change})")
+    if match == Match.UNSURE and not options.reread_data:
+        raise _other_data(
+            begun,
+            options,
+            f"does not read as it did for {begun.path} ({change}). If only our rules for reading it have changed, "
+            "--reread-data goes on",
+        )
+    dist.rank_zero_warn(f"the data was read differently when this run began ({change}): it goes on by today's reading")
+    results = {name: value for name, value in begun.state["results"].items() if name != "baselines"}
+    return samples, replace(begun, state={**begun.state, "skipped": {}, "results": results})
+
+
+def _change(then: DataRecord, samples: Samples) -> str:
+    if then.images != len(samples):
+        return f"{then.images:,} images then, {len(samples):,} now"
+    if differing := sorted(set(then.classes) ^ set(samples.outputs)):
+        return f"classes differ: {', '.join(differing[:5])}"
+    return "as many images, but with other names, pixels or labels"
+
+
+def _other_data(begun: Checkpoint, options: TrainingOptions, how: str) -> UsageError:
+    fresh = f"--init-from {begun.path} and " if begun.kind == PRETRAIN else ""
+    return UsageError(
+        f"{options.data or 'the data'} {how}. If that data has moved, name its new place; to train on this data, "
+        f"give {fresh}a new --output-dir"
+    )
+
+
+def _warn_of_mended_files() -> None:
+    dist.rank_zero_warn("files have changed in size since the last save; they are taken to be the bad ones, mended")
 
 
 def _newest_in(folder: Path, kind: str, dry_run: bool) -> Checkpoint | None:
     if not (files.is_run_folder(folder) or run_folder.is_ours(folder)):
-        if foreign := [path for pattern in _OUR_FILES for path in folder.glob(pattern)]:
+        if foreign := [path for pattern in run_folder.FILES for path in folder.glob(pattern)]:
             raise UsageError(f"{folder} holds {foreign[0].name} but no run of ours: give another --output-dir")
         return None
-    newest = files.load_newest(folder)
-    if newest is None:
+    if (file := files.load_newest(folder)) is None:
         return None
-    if not newest.is_ours or newest.kind != kind:
+    newest = checkpoint_in(file)
+    if newest.lineage is None or newest.kind != kind:
         raise UsageError(f"{folder} holds {KINDS[newest.kind]} from another run: give another --output-dir")
     last = folder / files.LAST
     if newest.path != last and last.exists() and not dry_run:  # or the next save would rotate it over the good one
@@ -191,35 +177,34 @@ def _newest_in(folder: Path, kind: str, dry_run: bool) -> Checkpoint | None:
     return newest
 
 
-def _check_same_beginning(request: Request[O], earlier: Checkpoint, now: Lineage) -> None:
-    if now.weights != earlier.lineage.weights:
-        how = f"began from other {request.cls.weights_flag} weights"
-    elif now.resumed_from not in (None, earlier.lineage.resumed_from) and not request.names_the_run_of(earlier):
-        how = f"did not begin from {request.given.settings['resume']}"
-    else:
+def _check_resumed(request: Request) -> None:
+    if (resumed := request.resumed) is None:
         return
-    raise UsageError(f"{earlier.path.parent} holds a run that {how}: give another --output-dir")
+    cls, given = request.options_for({**request.given.settings, **resumed.settings}), request.given
+    if resumed.lineage is None:  # of its settings, only some are known
+        given = replace(given, typed={n: v for n, v in given.settings.items() if n in resumed.settings}, recipe={})
+    if found := differences(cls, given, None, resumed, is_resume=True):
+        raise UsageError(
+            f"{resumed.path} was trained with other settings: {found}. A resume can only add --epochs; to start a new "
+            f"run from its weights, use {cls.weights_flag}"
+        )
+    if resumed.lineage and resumed.lineage.own_transform and not request.own_transform:
+        raise UsageError("this run has a transform of your own: use it from Python, and pass that as `transform`")
+    if resumed.lineage and resumed.lineage.teacher != request.begins_from["teacher"]:
+        raise UsageError(f"{resumed.path} was trained with another --teacher, or with other weights under its name")
+    if request.weights and not (resumed.lineage and resumed.lineage.weights == request.weights.digest):
+        dist.rank_zero_warn(f"{cls.weights_flag} has no effect: all weights come from --resume")
 
 
-def _check_same_data(start: Checkpoint, now: DataRecord, options: TrainingOptions) -> None:
-    then = start.lineage.data
-    if then.fingerprint == now.fingerprint:
-        return
-    if then.fingerprint.partition("/")[0] == now.fingerprint.partition("/")[0] and start.state(0)["skipped"]:
-        dist.rank_zero_warn("files have changed in size since the last save; they are taken to be the bad ones, mended")
-        return
-    if then.images != now.images:
-        change = f"{then.images:,} images then, {now.images:,} now"
-    elif then.classes != now.classes:
-        change = f"classes differ: {', '.join(sorted(set(then.classes) ^ set(now.classes))[:5])}"
-    else:
-        change = "as many images, but with other names, sizes or labels"
-    fresh = f"--init-from {start.path} and " if start.kind == PRETRAIN else ""
-    raise UsageError(
-        f"{options.data or 'the data'} is not the data that {start.path} was trained on ({change}). If that data has "
-        f"moved, name its new place; to train on this data, give {fresh}a new --output-dir"
-    )
-
-
-def _same(first: Path, second: Path) -> bool:
-    return os.path.realpath(first) == os.path.realpath(second)
+def _check_earlier(request: Request, earlier: Checkpoint) -> None:
+    folder, resumed = earlier.path.parent, request.resumed
+    if how := request.unlike(earlier):
+        raise UsageError(
+            f"{folder} holds a run {how}. Give another --output-dir, or continue that run with --resume {folder}, "
+            "which may add --epochs"
+        )
+    if resumed is not None and resumed.step < earlier.step:
+        dist.rank_zero_info(
+            f"{folder} is further on than {resumed.path}, so it goes on from its own newest checkpoint; "
+            "to branch off instead, give a new --output-dir"
+        )

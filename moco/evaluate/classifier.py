@@ -1,41 +1,42 @@
-"""A trained probe as a whole: from images to calibrated chances."""
+"""A trained probe as a whole: from images to calibrated probabilities."""
 
 import torch
 from torch import Tensor, nn
 
 from common import dist
 from common.errors import UsageError
-from moco.checkpoints.format import KINDS, LINCLS, Checkpoint
-from moco.config.options import InputOptions
-from moco.evaluate.scores import chances
-from moco.models.backbones import Architecture
+from moco.checkpoints.weights import Head, Weights, load_exactly
+from moco.config.spec import EncoderSpec
+from moco.evaluate.scores import probabilities
+from moco.models.backbones import build
 from moco.models.heads import get_head
 
 
-def trained_network(probe: Checkpoint, options: InputOptions, custom: nn.Module | None) -> nn.Module:
-    """With its head, in eval mode, on the CPU."""
+def trained_network(probe: Weights, head: Head, spec: EncoderSpec, custom: nn.Module | None) -> nn.Module:
+    """With its calibrated head, in eval mode, on the CPU."""
     with torch.random.fork_rng(devices=[]):
-        network = Architecture.of(options, custom).build(len(probe.head[1]))
-    probe.load_model(network, options)
+        network = build(spec, len(head.bias), custom)
+    probe.load_into(network, spec)
+    temperature = head.temperature or 1
+    tensors = {"weight": head.weight / temperature, "bias": head.bias / temperature}
+    load_exactly(get_head(network), tensors, probe.path, "this backbone", holds=probe.spec.arch)
     return network.eval()
 
 
 class Classifier(nn.Module):
-    def __init__(self, probe: Checkpoint | None, options: InputOptions, custom: nn.Module | None) -> None:
+    def __init__(self, probe: Weights | None, spec: EncoderSpec, custom: nn.Module | None) -> None:
         super().__init__()
-        if probe is None or probe.kind != LINCLS:
-            what = "random weights" if probe is None else f"{probe.path}, which is {KINDS[probe.kind]}"
+        if probe is None or probe.head is None:
             raise UsageError(
-                f"there is no classifier in {what}: name a probe's folder, which moco lincls --cache-features makes"
+                f"there is no classifier in {probe.path if probe else 'random weights'}: name a probe's folder, "
+                "which moco lincls --cache-features makes"
             )
-        self.network, self.has_tags = trained_network(probe, options, custom), probe.has_tags
-        self.names = probe.class_names([str(number) for number in range(len(probe.head[1]))])
-        if probe.sharpness is None:
+        self.network = trained_network(probe, probe.head, spec, custom)
+        self.has_tags = probe.head.has_tags
+        self.names = probe.head.classes or [str(number) for number in range(len(probe.head.bias))]
+        if probe.head.temperature is None:
             dist.rank_zero_warn(f"{probe.path} was not calibrated, so its confidences may be far too high")
-        with torch.no_grad():
-            for parameter in get_head(self.network).parameters():
-                parameter *= probe.sharpness or 1
         self.eval()
 
     def forward(self, images: Tensor) -> Tensor:
-        return chances(self.network(images).float(), tags=self.has_tags)
+        return probabilities(self.network(images).float(), tags=self.has_tags)

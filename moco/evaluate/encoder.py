@@ -2,33 +2,33 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from common.options import Given, Scope, pick
-from moco.checkpoints.format import Checkpoint
-from moco.config.options import ENCODER_SETTINGS, PIXEL_SETTINGS, InputOptions
-from moco.config.resolve import resolve
+from common.options import Scope, pick
+from moco.checkpoints.weights import Weights
+from moco.config.options import InputOptions
+from moco.config.resolve import Settings
+from moco.config.spec import PIXEL_SETTINGS, EncoderSpec
 from moco.evaluate.features import Extractor
-from moco.images.routing import open_feed
 from moco.images.skipped import Skipped
-from moco.models.backbones import Architecture, place
+from moco.models.backbones import build, place
 from moco.models.heads import without_head
 from moco.samples.data import Data
 
 _BATCH = 64
 
 
-def frozen_backbone(weights: Checkpoint | None, options: InputOptions, custom: nn.Module | None = None) -> nn.Module:
+def frozen_backbone(weights: Weights | None, spec: EncoderSpec, custom: nn.Module | None = None) -> nn.Module:
     """In eval mode, on the CPU. Without weights it is random, and the same every time."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        network = Architecture.of(options, custom).build(1)
+        network = build(spec, 1, custom)
     if weights is not None:
-        weights.load_backbone(network, options)
+        weights.load_into(network, spec)
     return without_head(network).eval()
 
 
@@ -36,24 +36,29 @@ def frozen_backbone(weights: Checkpoint | None, options: InputOptions, custom: n
 class Encoder:
     """Other weights that look at a run's images: its teacher, or those that it began with."""
 
-    weights: Checkpoint
-    options: InputOptions
+    weights: Weights
+    settings: Settings[InputOptions]
 
     @classmethod
-    def beside(cls, run: InputOptions, weights: Checkpoint, **settings: Any) -> "Encoder":
-        """With its own size and normalisation, unless `settings` say otherwise. The files are read as the run does."""
-        shared = pick(InputOptions, run.settings(Scope.RUN)) | {name: getattr(run, name) for name in PIXEL_SETTINGS}
-        if run.channels != weights.settings.get("channels"):  # their normalisation is for other channels
-            shared |= {"mean": run.mean, "std": run.std}
-        its_own = {name: weights.settings.get(name) for name in ENCODER_SETTINGS if name not in shared}
-        return cls(weights, resolve(InputOptions, Given(shared | settings, its_own)).options)
+    def beside(cls, run: Settings[InputOptions], weights: Weights, **changes: Any) -> "Encoder":
+        """With its own size and normalisation, but for `changes` to its spec. Files are read as the run does."""
+        spec = vars(weights.spec) | {name: getattr(run.spec, name) for name in PIXEL_SETTINGS}
+        if run.spec.channels != weights.spec.channels:  # their normalisation is for other channels
+            spec |= {"mean": run.spec.mean, "std": run.spec.std}
+        spec |= {"arch": weights.spec.arch or InputOptions.arch}
+        spec |= {name: value for name, value in changes.items() if value is not None}
+        options = InputOptions(**pick(InputOptions, run.options.settings(Scope.RUN) | spec))
+        return cls(weights, Settings(options, EncoderSpec(**spec)))
+
+    @property
+    def spec(self) -> EncoderSpec:
+        return self.settings.spec
 
     @contextmanager
     def open(
         self, data: Data, skipped: Skipped, custom: nn.Module | None = None
     ) -> Iterator[tuple[nn.Module, Extractor]]:
-        backbone = frozen_backbone(self.weights, self.options, custom)
-        options = replace(self.options, batch_size=_BATCH)
-        with open_feed(data, options, reused=False, quiet=True) as feed:
+        backbone = frozen_backbone(self.weights, self.spec, custom)
+        with data.feed(self.settings, quiet=True) as feed:
             place(backbone, feed.precision)
-            yield backbone, Extractor(feed, skipped, options.batch_size)
+            yield backbone, Extractor(feed, skipped, _BATCH)

@@ -16,6 +16,10 @@ _SIMILARITIES = 2**25  # held at a time
 _SAME = 1 - 1e-6  # an image with the very features of a query is its copy, which must not tell it its label
 
 
+def can_score(samples: Samples) -> bool:
+    return samples.is_divided and bool((samples.units[samples.scoring] >= 0).any())
+
+
 def nearest(queries: Tensor, bank: Tensor, k: int, *, copies: bool = True) -> Iterator[tuple[Tensor, Tensor]]:
     """For the queries in chunks: the cosine similarities and the rows of their k nearest in the bank."""
     bank = F.normalize(bank, dim=1)

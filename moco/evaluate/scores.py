@@ -16,7 +16,7 @@ _Z95 = 1.959964
 _RESAMPLES, _MOST_RESAMPLED = 200, 200_000  # the second is of images times tags
 
 
-def chances(logits: Tensor, *, tags: bool) -> Tensor:
+def probabilities(logits: Tensor, *, tags: bool) -> Tensor:
     return logits.sigmoid() if tags else logits.softmax(-1)
 
 
@@ -123,15 +123,15 @@ def by_class(
 
 
 def brier(logits: Tensor, labels: Tensor) -> Tensor:
-    """For each image, the squared distance of its chances from the truth."""
+    """For each image, the squared distance of its probabilities from the truth."""
     if labels.ndim == 2:
         return (logits.sigmoid() - labels.float()).square().sum(1)
     predicted = logits.softmax(1)
     return predicted.square().sum(1) - 2 * predicted.gather(1, labels[:, None])[:, 0] + 1
 
 
-def fit_sharpness(logits: Tensor, labels: Tensor) -> float:
-    """The factor that makes these logits, of images that did not teach them, the likeliest chances.
+def fit_temperature(logits: Tensor, labels: Tensor) -> float:
+    """The divisor that makes these logits, of images that did not teach them, the likeliest probabilities.
 
     As in Platt's method the labels count as slightly unsure, so that a few right answers don't mean certainty.
     """
@@ -140,8 +140,8 @@ def fit_sharpness(logits: Tensor, labels: Tensor) -> float:
     wanted = (1 - unsure) * of_the_truth + unsure * (logits.sum() / 2 if tags else logits.mean(1).sum())
     spread = float((logits if tags else logits - logits.mean(1, keepdim=True)).square().mean().sqrt()) or 1.0
     low, high = math.log(1e-3 / spread), math.log(100 / spread)
-    for _ in range(16):  # the likelihood's slope rises with the factor
+    for _ in range(16):  # the likelihood's slope rises with the logits' scale
         middle = (low + high) / 2
-        is_too_sharp = (chances(logits * math.exp(middle), tags=tags) * logits).sum() > wanted
+        is_too_sharp = (probabilities(logits * math.exp(middle), tags=tags) * logits).sum() > wanted
         low, high = (low, middle) if is_too_sharp else (middle, high)
-    return math.exp((low + high) / 2)
+    return math.exp(-(low + high) / 2)

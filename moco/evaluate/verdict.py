@@ -1,18 +1,19 @@
-"""Did it work? A run's answer in a few sentences, from its summary and its logged metrics."""
+"""Did it work? A run's answer in a few sentences, from its result and its logged metrics."""
 
 import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from moco.evaluate.scores import headline
+from moco.evaluate.result import KNN, MEAN_AP, Baseline, Result
 
-START, START_AT_ITS_SIZE, TEACHER = "its start", "its start at that one's own size", "the teacher"
+START, START_AT_ITS_SIZE, TEACHER = "the starting weights", "the starting weights at their native size", "the teacher"
 _WITHOUT_LABELS = (
     "Without labels, there is no telling whether this beats the weights that it began with or learned from. Sort 10 "
     "images a class into train/CLASS/, and 100 in all into val/CLASS/: that shows differences of about 10 points."
 )
 # The first metric that was logged twice tells: its words, and the points that count as a gain.
-_SIGNS = {"knn_top1": ("kNN accuracy", 2), "matching_top1": ("Without labels: views matched", 5)}
+_SIGNS = {KNN: ("kNN accuracy", 2), "matching_top1": ("Without labels: views matched", 5)}
+_MUCH_SLOWER = 1.5
 
 
 class Verdict(NamedTuple):
@@ -20,76 +21,134 @@ class Verdict(NamedTuple):
     lines: list[str]
 
 
-def judge(summary: Mapping[str, Any], rows: Sequence[Mapping[str, float]], folder: object) -> Verdict:
-    lines = [f"{text[0].upper()}{text[1:]}." for text in summary.get("warnings", {}).values()]
-    mood, step = "bad" if lines else "", rows[-1]["step"] if rows else 0
-    curves = {name: [row[name] for row in rows if name in row] for name in _SIGNS}
-    if "comparison" in summary:
-        verdict = against_rivals(summary["comparison"], folder)
-        mood, lines = "bad" if lines else verdict.mood, verdict.lines + lines
-    elif "top1_interval" in summary:
-        low, high = summary["top1_interval"]
-        lines.append(f"Linear probe: {summary['top1']:.1f}% (95% interval {low:.1f} to {high:.1f}).")
-        lines += filter(None, [against_guessing(summary)])
-        lines.append(against_baselines(summary))
-    elif "per_tag" in summary:
-        lines.append(f"Linear probe: mean average precision {summary['mean_ap']:.1f}%, AUC {summary['auc']:.1f}%.")
-        lines.append(against_baselines(summary))
-    elif sign := next((name for name, values in curves.items() if len(values) > 1), None):
-        (words, least), (first, *_, last) = _SIGNS[sign], curves[sign]
-        opening = "" if lines else "No clear gain. "
-        if not lines and last - first >= least:
-            mood, opening = "good", "It worked. " if summary.get("finished") else "It is learning. "
-        lines.insert(0, f"{opening}{words} went from {first:.1f}% to {last:.1f}%.")
-    if not (summary.get("finished") and summary["step"] >= step):
+def judge(result: Result, rows: Sequence[Mapping[str, float]], folder: object) -> Verdict:
+    facts = result.figures
+    warnings = [f"{text[0].upper()}{text[1:]}." for text in facts.get("warnings", {}).values()]
+    if result.metric != KNN:
+        mood, lines = "", _of_a_probe(result)
+    elif result.baselines is not None:
+        mood, lines = against_start(result, folder)
+    else:
+        mood, lines = _by_the_curves(rows, is_healthy=not warnings, is_finished=bool(facts.get("finished")))
+    lines += warnings
+
+    step = rows[-1]["step"] if rows else 0
+    if not (facts.get("finished") and facts["step"] >= step):
         lines.append(f"The run is not finished: its log ends at step {step:,}.")
-    if summary.get("copies_left_out"):
-        lines.append(f"{summary['copies_left_out']:,} images were left out of the score, as copies of training images.")
-    if summary.get("skipped"):
-        lines.append(f"{summary['skipped']:,} unreadable images were skipped, such as {summary['skipped_files'][0]}.")
-    return Verdict(mood, lines or ["The run finished without checks: --knn-freq was 0."])
+    if result.left_out:
+        lines.append(
+            f"{result.left_out:,} images were left out of the score, as copies of training images or of their groups."
+        )
+    if facts.get("skipped"):
+        lines.append(f"{facts['skipped']:,} unreadable images were skipped, such as {facts['skipped_files'][0]}.")
+    return Verdict("bad" if warnings else mood, lines or ["The run finished without checks: --knn-freq was 0."])
 
 
-def against_rivals(comparison: Mapping[str, Any], folder: object) -> Verdict:
-    """Against the start at the run's size first. Then the best choice of all, if that is not this run."""
-    if not comparison:
+def against_start(result: Result, folder: object) -> Verdict:
+    """Of pretraining from weights. Then the best choice of all, if that is not this run."""
+    if not result.baselines:
         return Verdict("", [_WITHOUT_LABELS])
     mood, lines = "", []
-    for rival in comparison["rivals"]:
-        (low, high), name = rival["gain_interval"], f"{rival['name']} ({rival['size']} px)"
-        points = f"{rival['gain']:+.1f} points of kNN accuracy, 95% interval {low:+.1f} to {high:+.1f}"
-        cost = f"{rival['ms_an_image'] / comparison['ms_an_image']:.1f} times this run's time an image"
+    for baseline in result.baselines:
+        low, high = _interval(baseline, result)
         opening = "Better than" if low > 0 else "Worse than" if high < 0 else "No clear difference from"
-        lines.append(f"{opening} {name}: {points}." + ("" if rival["name"] == START else f" That takes {cost}."))
-        if rival["name"] == START:
+        line = (
+            f"{opening} {baseline.name} ({baseline.figures['size']} px): {baseline.gain:+.1f} points of kNN accuracy, "
+            f"95% interval {low:+.1f} to {high:+.1f}."
+        )
+        if baseline.name == START:
             mood = "good" if low > 0 else "bad" if high < 0 else ""
-    if better := [rival for rival in comparison["rivals"] if rival["gain_interval"][1] < 0]:
-        best = min(better, key=lambda rival: rival["gain"])
-        use = f"moco embed {shlex.quote(best['weights'])} DATA --image-size {best['size']}"
-        speed = best["ms_an_image"] > 1.5 * comparison["ms_an_image"] and mood != "bad"
-        lines.append(f"{'Unless speed matters, use' if speed else 'Use'} {best['name']} instead: {use}")
-        mood = "" if speed else "bad"
+        else:
+            line += f" That takes {_cost(baseline, result):.1f} times this run's time an image."
+        lines.append(line)
+
+    if better := [baseline for baseline in result.baselines if _interval(baseline, result)[1] < 0]:
+        best = min(better, key=lambda baseline: baseline.gain)
+        use = f"moco embed {shlex.quote(best.figures['weights'])} DATA --image-size {best.figures['size']}"
+        speed_may_matter = _cost(best, result) > _MUCH_SLOWER and mood != "bad"
+        lines.append(f"{'Unless speed matters, use' if speed_may_matter else 'Use'} {best.name} instead: {use}")
+        mood = "" if speed_may_matter else "bad"
     elif mood == "good":
         lines.append(f"It was worth it. Use it: moco embed {shlex.quote(str(folder))} DATA")
     return Verdict(mood, lines)
 
 
-def against_guessing(summary: Mapping[str, Any]) -> str:
+def against_guessing(result: Result) -> str:
     """Where one class is most of the images, a high top-1 may mean nothing."""
-    if summary["top1_interval"][0] > (share := summary.get("largest_class_share", -1)):
+    if result.interval is None or result.guessing is None or result.interval[0] > result.guessing:
         return ""
-    return f"That is not clearly better than always answering the largest class, which scores {share:.1f}%."
+    return f"That is not clearly better than always answering the largest class, which scores {result.guessing:.1f}%."
 
 
-def against_baselines(summary: Mapping[str, Any]) -> str:
-    if "baselines" not in summary:
+def against_baselines(result: Result) -> str:
+    """Of a probe."""
+    if not result.baselines:
         return "To see if it was worth it, add --baselines random."
-    key = headline(summary)
-    name, best = max(summary["baselines"].items(), key=lambda item: item[1][key])
-    gain = summary[key] - best[key]
-    low, high = best.get("gain_interval") or [end - best[key] for end in summary["top1_interval"]]
+    best = max(result.baselines, key=lambda baseline: baseline.value)
+    low, high = _interval(best, result)
     if low <= 0 <= high:
-        return f"No clear difference from {name}: {gain:+.1f} points, 95% interval {low:+.1f} to {high:+.1f}."
-    if gain > 0:
-        return f"Pretraining was worth it: {gain:.1f} points above {name}."
-    return f"{name} is better, by {-gain:.1f} points."
+        return f"No clear difference from {best.name}: {best.gain:+.1f} points, 95% interval {low:+.1f} to {high:+.1f}."
+    if best.gain > 0:
+        return f"Pretraining was worth it: {best.gain:.1f} points above {best.name}."
+    return f"{best.name} is better, by {-best.gain:.1f} points."
+
+
+def describe(metrics: Mapping[str, Any]) -> str:
+    names = {"top1": "top-1", "top5": "top-5", KNN: "kNN", MEAN_AP: "mean average precision", "auc": "AUC"}
+    return "  ".join(f"{label} {metrics[name]:.2f}" for name, label in names.items() if metrics.get(name) is not None)
+
+
+def describe_in_full(result: Result) -> str:
+    """Of a probe."""
+    figures = result.figures
+    where = f"on {result.images:,} images" + (f", in {figures['folds']} folds" if figures.get("folds") else "")
+    copies = (
+        "" if result.value_with_left_out is None else f"; {result.value_with_left_out:.2f} if those left out counted"
+    )
+    if result.interval is None:
+        return f"{where}: {describe(figures)}, over {len(figures['per_tag']):,} tags{copies}"
+    low, high = result.interval
+    line = (
+        f"{where}: top-1 {result.value:.2f} (95% interval {low:.1f} to {high:.1f}), "
+        f"balanced {figures['balanced_top1']:.2f}{copies}{_with_fewer_labels(figures)}"
+    )
+    return "\n".join(filter(None, [line, against_guessing(result)]))
+
+
+def _with_fewer_labels(figures: Mapping[str, Any]) -> str:
+    if (curve := figures.get("top1_by_labels_a_class")) is None:
+        shares = figures.get("few_label_top1", {})
+        return "".join(f"; {top1:.1f} with {share} of the labels" for share, top1 in shares.items())
+    points = ", ".join(f"{count}: {top1:.1f}" for count, top1 in curve.items())
+    return f"; by labels a class, {points}" if points else ""
+
+
+def _of_a_probe(result: Result) -> list[str]:
+    if result.interval is None:
+        score = f"mean average precision {result.value:.1f}%, AUC {result.figures['auc']:.1f}%"
+    else:
+        score = f"{result.value:.1f}% (95% interval {result.interval[0]:.1f} to {result.interval[1]:.1f})"
+    return [line for line in (f"Linear probe: {score}.", against_guessing(result), against_baselines(result)) if line]
+
+
+def _by_the_curves(rows: Sequence[Mapping[str, float]], *, is_healthy: bool, is_finished: bool) -> Verdict:
+    for name, (words, least_gain) in _SIGNS.items():
+        values = [row[name] for row in rows if name in row]
+        if len(values) < 2:
+            continue
+        change = f"{words} went from {values[0]:.1f}% to {values[-1]:.1f}%."
+        if not is_healthy:
+            return Verdict("", [change])
+        if values[-1] - values[0] < least_gain:
+            return Verdict("", [f"No clear gain. {change}"])
+        return Verdict("good", [f"{'It worked' if is_finished else 'It is learning'}. {change}"])
+    return Verdict("", [])
+
+
+def _interval(baseline: Baseline, result: Result) -> Sequence[float]:
+    """Of our gain. Without each image's outcomes, our own interval stands in."""
+    return baseline.gain_interval or [end - baseline.value for end in result.interval or (0, 100)]
+
+
+def _cost(baseline: Baseline, result: Result) -> float:
+    return float(baseline.figures["ms_an_image"] / result.figures["ms_an_image"])

@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
 from common.errors import CommandError, UsageError
-from moco.config.options import RULES, InputOptions
+from moco.config.options import InputOptions
+from moco.config.resolve import Settings
+from moco.config.spec import EncoderSpec
 from moco.images import scientific
 from moco.images.raw import NeedsAdvice, Raw, UnreadableImage, check_size, top_of, upright
 from moco.images.source import Content, Source
@@ -50,33 +52,31 @@ def hide_pillow_warnings() -> None:
 class Decoder:
     least_side: int | None = None  # halve an image for as long as its shorter side keeps this many pixels
     max_pixels: int = 150_000_000
-    value_range: tuple[float, ...] | None = (
-        None  # black and white of all bands or of each, in images deeper than 8 bits
-    )
+    value_range: tuple[float, ...] | None = None  # black and white of all bands or of each, in deep images
     bands: tuple[int, ...] | None = None  # from 1
     channels: int | None = None  # None makes RGB
-    rules: int = RULES
+    bits: int = EncoderSpec.bits
 
     @classmethod
-    def of(cls, options: InputOptions, packed_bands: tuple[int, ...] | None = None) -> "Decoder":
+    def of(cls, settings: Settings[InputOptions], packed_bands: tuple[int, ...] | None = None) -> "Decoder":
         """A packed copy holds only the `packed_bands` of the original's; if those are unknown, the chosen ones."""
-        bands = options.bands
+        spec, bands = settings.spec, settings.spec.bands
         if packed_bands is not None and bands is not None:
             if packed_bands and not set(bands) <= set(packed_bands):
                 raise UsageError(f"--bands: this packed copy holds only the bands {' '.join(map(str, packed_bands))}")
             bands = tuple(packed_bands.index(band) + 1 for band in bands) if packed_bands else None
         return cls(
-            least_side=options.least_side(),
-            max_pixels=options.max_pixels,
-            value_range=options.value_range,
+            least_side=settings.options.least_side(spec.image_size),
+            max_pixels=settings.options.max_pixels,
+            value_range=spec.value_range,
             bands=bands,
-            channels=options.channels,
-            rules=options.pixel_rules,
+            channels=spec.channels,
+            bits=spec.bits,
         )
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype(np.int16 if self.value_range is not None and self.rules > 1 else np.uint8)
+        return np.dtype(np.int16 if self.value_range is not None and self.bits > 8 else np.uint8)
 
     def load(self, source: Source, index: int) -> Pixels:
         return self.pixels(self.load_raw(source, index))
@@ -105,9 +105,8 @@ class Decoder:
                 return replace(raw, samples=(raw.samples - raw.samples.min()) / max(np.ptp(raw.samples), 1e-6))
             return raw
         if content.startswith(_TIFF_SIGNATURES) and not self._suits_pillow(content):
-            raw, may_have_alpha = scientific.from_tiff(content, self.max_pixels, stacks=self.rules > 1)
-            nodata = raw.nodata if self.rules > 1 else None
-            return replace(raw, has_alpha=may_have_alpha and self._is_alpha(raw.samples), nodata=nodata)
+            raw, may_have_alpha = scientific.from_tiff(content, self.max_pixels)
+            return replace(raw, has_alpha=may_have_alpha and self._is_alpha(raw.samples))
         return self._from_pillow(self.header(content), content)
 
     def header(self, content: bytes) -> Image.Image:
@@ -163,14 +162,14 @@ class Decoder:
         """Programs tag any fourth band as alpha, near-infrared too. Real alpha is mostly clear or opaque."""
         is_clear, is_opaque = samples[..., -1] == 0, samples[..., -1] == top_of(samples.dtype)
         is_band = self.bands is not None or self.channels == samples.shape[2]
-        return not is_band and bool((is_clear | is_opaque).mean() >= 0.5 and (is_opaque.any() or self.rules == 1))
+        return not is_band and bool((is_clear | is_opaque).mean() >= 0.5 and is_opaque.any())
 
     def _suits_pillow(self, content: bytes) -> bool:
         """Pillow would cut other TIFFs to 8 bits, 3 bands or one page, or refuse them."""
         tags = scientific.tiff_tags(content)
         bits, bands = max(tags.get(258, (1,))), tags.get(277, 1)
         is_stack = tags.next != 0 and scientific.describes_a_stack(tags.get(scientific.DESCRIPTION))
-        if bands > 6 or (self.rules > 1 and (is_stack or scientific.NODATA in tags)):
+        if bands > 6 or is_stack or scientific.NODATA in tags:
             return False
         try:
             self.header(content)

@@ -10,14 +10,16 @@ from common import dist, hardware
 from common.log import log_row
 from common.text import counted
 from moco.config.options import InputOptions
+from moco.config.resolve import Settings
+from moco.config.spec import EncoderSpec
 from moco.images.decode import Decoder
 from moco.images.feed import Feed
 from moco.images.gpu_jpeg import GpuJpeg
 from moco.images.pixels import PixelStore
+from moco.images.source import Source
 from moco.kernels.bands import as_colours
 from moco.kernels.choose import choose_render
 from moco.kernels.views import Canvas
-from moco.samples.data import Data
 
 _FEW_THREADS = 6  # for one GPU. A core decodes about 800 ImageNet JPEGs a second, and an H100 trains on over 4,000
 _MOST_THREADS = 32  # for one rank, unless -j says otherwise
@@ -25,23 +27,24 @@ _MOST_THREADS = 32  # for one rank, unless -j says otherwise
 
 @contextmanager
 def open_feed(
-    data: Data,
-    options: InputOptions,
+    source: Source,
+    decoder: Decoder,
+    settings: Settings[InputOptions],
     *,
-    reused: bool = True,
+    resident: bool = False,
     quiet: bool = False,
     parts: int = 1,
     sizes: Collection[int] = (),
 ) -> Iterator[Feed]:
-    """`reused` says that the images are needed more than once, so that keeping them decoded pays.
+    """`resident` images are decoded once, and kept.
 
     A training batch is decoded and rendered in this many `parts`, with views of these `sizes`.
     """
+    options = settings.options
     device, place = dist.device(), dist.placement()
     precision = hardware.choose_precision(options.precision, device)
     dtype, layout = hardware.DTYPES[precision], hardware.memory_format(device, precision)
-    decoder = data.decoder(options)
-    canvas = replace(canvas_for(options, decoder), device=device, dtype=dtype, memory_format=layout)
+    canvas = replace(canvas_for(settings.spec, decoder), device=device, dtype=dtype, memory_format=layout)
     # The kernels are compiled for each size, and so checked for each.
     choices = [
         choose_render(replace(as_colours(canvas), size=size), options.fast_path) for size in {canvas.size, *sizes}
@@ -50,7 +53,6 @@ def open_feed(
     home = device if renderer.is_fast else torch.device("cpu")
     cores = hardware.cores_for(place)
     threads = max(1, min(cores, _MOST_THREADS if options.workers is None else options.workers // place.local_size))
-    resident = reused and data.survey.mean_bytes(decoder) * len(data.samples.source) <= options.keep_decoded * 2**20
 
     decoding, gpu_jpeg = f"on {counted(threads, 'CPU thread')}", None
     if options.decode == "gpu" or (
@@ -68,17 +70,17 @@ def open_feed(
         _describe_devices(precision, canvas)
         log_row("views", f"{renderer.description}; decoded {decoding}")
 
-    store = PixelStore(data.samples.source, decoder, home, threads, gpu_jpeg)
-    with closing(Feed(store, renderer.function, canvas, options.centre_crop, parts)) as feed:
+    store = PixelStore(source, decoder, home, threads, gpu_jpeg)
+    with closing(Feed(store, renderer.function, canvas, settings.spec.centre_crop, parts)) as feed:
         if resident:
             store.keep_resident()
         yield feed
 
 
-def canvas_for(options: InputOptions, decoder: Decoder) -> Canvas:
+def canvas_for(spec: EncoderSpec, decoder: Decoder) -> Canvas:
     """On the CPU, in float32."""
-    facts = {"has_bands": decoder.channels is not None, "is_deep": decoder.dtype.itemsize > 1}
-    return Canvas(options.image_size, options.mean, options.std, torch.device("cpu"), **facts)  # type: ignore[arg-type]
+    has_bands, is_deep = decoder.channels is not None, decoder.dtype.itemsize > 1
+    return Canvas(spec.image_size, spec.mean, spec.std, torch.device("cpu"), has_bands=has_bands, is_deep=is_deep)
 
 
 def _describe_devices(precision: str, canvas: Canvas) -> None:

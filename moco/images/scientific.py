@@ -30,7 +30,7 @@ def describes_a_stack(description: object) -> bool:
     return isinstance(description, str) and (description.startswith(("ImageJ=", '{"shape"')) or "<OME" in description)
 
 
-def from_tiff(content: bytes, max_pixels: int, *, stacks: bool) -> tuple[Raw, bool]:
+def from_tiff(content: bytes, max_pixels: int) -> tuple[Raw, bool]:
     """And whether it calls its last band alpha. Of a stack: all channels, at the first time and the middle depth."""
     import tifffile
 
@@ -38,7 +38,7 @@ def from_tiff(content: bytes, max_pixels: int, *, stacks: bool) -> tuple[Raw, bo
         page, frames, are_bands = file.pages.first, sum(not page.is_reduced for page in file.pages), False  # type: ignore[union-attr]
         check_size(page.imagewidth, page.imagelength, max_pixels)
         try:
-            if stacks and frames > 1 and describes_a_stack(page.description):
+            if frames > 1 and describes_a_stack(page.description):
                 samples, frames, are_bands = _channels_of(file.series[0])
             else:  # [planes, depth, height, width, samples]
                 samples = np.concatenate(list(page.asarray(squeeze=False)[:, 0]), axis=2)

@@ -96,7 +96,7 @@ def _channels(raws: list[Raw], decoder: Decoder) -> int | None:
     """One band is grey and three are colours, unless the file says otherwise."""
     counts = Counter((len(decoder.bands or ()) or raw.bands, raw.are_bands and not decoder.bands) for raw in raws)
     count, are_bands = counts.most_common(1)[0][0]
-    return count if decoder.rules > 1 and (are_bands or count not in (1, 3)) else None
+    return count if are_bands or count not in (1, 3) else None
 
 
 def _is_missing(raw: Raw, decoder: Decoder) -> NDArray[np.bool_]:
@@ -106,9 +106,7 @@ def _is_missing(raw: Raw, decoder: Decoder) -> NDArray[np.bool_]:
 
 def _present(raw: Raw, decoder: Decoder) -> NDArray[np.float64]:
     """[pixels, channels] from 0 to 1, with NaN for those that are missing."""
-    pixels = decoder.pixels(raw) / top_of(decoder.dtype)
-    if decoder.rules > 1:
-        pixels = np.where(_is_missing(raw, decoder), np.nan, pixels)
+    pixels = np.where(_is_missing(raw, decoder), np.nan, decoder.pixels(raw) / top_of(decoder.dtype))
     return pixels.reshape(-1, pixels.shape[2])
 
 

@@ -9,12 +9,11 @@ from typing import Any
 from common import dist, run_folder
 from common.options import Scope
 from moco.checkpoints import files
-from moco.checkpoints.weights import RANDOM
+from moco.checkpoints.named import RANDOM
 from moco.config.lincls import LinclsOptions
-from moco.config.options import ENCODER_SETTINGS, PIXEL_SETTINGS
-from moco.evaluate.scores import headline
+from moco.config.spec import ENCODER_SETTINGS, PIXEL_SETTINGS
+from moco.evaluate.result import TOP1, Outcomes, Result
 from moco.evaluate.verdict import against_baselines
-from moco.lincls.outcome import paired
 
 _OF_THE_WEIGHTS = set(ENCODER_SETTINGS) - set(PIXEL_SETTINGS)
 _COMPARED = ("mean_ap", "auc", "top1", "top1_interval", "balanced_top1", "knn_top1", "lr")
@@ -31,24 +30,32 @@ def compare(
         if name != RANDOM:  # other weights are fed as they were trained; a random backbone, as ours is
             settings = {key: value for key, value in settings.items() if key not in _OF_THE_WEIGHTS}
         output = folder / "baselines" / re.sub(r"[^\w.-]+", "_", name)[-100:]
-        has_begun = dist.from_rank_zero(partial(files.is_run_folder, output), "to look for the baseline")
-        going_on = {"resume": str(output)} if has_begun else {}  # which may add epochs
-        summary = probe(settings | going_on | {"pretrained": name, "weights_key": "", "output_dir": str(output)})
+        if dist.from_rank_zero(partial(files.is_run_folder, output), "to look for the baseline"):
+            settings["resume"] = str(output)  # which may add epochs
+        summary = probe(settings | {"pretrained": name, "weights_key": "", "output_dir": str(output)})
         rows[name] = {key: summary[key] for key in _COMPARED if key in summary}
-        rows[name] |= dist.from_rank_zero(partial(paired, folder, output), "to compare the probes")
+        rows[name] |= dist.from_rank_zero(partial(_paired_gain, folder, output), "to compare the probes")
 
-    width, key = max(8, *map(len, rows)), headline(ours)
-    dist.rank_zero_info(
-        f"\n{'backbone':<{width}}  {'top-1' if key == 'top1' else '  mAP'}  95% interval    kNN  our gain, paired"
-    )
-    for name, row in ({"ours": ours} | rows).items():
-        knn = "" if row["knn_top1"] is None else f"{row['knn_top1']:.1f}"
-        interval = "{:.1f} to {:.1f}".format(*row["top1_interval"]) if "top1_interval" in row else ""
-        gain = "{:+.1f} ({:+.1f} to {:+.1f})".format(row["gain"], *row["gain_interval"]) if "gain" in row else ""
-        dist.rank_zero_info(f"{name:<{width}}  {row[key]:5.1f}  {interval:>12}  {knn:>5}  {gain}".rstrip())
     summary = {**ours, "baselines": rows}
-    dist.rank_zero_info(against_baselines(summary))
+    _print_table(Result.of(summary))
     if dist.rank() == 0:
         with run_folder.locked(folder):
             run_folder.write_summary(folder, {key: value for key, value in summary.items() if key != "folder"})
     return summary
+
+
+def _paired_gain(ours: Path, theirs: Path) -> dict[str, Any]:
+    first, second = Outcomes.read(ours), Outcomes.read(theirs)
+    return first.gain_over(second) if first and second else {}
+
+
+def _print_table(result: Result) -> None:
+    rows = {"ours": result.figures} | {baseline.name: baseline.figures for baseline in result.baselines or ()}
+    width, metric = max(8, *map(len, rows)), "top-1" if result.metric == TOP1 else "mAP"
+    dist.rank_zero_info(f"\n{'backbone':<{width}}  {metric:>5}  95% interval    kNN  our gain, paired")
+    for name, row in rows.items():
+        knn = "" if row["knn_top1"] is None else f"{row['knn_top1']:.1f}"
+        interval = "{:.1f} to {:.1f}".format(*row["top1_interval"]) if "top1_interval" in row else ""
+        gain = "{:+.1f} ({:+.1f} to {:+.1f})".format(row["gain"], *row["gain_interval"]) if "gain" in row else ""
+        dist.rank_zero_info(f"{name:<{width}}  {row[result.metric]:5.1f}  {interval:>12}  {knn:>5}  {gain}".rstrip())
+    dist.rank_zero_info(against_baselines(result))

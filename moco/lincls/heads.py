@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from moco.evaluate.scores import brier
-from moco.samples.split import HELD_OUT_MOST, hold_out, stratified
+from moco.samples.draws import HELD_OUT_MOST, hold_out, stratified
 
 
 class LearningRate(NamedTuple):
@@ -33,13 +33,13 @@ SWEEPS = {len(lrs): lrs for lrs in (SWEEP, SWEEP[_LADDER:], SWEEP[_LADDER + 1 ::
 FEW_LABELS = (0.01, 0.1)
 ALL_ROWS = 2 + len(FEW_LABELS)
 _MOST_WEIGHTS = 2**25  # in a sweep's heads: about as many as ResNet-50 has
-_SHARPNESSES = [2 ** (step / 2) for step in range(-1, 9)]
+_SCALES = [2 ** (step / 2) for step in range(-1, 9)]
 
 
 def calibrated_error(logits: Tensor, labels: Tensor) -> Tensor:
     """The Brier score at the best temperature: like the error rate it ignores the logits' scale, but is less noisy."""
     unit = logits / logits.std(1).mean().clamp(min=1e-30)
-    errors = torch.stack([brier(unit * sharpness, labels).mean() for sharpness in _SHARPNESSES])
+    errors = torch.stack([brier(unit * scale, labels).mean() for scale in _SCALES])
     return errors.min().nan_to_num(2.0 * logits.shape[1] if labels.ndim == 2 else 2.0)
 
 
@@ -71,9 +71,9 @@ class Subsets:
         labels: NDArray[np.int32],
         sweep: bool,
         most_rows: int = ALL_ROWS,
-        sets: NDArray[np.int32] | None = None,
+        units: NDArray[np.int32] | None = None,
     ) -> "Subsets":
-        kept, held_out = hold_out(train, labels, sets) if sweep else (train, train[:0])
+        kept, held_out = hold_out(train, labels, units) if sweep else (train, train[:0])
         few = [kept[stratified(kept, labels, share * len(train) / len(kept), "few labels")] for share in FEW_LABELS]
         rows = [train, kept, *few][:most_rows] if len(held_out) and most_rows > 1 else [kept]
         membership = np.zeros((len(labels) + 1, len(rows)), bool)

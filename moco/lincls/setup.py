@@ -2,8 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,103 +13,107 @@ from torch import nn
 from common import dist
 from common.errors import UsageError
 from common.log import log_row
-from common.options import Given, flag, read_config
+from common.options import Given, flag
 from moco.checkpoints.format import LINCLS, Checkpoint
-from moco.checkpoints.weights import load_weights
+from moco.checkpoints.importers import head_in
+from moco.checkpoints.migration import RECIPES
+from moco.checkpoints.named import load_weights
+from moco.checkpoints.weights import Weights, load_exactly
 from moco.config.lincls import LOGISTIC, SGD_FLAGS, LinclsOptions
-from moco.config.options import CUSTOM, RECIPES
-from moco.config.resolve import Derived, Facts, Resolved
+from moco.config.resolve import resolve
 from moco.config.schedules import half_cosine, lr_factor
+from moco.config.spec import CUSTOM
 from moco.engine.loop import Loop
-from moco.engine.resume import Request, Start, load_resumed, start_run
+from moco.engine.request import Request, load_resumed
+from moco.engine.resume import open_run
 from moco.engine.run import Run
 from moco.evaluate.features import Extractor
 from moco.images.order import Order
-from moco.images.routing import open_feed
 from moco.lincls import baselines
-from moco.lincls.division import Division, check_labels, divide, own_split, taught_the_backbone
 from moco.lincls.rescore import rescore
 from moco.lincls.solved import solve_probe
 from moco.lincls.task import REFERENCE_LR, Probing
-from moco.models.backbones import Architecture
-from moco.samples.data import Data, describe_data, open_data
+from moco.models.backbones import build
+from moco.samples.data import describe_data
+from moco.samples.seen import Seen
+from moco.samples.split import WithoutValidation, check_labels, check_score, divide, own_split, undivided
 from moco.samples.table import Samples
 
 
 def lincls(given: Given, samples: Samples | None = None, backbone: nn.Module | None = None) -> dict[str, Any]:
-    request = _request_for(given if backbone is None else given.with_typed(arch=CUSTOM))
+    request = _request_for(given if backbone is None else given.with_typed(arch=CUSTOM), samples)
     if given.settings.get("evaluate"):
-        return rescore(request, samples, backbone)
-    summary, options, division = _probe(request, samples, backbone, None)
+        return rescore(request, backbone)
+    summary, run = _probe(request, backbone)
+    if not (run.options.baselines and summary.get("finished")):
+        return summary
 
     def probe_another(settings: dict[str, Any]) -> dict[str, Any]:
-        return _probe(_request_for(Given(settings)), samples, backbone, division)[0]
+        return _probe(_request_for(Given(settings), undivided(run.samples)), backbone, is_baseline=True)[0]
 
-    if options.baselines and summary.get("finished"):
-        return baselines.compare(summary, options, probe_another)
-    return summary
+    return baselines.compare(summary, run.options, probe_another)
 
 
-def _probe(
-    request: Request[LinclsOptions], samples: Samples | None, backbone: nn.Module | None, division: Division | None
-) -> tuple[dict[str, Any], LinclsOptions, Division]:
-    """A baseline gets the `division` of the probe that it is compared with."""
-    asked = request.to_open(samples)
-    data = open_data(asked, samples)
-    check_labels(data.samples, asked)
-    if asked.batch_size % dist.world_size():
-        raise UsageError(f"--batch-size {asked.batch_size} can't be shared equally by {dist.world_size()} devices")
-
-    with start_run(request, data.samples, data.facts) as start:
-        options, source = start.resolved.options, start.checkpoint or request.weights
-        if start.checkpoint is None and options.start_epoch >= options.epochs:
+def _probe(request: Request, backbone: nn.Module | None, *, is_baseline: bool = False) -> tuple[dict[str, Any], Run]:
+    with open_run(request, lambda data: resolve(LinclsOptions, request.given, request.weights, data.facts)) as run:
+        options: LinclsOptions = run.options
+        check_labels(run.samples, options.data)
+        if options.batch_size % dist.world_size():
+            raise UsageError(
+                f"--batch-size {options.batch_size} can't be shared equally by {dist.world_size()} devices"
+            )
+        if run.resumed is None and options.start_epoch >= options.epochs:
             raise UsageError(f"--start-epoch {options.start_epoch} leaves nothing of --epochs {options.epochs}")
-        network = _network(options, source, data.samples, backbone, with_head=start.checkpoint is not None)
-        describe_data(data, options, with_knn=False)
+        network = _network(run, request.weights, backbone)
+        describe_data(run.data, run.settings)
         log_row("weights", str(request.weights.path) if request.weights else options.pretrained or options.resume)
-        for warning in _doubts(start.resolved, request) if division is None else ():
-            dist.rank_zero_warn(warning)
-        division = _division(start, request.weights, data, division)
-        order = _order(division.train, options)
-        run = Run(start, data.samples.source, 1 if options.solver == LOGISTIC else order.steps_per_epoch)
-        with open_feed(data, options, reused=not options.cache_features) as feed:
+        if not is_baseline:
+            for warning in _warnings(options, request):
+                dist.rank_zero_warn(warning)
+
+        seen = _divide(run)
+        if options.finetune:
+            run.lineage = run.lineage._replace(backbone_seen=seen)
+        with run.data.feed(run.settings, reused=not options.cache_features) as feed:
             extractor = Extractor(feed, run.skipped, options.batch_size)
             if options.solver == LOGISTIC:
-                return solve_probe(run, network, data.samples, division, extractor), options, division
-            task = Probing(run, network, samples=data.samples, division=division, order=order, extractor=extractor)
-            start.forget_tensors(request)
-            return Loop(task, run).train(), options, division
+                run.schedule(steps_per_epoch=1)
+                return solve_probe(run, network, seen, extractor), run
+            order = _order(run.samples.teaching, options)
+            run.schedule(order.steps_per_epoch)
+            task = Probing(run, network, seen=seen, order=order, extractor=extractor)
+            run.release(request)
+            return Loop(task, run).train(), run
 
 
-def _division(start: Start[LinclsOptions], weights: Checkpoint | None, data: Data, shared: Division | None) -> Division:
-    options, resumed = start.resolved.options, start.checkpoint
-    if resumed is not None and resumed.taught is not None:
-        return Division.restored(resumed)
-    before = taught_the_backbone(weights)
-    if shared is not None and resumed is None and not len(before.hashes):
-        return shared
-    division = divide(
-        data, options, holds_out=options.solver != LOGISTIC, before=before, as_released=resumed is not None
-    )
-    if len(division.val) and not len(own_split(data.samples)[1]):
-        log_row("", f"no labelled validation split: {len(division.val):,} training images are held out to score on")
-    return division
+def _divide(run: Run) -> Seen:
+    """Returns all that will have taught the probe. One that goes on under a new split has been taught already."""
+    recorded = run.resumed.trained.seen if run.resumed else None
+    if run.samples.is_divided and recorded:
+        return recorded
+    otherwise = WithoutValidation.FOLDS if run.options.solver == LOGISTIC else WithoutValidation.HOLD_OUT
+    before = recorded or run.lineage.backbone_seen
+    run.samples, seen = divide(run.samples, run.data.decoder(run.settings), before, otherwise)
+    check_score(run.samples, otherwise)
+    if len(run.samples.scoring) and not len(own_split(run.samples)[1]):
+        log_row(
+            "", f"no labelled validation split: {len(run.samples.scoring):,} training images are held out to score on"
+        )
+    return seen
 
 
-def _derive(options: LinclsOptions, fixed: Mapping[str, Any], facts: Facts) -> dict[str, Derived]:
-    wants_features = options.cache_features or "folds" in fixed
-    if fixed.get("solver", LOGISTIC if wants_features and fixed.keys().isdisjoint(SGD_FLAGS) else None) == LOGISTIC:
-        return {"solver": Derived(LOGISTIC), "cache_features": Derived(True)}
-    return {}
-
-
-def _doubts(resolved: Resolved[LinclsOptions], request: Request[LinclsOptions]) -> Iterator[str]:
-    options, typed = resolved.options, request.given.typed
+def _warnings(options: LinclsOptions, request: Request) -> Iterator[str]:
+    typed, weights = request.given.typed, request.weights
     unused = {*SGD_FLAGS} - {"batch_size"} if options.solver == LOGISTIC else {"folds"}
     for name in sorted(unused.intersection(typed)):
         yield f"{flag(name)} has no effect with --solver {options.solver}"
-    weights, is_plain = request.weights, not (request.given.recipe or options.cache_features or options.finetune)
-    if weights and weights.has_v3_keys and is_plain and not request.resumed and ("lr" in typed or not weights.is_ours):
+    is_plain = not (request.given.recipe or options.cache_features or options.finetune or request.resumed)
+    if (
+        weights
+        and weights.trained_with.get("method") == "v3"
+        and is_plain
+        and ("lr" in typed or not weights.trained_on)
+    ):
         yield "if this command is one of moco-v3's, add --config mocov3-defaults: there, --lr is scaled by batch / 256"
 
 
@@ -123,7 +126,7 @@ def _order(train: NDArray[np.int64], options: LinclsOptions) -> Order:
     return Order(train, min(options.batch_size, each * devices), options.seed, drop_last=options.finetune)
 
 
-def _request_for(given: Given) -> Request[LinclsOptions]:
+def _request_for(given: Given, samples: Samples | None) -> Request:
     settings = given.settings
     if not settings.get("pretrained") and not settings.get("resume"):
         raise UsageError("no backbone given: name a checkpoint or a run folder with --pretrained")
@@ -131,9 +134,19 @@ def _request_for(given: Given) -> Request[LinclsOptions]:
     resumed = load_resumed(settings.get("resume"), LINCLS)
     if weights and weights.path.exists():
         given = given.with_typed(pretrained=os.path.abspath(weights.path))
-    if resumed and not resumed.is_ours and "lr" not in settings and not settings.get("evaluate"):
-        given = _with_its_schedule(given, resumed)
-    return Request(LINCLS, LinclsOptions, given, weights, resumed, _derive)
+    if resumed and resumed.lineage is None and not settings.get("evaluate"):
+        given = given if "lr" in settings else _with_its_schedule(given, resumed)
+        given = given.with_recipe(resumed.settings)
+    given = _with_its_solver(given)
+    return Request(LINCLS, given, lambda _: LinclsOptions, weights, resumed=resumed, own_samples=samples)
+
+
+def _with_its_solver(given: Given) -> Given:
+    settings = given.settings
+    wants_features = settings.get("cache_features") or "folds" in settings
+    solver = settings.get("solver", LOGISTIC if wants_features and settings.keys().isdisjoint(SGD_FLAGS) else "sgd")
+    given = given.with_implied(solver=solver)
+    return given.with_implied(cache_features=True) if solver == LOGISTIC else given
 
 
 def _with_its_schedule(given: Given, probe: Checkpoint) -> Given:
@@ -141,14 +154,13 @@ def _with_its_schedule(given: Given, probe: Checkpoint) -> Given:
 
     The reference's steps leave a round number there, and moco-v3's cosine does not.
     """
-    last_lr, epoch = probe.last_lr or REFERENCE_LR, max(0, probe.state(1)["step"] - 1)
+    optimizer, epoch = probe.trained.optimizer, max(0, probe.epoch - 1)
+    last_lr = float(optimizer["param_groups"][0]["lr"] if optimizer else 0) or REFERENCE_LR
     if math.isclose(last_lr, float(f"{last_lr:.4g}")):
         milestones = given.settings.get("schedule", LinclsOptions.schedule)
         lr = last_lr / lr_factor(epoch, LinclsOptions.epochs, cos=False, milestones=milestones)
     else:
-        given = replace(
-            given, recipe=read_config(LinclsOptions, RECIPES / "mocov3-defaults-lincls.yaml") | dict(given.recipe)
-        )
+        given = given.with_recipe(RECIPES.read(RECIPES.folder / "mocov3-defaults-lincls.yaml", [LinclsOptions]))
         lr = last_lr / max(1e-9, half_cosine(epoch / given.settings["epochs"]))
     if (lr := float(f"{lr:.4g}")) != REFERENCE_LR:
         dist.rank_zero_warn(
@@ -158,19 +170,17 @@ def _with_its_schedule(given: Given, probe: Checkpoint) -> Given:
     return given.with_typed(lr=lr, scale_lr=False)
 
 
-def _network(
-    options: LinclsOptions, source: Checkpoint | None, samples: Samples, custom: nn.Module | None, *, with_head: bool
-) -> nn.Module:
-    outputs = len(samples.outputs)
-    if source is not None and with_head:  # the reference's head has 1000 outputs, whatever the data
-        outputs = len(source.head[0])
-        if outputs < len(samples.classes) and not source.is_ours:
-            raise UsageError(f"{source.path} tells {outputs} classes apart, but the data has {len(samples.classes)}")
-    torch.manual_seed(options.seed)
-    network = Architecture.of(options, custom).build(outputs)
-    if source is not None and with_head:
-        source.load_model(network, options)
-    elif source is not None:
-        source.load_backbone(network, options)
-    torch.manual_seed(options.seed)  # the heads start alike, whatever the backbone drew
+def _network(run: Run, weights: Weights | None, custom: nn.Module | None) -> nn.Module:
+    spec, resumed, outputs = run.settings.spec, run.resumed, len(run.samples.outputs)
+    if resumed is not None:  # the reference's head has 1000 outputs, whatever the data
+        outputs = len(head_in(resumed.trained.model)[1])
+        if outputs < (classes := len(run.samples.classes)):
+            raise UsageError(f"{resumed.path} tells {outputs} classes apart, but the data has {classes}")
+    torch.manual_seed(run.options.seed)
+    network = build(spec, outputs, custom)
+    if resumed is not None:
+        load_exactly(network, resumed.trained.model, resumed.path, "these settings", holds=resumed.spec.arch)
+    elif weights is not None:
+        weights.load_into(network, spec)
+    torch.manual_seed(run.options.seed)  # the heads start alike, whatever the backbone drew
     return network

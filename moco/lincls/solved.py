@@ -19,43 +19,47 @@ from moco.engine.run import Run
 from moco.evaluate import scores
 from moco.evaluate.features import Extractor, Features
 from moco.evaluate.knn import count_hits
+from moco.evaluate.result import Result
+from moco.evaluate.verdict import describe, describe_in_full
 from moco.lincls import solver
-from moco.lincls.division import Division, assign_folds
 from moco.lincls.heads import FEW_LABELS
-from moco.lincls.outcome import Predictions, describe, describe_in_full, with_copies, write_outcome
+from moco.lincls.outcome import Predictions, with_copies, write_outcome
 from moco.models.backbones import place
 from moco.models.heads import get_head, without_head
-from moco.samples.table import Samples
+from moco.samples.draws import assign_folds
+from moco.samples.seen import Seen
+from moco.samples.split import strata
+from moco.samples.table import Role, Samples
 
 _LOGGED = ("top1", "top5", "knn_top1", "mean_ap", "auc", "val_loss")
 
 
-def solve_probe(
-    run: Run, network: nn.Module, samples: Samples, division: Division, extractor: Extractor
-) -> dict[str, Any]:
+def solve_probe(run: Run, network: nn.Module, seen: Seen, extractor: Extractor) -> dict[str, Any]:
     options: LinclsOptions = run.options
-    how = "the validation images score it" if len(division.val) else f"{options.folds}-fold cross-validation scores it"
+    samples = run.samples
+    how = (
+        "the validation images score it" if len(samples.scoring) else f"{options.folds}-fold cross-validation scores it"
+    )
     log_row("probe", f"{options.arch}, frozen; {get_head(network).in_features} features; logistic regression; {how}")
     log_row("run folder", str(run.folder))
     if options.dry_run:
         dist.rank_zero_info("dry run: nothing was trained or written")
         return {}
     stored = dist.from_rank_zero(lambda: run_folder.read_summary(run.folder), "to read the summary")
-    if run.start.in_place and stored.get("finished"):
-        dist.rank_zero_info(f"this run is finished\n{describe_in_full(stored)}")
+    if run.is_in_place and stored.get("finished"):
+        dist.rank_zero_info(f"this run is finished\n{describe_in_full(Result.of(stored))}")
         return stored | {"folder": str(run.folder)}
 
     place(network, extractor.feed.precision)
     began, backbone = time.perf_counter(), without_head(network)
-    found = extractor.extract(
-        backbone, np.unique([*division.train, *division.val, *division.copies]), "features", compact=True
-    )
+    images = np.union1d(samples.teaching, samples.in_role(Role.SCORES))
+    found = extractor.extract(backbone, images, "features", compact=True)
     speed = len(found.indices) / (time.perf_counter() - began)
     extractor.skipped.check()
 
     def solve() -> dict[str, Any]:
-        results, predictions = _solve_and_score(run, network, samples, division, found)
-        write_outcome(run, samples, extractor.feed.store, division.sets, *predictions)
+        results, predictions = _solve_and_score(run, network, found)
+        write_outcome(run, extractor.feed.store, *predictions)
         return results
 
     with closing(run):
@@ -65,33 +69,29 @@ def solve_probe(
         run.log_metrics("validation", {name: results[name] for name in _LOGGED if results.get(name) is not None})
         trained = Trained(
             network.state_dict(),
-            {},
-            {},
             best_top1=results["best_top1"],
-            taught=division.taught,
-            extra=division.stored(),
-            sharpness=1.0,
+            seen=seen,
+            temperature=1.0,
             has_tags=samples.tags is not None,
         )
         dist.from_rank_zero(lambda: run.save(trained, [files.PROBE_EPOCH, files.BEST], []), "to save")
         progress = {"step": 1, "epoch": 1, "finished": True, "restarts": run.state.restarts, "images_per_second": speed}
         skipped = {"skipped": len(run.state.skipped), "skipped_files": sorted(run.state.skipped.values())}
         run.write_summary(summary := progress | results | skipped)
-    dist.rank_zero_info(f"{describe(summary)}  at strength {summary['strength']:.3g}\n{describe_in_full(summary)}")
+    dist.rank_zero_info(f"{describe(summary)}  at strength {summary['strength']:.3g}")
+    dist.rank_zero_info(describe_in_full(Result.of(summary)))
     return summary | {"folder": str(run.folder)}
 
 
 @torch.no_grad()
-def _solve_and_score(
-    run: Run, network: nn.Module, samples: Samples, division: Division, found: Features
-) -> tuple[dict[str, Any], list[Predictions]]:
+def _solve_and_score(run: Run, network: nn.Module, found: Features) -> tuple[dict[str, Any], list[Predictions]]:
     """Leaves the solution in the network's head. Of the predictions, the first are those that score."""
-    options, names = run.options, samples.outputs
+    options, samples, names = run.options, run.samples, run.samples.outputs
     train, val, copies = (
-        found[np.isin(found.indices, part)] for part in (division.train, division.val, division.copies)
+        found[np.isin(found.indices, part)] for part in (samples.teaching, samples.scoring, samples.left_out)
     )
-    labels, by_folds = train.labels(samples), not len(division.val)
-    folds = assign_folds(train.indices, samples, division.sets, options.folds)
+    labels, by_folds = train.labels(samples), not len(samples.scoring)
+    folds = assign_folds(train.indices, strata(samples), samples.units, options.folds)
     solution = solver.solve(train.values, labels, len(names), folds, every_fold=by_folds)
     get_head(network).weight.copy_(solution.weight)
     get_head(network).bias.copy_(solution.bias)
@@ -102,15 +102,15 @@ def _solve_and_score(
 
     out_of_fold = Predictions(train.indices[solution.rows], solution.out_of_fold, labels[solution.rows])
     if by_folds:
-        is_fair = ~np.isin(train.indices, division.copies)
+        is_fair = ~samples.leaks[train.indices]
         rows = np.flatnonzero(is_fair[solution.rows])
         predictions = [Predictions(out_of_fold.indices[rows], out_of_fold.logits[rows], out_of_fold.labels[rows])]
         tests = [(folds != fold, train[(folds == fold) & is_fair]) for fold in np.unique(folds[is_fair])]
     else:
         predictions, tests = [predict(val), out_of_fold], [(np.ones(len(folds), bool), val)]
     results: dict[str, Any] = {"top1": None, "top5": None, "knn_top1": None, "few_label_top1": {}}
-    results |= predictions[0].metrics(names, division.sets)
-    results |= with_copies(predictions[0], predict(copies) if len(copies.indices) and not by_folds else None)
+    results |= predictions[0].metrics(names, samples.units)
+    results |= with_copies(predictions[0], predict(copies) if len(copies.indices) else None)
     if samples.tags is None:
         results |= _with_fewer_labels(solution, samples, train, tests)
     if samples.tags is None and options.knn_images:

@@ -22,7 +22,7 @@ class _Trial:
     standardise: bool
     strength: float
     heads: Heads  # one for each fold that is used, which it did not learn from; the last has all labels
-    sharpness: float
+    temperature: float
     errors: Tensor  # [folds]: the summed Brier score
 
 
@@ -50,12 +50,12 @@ def solve(features: Tensor, labels: Tensor, outputs: int, folds: NDArray[np.int6
     def logits(fold: int) -> Tensor:
         """With the setting that the other folds choose, so that its own labels have no say in its score."""
         trial = trials[int((errors.sum(1) - errors[:, fold]).argmin())] if every_fold and count > 1 else best
-        return trial.sharpness * trial.heads.logits(features[rows[fold]], fold)
+        return trial.heads.logits(features[rows[fold]], fold) / trial.temperature
 
     held_out = sum(map(len, rows))
     return Solution(
-        weight=best.sharpness * best.heads.weight[-1].to(features.device),
-        bias=best.sharpness * best.heads.bias[-1].to(features.device),
+        weight=best.heads.weight[-1].to(features.device) / best.temperature,
+        bias=best.heads.bias[-1].to(features.device) / best.temperature,
         standardised=best.standardise,
         strength=best.strength,
         rows=np.concatenate(rows),
@@ -78,11 +78,11 @@ def _trials(
             problem, history = Problem(features, labels, outputs, standardise=standardise), list[float]()
             for strength, heads in zip(_STRENGTHS, problem.path(members, _STRENGTHS), strict=True):
                 logits = torch.cat([heads.logits(features[mine], fold) for fold, mine in enumerate(rows)])
-                sharpness = scores.fit_sharpness(logits, truth)
+                temperature = scores.fit_temperature(logits, truth)
                 errors = torch.stack(
-                    [part.sum() for part in scores.brier(sharpness * logits, truth).split([*map(len, rows)])]
+                    [part.sum() for part in scores.brier(logits / temperature, truth).split([*map(len, rows)])]
                 )
-                yield _Trial(standardise, strength, heads, sharpness, errors)
+                yield _Trial(standardise, strength, heads, temperature, errors)
                 progress.advance()
                 history.append(float(errors.sum()))
                 if len(history) > 2 and min(history[-2:]) > min(history[:-2]) * 0.999 and strength < 100:

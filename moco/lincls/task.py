@@ -17,6 +17,7 @@ from common.seeded import sample
 from common.text import counted
 from moco.checkpoints import files
 from moco.checkpoints.format import Checkpoint, Sweep, Trained
+from moco.checkpoints.importers import head_in
 from moco.config.lincls import LinclsOptions
 from moco.config.schedules import lr_factor
 from moco.engine.executor import Executor, why_no_graph
@@ -26,10 +27,11 @@ from moco.engine.run import Run
 from moco.evaluate import scores
 from moco.evaluate.features import Extractor, Features
 from moco.evaluate.knn import knn_top1
+from moco.evaluate.result import KNN, Result
+from moco.evaluate.verdict import describe, describe_in_full
 from moco.images.feed import Batch
 from moco.images.order import PADDING, Order
 from moco.images.views import Augmentation, ViewPlan
-from moco.lincls.division import Division, strata
 from moco.lincls.heads import (
     SWEEP,
     SWEEPS,
@@ -41,11 +43,13 @@ from moco.lincls.heads import (
     lrs_that_fit,
     rows_that_fit,
 )
-from moco.lincls.outcome import Predictions, describe, describe_in_full, with_copies, write_outcome
+from moco.lincls.outcome import Predictions, with_copies, write_outcome
 from moco.models import norm
 from moco.models.backbones import place
 from moco.models.heads import get_head, head_name, without_head
-from moco.samples.table import Samples
+from moco.samples.seen import Seen
+from moco.samples.split import draw, strata
+from moco.samples.table import Role
 
 _FINETUNE_LR, REFERENCE_LR = 0.01, 30.0
 _SCALE_IMAGES = 1024
@@ -55,27 +59,28 @@ _STILL_RISING = 1.0  # points gained in the last quarter of the epochs
 class Probing:
     section, saves_sparingly = "probe", True
 
-    def __init__(
-        self, run: Run, network: nn.Module, *, samples: Samples, division: Division, order: Order, extractor: Extractor
-    ) -> None:
-        self.run, self.samples, self.order, self.extractor = run, samples, order, extractor
-        self.division = division
+    def __init__(self, run: Run, network: nn.Module, *, seen: Seen, order: Order, extractor: Extractor) -> None:
+        self.run = run
+        self.samples = samples = run.samples
+        self.seen = seen
+        self.order = order
+        self.extractor = extractor
         self.options: LinclsOptions = run.options
-        options, resumed = self.options, run.start.checkpoint
+        options, resumed = self.options, run.resumed
         wants_sweep = options.lr is None and not options.finetune
         self.head_name, head = head_name(network), get_head(network)
         if resumed is not None:  # it keeps the rows that it began with
-            most_rows = len(resumed.sweep.heads[0]) // head.out_features
+            most_rows = len(_sweep_of(resumed).heads[0]) // head.out_features
         else:
-            most_rows = rows_that_fit(head, len(self.division.train))
-        self.subsets = Subsets.of(division.train, strata(samples), wants_sweep, most_rows, division.sets)
+            most_rows = rows_that_fit(head, len(self.samples.teaching))
+        self.subsets = Subsets.of(samples.teaching, strata(samples), wants_sweep, most_rows, samples.units)
         self.sweeps = len(self.subsets.held_out) > 0
         lone = options.lr if options.lr is not None else _FINETUNE_LR if options.finetune else REFERENCE_LR
         lone *= options.batch_size / 256 if options.scale_lr else 1
         backbone, rows = without_head(network), self.subsets.membership.shape[1]
         self.lrs: Sequence[LearningRate] = (LearningRate(lone, options.standardise),)
         if self.sweeps:  # the stored tensors are a weight and a bias for each, and the scales
-            self.lrs = SWEEPS[len(resumed.sweep.heads) // 2] if resumed is not None else lrs_that_fit(head, rows)
+            self.lrs = SWEEPS[len(_sweep_of(resumed).heads) // 2] if resumed is not None else lrs_that_fit(head, rows)
 
         norm_groups = norm.synchronise_batch_norms(backbone) if options.finetune else ""
         self.probe = Probe(backbone, head, self.lrs, rows, finetune=options.finetune)
@@ -110,8 +115,8 @@ class Probing:
             self._restore(resumed)
         elif self.lrs[-1].standardised and not options.dry_run:
             if options.cache_features:
-                self._stored_features("training images", self.division.train)
-            scale_images = sample(self.division.train, _SCALE_IMAGES, "scales")
+                self._stored_features("training images", self.samples.teaching)
+            scale_images = sample(self.samples.teaching, _SCALE_IMAGES, "scales")
             self.probe.measure_scales(self._features_of("feature scales", scale_images).values)
         self.probe.shown.fill_(self.chosen)
 
@@ -124,7 +129,7 @@ class Probing:
             plans = [ViewPlan(Augmentation(crop_min=self.options.crop_min), self.options.image_size)]
             yield from self.extractor.feed.training(self.order, steps, plans)
             return
-        cached = self._stored_features("training images", self.division.train)
+        cached = self._stored_features("training images", self.samples.teaching)
         for step in steps:
             indices = self.order.batch(step)[dist.share(self.order.batch_size)]
             rows = np.searchsorted(cached.indices, indices).clip(max=len(cached.indices) - 1)
@@ -137,7 +142,7 @@ class Probing:
         membership = self.subsets.membership
         # Each row's mean is over its images in the global batch. DDP averages over ranks, which undoes the factor.
         shares = membership[batch.indices] * (dist.world_size() / membership[self.order.batch(step)].sum(0).clip(min=1))
-        labels = self.samples.targets(np.where(batch.indices == PADDING, self.division.train[0], batch.indices))
+        labels = self.samples.targets(np.where(batch.indices == PADDING, self.samples.teaching[0], batch.indices))
         inputs = (torch.from_numpy(labels), torch.from_numpy(shares).float())
         on_device = [hardware.to_device(tensor, dist.device()) for tensor in inputs]
         return self.executor.step([batch.views[0], *on_device], [lr.value * self._factor(step) for lr in self.lrs])
@@ -159,21 +164,21 @@ class Probing:
         if options.finetune:
             self._features.clear()
             dist.broadcast(norm.running_statistics(self.probe))
-        val = self._features_of("validation", self.division.val)
+        val = self._features_of("validation", self.samples.scoring)
         chosen, details = self._best_lr(self.subsets.choosing_row), {}
         logits, labels = F.linear(val.values, *self.probe.head(chosen)), val.labels(self.samples)
         metrics = scores.accuracies(logits, labels, len(self.samples.outputs))
-        sharpness, headline = scores.fit_sharpness(logits, labels), scores.headline(metrics)
+        temperature, headline = scores.fit_temperature(logits, labels), scores.headline(metrics)
         if final:
-            details = self._outcome(Predictions(val.indices, sharpness * logits, labels), chosen)
+            details = self._outcome(Predictions(val.indices, logits / temperature, labels), chosen)
             details |= self._sweep_details(val)
             if options.knn_images and self.samples.tags is None:
-                bank = self._features_of("training images", sample(self.division.train, options.knn_images, "kNN"))
+                bank = self._features_of("training images", draw(self.samples, Role.TEACHES, options.knn_images))
                 metrics["knn_top1"] = knn_top1(bank, val, self.samples, options.knn_k, options.knn_t)
 
         ends_epoch = state.step % self.run.steps_per_epoch == 0
         is_best = ends_epoch and metrics[headline] > state.results.get("best_top1", -1)
-        state.results |= details | metrics | {"chosen": chosen, "sharpness": sharpness, "val_images": len(labels)}
+        state.results |= details | metrics | {"chosen": chosen, "temperature": temperature, "val_images": len(labels)}
         state.results |= {"best_top1": metrics[headline]} if is_best else {}
         if options.finetune and ends_epoch:
             state.results["by_epoch"] = [*state.results.get("by_epoch", []), metrics[headline]]
@@ -187,14 +192,13 @@ class Probing:
 
     def _outcome(self, scored: Predictions, chosen: int) -> dict[str, Any]:
         copies, store = None, self.extractor.feed.store
-        if len(self.division.copies):
-            seen = self._features_of("copies", self.division.copies)
+        if len(self.samples.left_out):
+            seen = self._features_of("copies", self.samples.left_out)
             copies = Predictions(
                 seen.indices, F.linear(seen.values, *self.probe.head(chosen)), seen.labels(self.samples)
             )
-        sets = self.division.sets
-        dist.from_rank_zero(lambda: write_outcome(self.run, self.samples, store, sets, scored), "to list the mistakes")
-        return scored.metrics(self.samples.outputs, sets) | with_copies(scored, copies)
+        dist.from_rank_zero(lambda: write_outcome(self.run, store, scored), "to list the mistakes")
+        return scored.metrics(self.samples.outputs, self.samples.units) | with_copies(scored, copies)
 
     def _features_of(self, name: str, indices: NDArray[np.int64]) -> Features:
         return self._stored_features(name, indices).float()
@@ -239,11 +243,10 @@ class Probing:
             model=model,
             optimizer=optimizer,
             scaler=self.executor.scaler.state_dict(),
-            extra=self.division.stored(),
             best_top1=self.run.state.results.get("best_top1", 0.0),
             sweep=sweep,
-            taught=self.division.taught,
-            sharpness=self.run.state.results.get("sharpness"),
+            seen=self.seen,
+            temperature=self.run.state.results.get("temperature"),
             has_tags=self.samples.tags is not None,
         )
 
@@ -253,10 +256,10 @@ class Probing:
 
     @torch.no_grad()
     def _restore(self, resumed: Checkpoint) -> None:
-        for ours, theirs in zip(self._trained_tensors(), resumed.sweep.heads, strict=True):
+        for ours, theirs in zip(self._trained_tensors(), _sweep_of(resumed).heads, strict=True):
             ours.copy_(theirs)
-        optimizers.load_state(self.optimizer, resumed.sweep.optimizer, resumed.path)
-        self.executor.load_scaler(resumed.scaler)
+        optimizers.load_state(self.optimizer, _sweep_of(resumed).optimizer, resumed.path)
+        self.executor.load_scaler(resumed.trained.scaler)
 
     def names_to_keep(self) -> tuple[list[str], list[str]]:
         return [files.PROBE_EPOCH], []
@@ -279,9 +282,9 @@ class Probing:
             dist.rank_zero_warn(
                 f"the best learning rate, {lr}, is at the edge of those tried: a {side} --lr may do better"
             )
-        if "copies_left_out" in results or "top1_interval" in results:
+        if (result := Result.of(results)).metric != KNN:
             checked = "; the backbone is unchanged" if self._frozen else ""
-            dist.rank_zero_info(describe_in_full(results) + checked)
+            dist.rank_zero_info(describe_in_full(result) + checked)
         return {
             "top1": None,
             "top5": None,
@@ -293,3 +296,8 @@ class Probing:
             "classes": len(self.samples.outputs),
             "class_names": list(self.samples.outputs),
         }
+
+
+def _sweep_of(probe: Checkpoint) -> Sweep:
+    """One that trained a single head has no more than the reference's keys."""
+    return probe.trained.sweep or Sweep(probe.trained.optimizer, list(head_in(probe.trained.model)))

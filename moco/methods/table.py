@@ -1,35 +1,34 @@
-"""Every method, with its flags. Nothing here imports torch, so that --help and a mistyped flag answer at once."""
+"""The built-in methods, each with its own settings. Nothing here imports torch, so that --help answers at once."""
 
 import operator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple
 
 from common.errors import UsageError
-from common.options import Options, option
-from moco.config.options import RUN
-from moco.config.pretrain import SharedOptions
+from common.options import option, specs_of
+from moco.config.pretrain import PretrainOptions
 
 if TYPE_CHECKING:
     from moco.methods.method import Method
 
 
 @dataclass(frozen=True)
-class QueueFlags(Options):
+class QueueOptions(PretrainOptions):
     """--method queue: MoCo v1 and v2; and sce"""
 
-    moco_k: int = option(65536, "keys in the queue", low=1, most=2**22)
+    moco_k: int = option(65536, "keys in the queue", low=1, high=2**22)
     mlp: bool = option(False, "give the head a hidden layer, as v2 does")
     aug_plus: bool = option(False, "v2's views: milder hue, jitter for 4 in 5, and blur")
     symmetric: bool = option(False, "let each view be the other's query too (v3 always does)")
     mask_own_keys: bool = option(False, "leave an image's own earlier keys out of its negatives")
     bn_groups: int | None = option(None, "BatchNorm groups in the global batch (default: about 32 images each)", low=1)
     soft_share: float = option(0.0, "share of the target that is the key's own similarities, as in SCE", low=0, high=1)
-    key_t: float = option(0.07, "temperature of those similarities", above=0, least=1e-6)
+    key_t: float = option(0.07, "temperature of those similarities", low=1e-6)
     weak_keys: bool = option(False, "only crop and flip the keys")
-    extra_crops: tuple[int, ...] = option((), "sizes of further queries, in pixels", low=4, most=4096)
+    extra_crops: tuple[int, ...] = option((), "sizes of further queries, in pixels", low=4, high=4096)
     extra_areas: tuple[float, ...] = option(
-        (), "for each, its least and most share of the image (default: in proportion to its size)", above=0, high=1
+        (), "for each, its least and most share of the image (default: in proportion to its size)", low=1e-6, high=1
     )
 
     def __post_init__(self) -> None:
@@ -42,65 +41,47 @@ class QueueFlags(Options):
 
 
 @dataclass(frozen=True)
-class PredictorFlags(Options):
+class V3Options(PretrainOptions):
     """--method v3: MoCo v3"""
 
-    moco_mlp_dim: int = option(4096, "hidden width of v3's projector and predictor", low=1, most=2**15)
+    moco_mlp_dim: int = option(4096, "hidden width of v3's projector and predictor", low=1, high=2**15)
     predictor: bool = option(True, "v3's predictor (default: on); short runs learn faster without it")
 
 
 @dataclass(frozen=True)
-class SceFlags(QueueFlags, PredictorFlags):
+class SceOptions(QueueOptions, V3Options):
     """--method sce, which also takes those of queue and v3"""
 
-    projector: tuple[int, ...] = option((2048, 2048), "hidden widths of the projector", low=1, most=2**15)
+    projector: tuple[int, ...] = option((2048, 2048), "hidden widths of the projector", low=1, high=2**15)
 
 
 @dataclass(frozen=True)
-class AdaptFlags(Options):
+class AdaptOptions(PretrainOptions):
     """--method adapt, which --teacher implies"""
 
-    teacher: str = option("", "weights to learn from, of any kind that --init-from takes; or none", scope=RUN)
-    teacher_size: int | None = option(
-        None, "side of the square that the teacher sees (default: its own)", low=4, most=4096
-    )
-    teacher_t: float = option(0.04, "temperature of the teacher's ranking", above=0)
+    teacher_t: float = option(0.04, "temperature of the teacher's ranking", low=1e-6)
     teacher_bank: int = option(16_384, "images that are ranked, at most", low=1)
-    teacher_digest: str = option("", "set by the run, so that a resume notices other weights")
     contrast: float = option(1.0, "weight of the contrastive loss; 0 learns from the teacher alone", low=0)
 
 
 class Entry(NamedTuple):
     class_path: str  # within this package
-    flags: type[Options] = Options  # beyond those that all methods share
-    implied_by: str = ""  # a flag that can't go without this method
+    options: type[PretrainOptions]
+    implied_by: str = ""  # a shared flag that can't go without this method
 
     def load(self) -> "type[Method]":
         module, _, name = self.class_path.rpartition(".")
         method: type[Method] = getattr(import_module(f"{__package__}.{module}"), name)
         return method
 
-    def flag_names(self) -> set[str]:
-        return {spec.name for spec in fields(self.flags)}
+    def own_settings(self) -> set[str]:
+        return specs_of(self.options).keys() - specs_of(PretrainOptions).keys()
 
 
 METHODS = {
-    "queue": Entry("queue.MoCoQueue", QueueFlags),
-    "v3": Entry("v3.MoCoV3", PredictorFlags),
-    "adapt": Entry("adapt.Adapt", AdaptFlags, implied_by="teacher"),
-    "sce": Entry("sce.SCE", SceFlags),
+    "queue": Entry("queue.MoCoQueue", QueueOptions),
+    "v3": Entry("v3.MoCoV3", V3Options),
+    "adapt": Entry("adapt.Adapt", AdaptOptions, implied_by="teacher"),
+    "sce": Entry("sce.SCE", SceOptions),
 }
-
-METHOD_FLAGS = {name for entry in METHODS.values() for name in entry.flag_names()}
-_DECLARED = dict.fromkeys(entry.flags for entry in METHODS.values())
-# A class that another extends comes with it; to name it too would contradict that one's order of bases.
-_FLAG_CLASSES = [flags for flags in _DECLARED if not any(flags in other.__mro__[1:] for other in _DECLARED)]
-
-
-@dataclass(frozen=True)
-class PretrainOptions(*_FLAG_CLASSES, SharedOptions):  # type: ignore[misc]
-    """pretraining"""
-
-    method: str = option(
-        "queue", "queue is MoCo v1 and v2; adapt is for trained weights and teachers", choices=tuple(METHODS)
-    )
+METHOD_OPTIONS = tuple(entry.options for entry in METHODS.values())

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from common import dist, hardware, torch_private
 from common.errors import UsageError
 from common.extras import require
 from common.options import did_you_mean
-from moco.config.options import CUSTOM, VIT_PATCHES, VIT_WIDTHS, InputOptions
+from moco.config.spec import CUSTOM, VIT_PATCHES, VIT_WIDTHS, EncoderSpec
 from moco.models import transformers
 from moco.models.bands import take_channels
 from moco.models.heads import get_head, without_head
@@ -24,7 +23,6 @@ from moco.models.transformers import HUGGING_FACE
 from moco.models.vit import VisionTransformer
 
 _FAMILIES = ("resnet", "resnext", "wide_resnet", "regnet", "shufflenet")
-VIT_HEADS = 12  # also in ViT-S, where timm has 6
 NAMES = (
     *(name for name in torchvision.models.list_models(torchvision.models) if name.startswith(_FAMILIES)),
     *VIT_WIDTHS,
@@ -33,76 +31,63 @@ NAMES = (
 TIMM = "timm/"
 
 
-@dataclass(frozen=True)
-class Architecture:
-    arch: str
-    stem: str = "standard"
-    image_size: int = 224
-    vit_heads: int | None = None
-    custom: nn.Module | None = None  # a user's own backbone, for the arch "custom"
-    channels: int = 3
-    vit_patch: int | None = None
-    stem_padding: int | None = None
+def check_spec(spec: EncoderSpec, custom: nn.Module | None = None) -> None:
+    arch = spec.arch
+    if arch == CUSTOM and custom is None:
+        raise UsageError("this run has a backbone of your own: use it from Python, and pass that as `backbone`")
+    if arch not in (*NAMES, CUSTOM) and not arch.startswith((TIMM, HUGGING_FACE)):
+        hint = did_you_mean(arch, NAMES) or f"; choose from {', '.join(NAMES)}"
+        raise UsageError(f"--arch {arch} is not known{hint}")
+    if arch not in VIT_WIDTHS:
+        return
+    if spec.image_size % spec.patch:
+        raise UsageError(f"--image-size {spec.image_size} is no multiple of {arch}'s {spec.patch} px patches")
+    if "_conv" in arch and spec.patch != VIT_PATCHES["standard"]:
+        raise UsageError(f"{arch} has patches of 16 px, so it can't take --stem small or --vit-patch")
+    if VIT_WIDTHS[arch] % spec.heads:
+        raise UsageError(f"--vit-heads {spec.heads} does not divide {arch}'s width of {VIT_WIDTHS[arch]}")
 
-    def __post_init__(self) -> None:
-        if self.arch == CUSTOM and self.custom is None:
-            raise UsageError("this run has a backbone of your own: use it from Python, and pass that as `backbone`")
-        if self.arch not in (*NAMES, CUSTOM) and not self.arch.startswith((TIMM, HUGGING_FACE)):
-            hint = did_you_mean(self.arch, NAMES) or f"; choose from {', '.join(NAMES)}"
-            raise UsageError(f"--arch {self.arch} is not known{hint}")
-        if self.arch in VIT_WIDTHS and self.image_size % self.patch:
-            raise UsageError(f"--image-size {self.image_size} is no multiple of {self.arch}'s {self.patch} px patches")
-        if self.arch in VIT_WIDTHS and "_conv" in self.arch and self.patch != VIT_PATCHES["standard"]:
-            raise UsageError(f"{self.arch} has patches of 16 px, so it can't take --stem small or --vit-patch")
-        if self.arch in VIT_WIDTHS and VIT_WIDTHS[self.arch] % self.heads:
-            raise UsageError(f"--vit-heads {self.heads} does not divide {self.arch}'s width of {VIT_WIDTHS[self.arch]}")
 
-    @classmethod
-    def of(cls, options: InputOptions, custom: nn.Module | None = None) -> "Architecture":
-        names = ("arch", "stem", "image_size", "vit_heads", "vit_patch", "stem_padding")
-        return cls(**{name: getattr(options, name) for name in names}, custom=custom, channels=options.channels or 3)
-
-    @property
-    def patch(self) -> int:
-        return self.vit_patch or VIT_PATCHES[self.stem]
-
-    @property
-    def heads(self) -> int:
-        return self.vit_heads or VIT_HEADS
-
-    def build(self, num_classes: int) -> nn.Module:
-        if self.custom is not None:
-            return self._headed(copy.deepcopy(self.custom), num_classes)
-        if self.arch.startswith(TIMM):
-            timm, name = require("timm", "timm"), self.arch.removeprefix(TIMM)
-            if not timm.is_model(name):
-                raise UsageError(f"timm has no model {name}{did_you_mean(name, timm.list_models())}")
-            return self._headed(timm.create_model(name, num_classes=0), num_classes)
-        if self.arch.startswith(HUGGING_FACE):
-            return self._headed(transformers.build(self.arch.removeprefix(HUGGING_FACE)), num_classes)
-        network = self._ours(num_classes)
-        take_channels(network, self.channels)
+def build(spec: EncoderSpec, num_classes: int, custom: nn.Module | None = None) -> nn.Module:
+    """With random weights, unless it is `custom`: a user's own backbone, which is copied."""
+    check_spec(spec, custom)
+    if custom is not None:
+        body = copy.deepcopy(custom)
+    elif spec.arch.startswith(TIMM):
+        body = _from_timm(spec.arch.removeprefix(TIMM))
+    elif spec.arch.startswith(HUGGING_FACE):
+        body = transformers.build(spec.arch.removeprefix(HUGGING_FACE))
+    else:
+        network = _built_in(spec, num_classes)
+        take_channels(network, spec.channels or 3)
         return network
+    take_channels(body, spec.channels or 3)
+    return Headed(body, spec.image_shape, num_classes)
 
-    def _headed(self, body: nn.Module, num_classes: int) -> nn.Module:
-        take_channels(body, self.channels)
-        return Headed(body, (self.channels, self.image_size, self.image_size), num_classes)
 
-    def _ours(self, num_classes: int) -> nn.Module:
-        if self.arch in VIT_WIDTHS:
-            sizes = {
-                "heads": self.heads,
-                "image_size": self.image_size,
-                "patch": self.patch,
-                "num_classes": num_classes,
-            }
-            return VisionTransformer(VIT_WIDTHS[self.arch], **sizes, conv_stem="_conv" in self.arch)
-        if self.arch == "convnet":
-            return ConvNet(num_classes)
-        network = torchvision.models.get_model(self.arch, num_classes=num_classes)
-        if self.stem == "small":
-            _shrink_stem(network, 1 if self.stem_padding is None else self.stem_padding)
-        return network
+def _from_timm(name: str) -> nn.Module:
+    timm = require("timm", "timm")
+    if not timm.is_model(name):
+        raise UsageError(f"timm has no model {name}{did_you_mean(name, timm.list_models())}")
+    return timm.create_model(name, num_classes=0)
+
+
+def _built_in(spec: EncoderSpec, num_classes: int) -> nn.Module:
+    if spec.arch in VIT_WIDTHS:
+        return VisionTransformer(
+            VIT_WIDTHS[spec.arch],
+            heads=spec.heads,
+            image_size=spec.image_size,
+            patch=spec.patch,
+            num_classes=num_classes,
+            conv_stem="_conv" in spec.arch,
+        )
+    if spec.arch == "convnet":
+        return ConvNet(num_classes)
+    network = torchvision.models.get_model(spec.arch, num_classes=num_classes)
+    if spec.stem == "small":
+        _shrink_stem(network, spec.padding)
+    return network
 
 
 def _shrink_stem(network: Any, padding: int) -> None:

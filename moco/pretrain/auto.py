@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from common.options import flag
-from moco.config.options import VIT_PATCHES, VIT_WIDTHS
+from moco.config.pretrain import PretrainOptions
 from moco.config.resolve import Derived, Facts
-from moco.methods.method import Choose, Situation
-from moco.methods.table import METHODS, PretrainOptions
+from moco.config.spec import VIT_PATCHES, VIT_WIDTHS
+from moco.methods.method import Choose, Method, Situation
 
 _GENTLE_LR, _TEACHER_SIZE = 3e-4, 112
 # Contrast alone gains on unfamiliar images for about this many steps, and then drifts from what the weights knew.
@@ -17,19 +16,32 @@ _LEAST_BATCH = 4  # on a device
 _CPU_IMAGES, _GPU_IMAGES = 150_000, 20_000_000  # to train on, in all
 
 
-def derive(options: PretrainOptions, fixed: Mapping[str, Any], facts: Facts) -> dict[str, Derived]:
+def choose_method(fixed: Mapping[str, Any], facts: Facts) -> Derived:
+    if facts.weights_size:
+        return Derived("adapt", "made for weights that are good already")
+    size = _choose_network(lambda name, value, reason: fixed.get(name, value), facts, fixed.get("arch") in VIT_WIDTHS)
+    if _is_short(size, facts):
+        return Derived("v3", "as in cifar10-fast, for a short run on small views")
+    return Derived("queue", "MoCo v2, for long runs and large views")
+
+
+def derive(
+    method: type[Method], options: PretrainOptions, fixed: Mapping[str, Any], facts: Facts
+) -> dict[str, Derived]:
     """The settings that are not `fixed`, with the largest batch that the device's memory holds."""
     on_cpu = 64 if facts.weights_size or fixed.get("teacher") else 128  # few images are affordable; steps count
     largest, limit = 256 if facts.device == "cuda" else on_cpu, f"on {facts.device}"
     while True:
-        chosen = _derive(fixed, facts, largest, limit)
+        chosen = _derive(method, fixed, facts, largest, limit)
         candidate = replace(options, **{name: choice.value for name, choice in chosen.items()})
         if "batch_size" in fixed or candidate.batch_size <= _LEAST_BATCH * facts.devices or facts.fits(candidate):
             return chosen
         largest, limit = candidate.batch_size // 2, "to fit the GPU's memory"
 
 
-def _derive(fixed: Mapping[str, Any], facts: Facts, largest_batch: int, limit: str) -> dict[str, Derived]:
+def _derive(
+    method: type[Method], fixed: Mapping[str, Any], facts: Facts, largest_batch: int, limit: str
+) -> dict[str, Derived]:
     """Later choices build on earlier and fixed ones."""
     chosen: dict[str, Derived] = {}
 
@@ -76,12 +88,11 @@ def _derive(fixed: Mapping[str, Any], facts: Facts, largest_batch: int, limit: s
         batch_size=batch,
         steps=steps,
         small_views=small,
-        is_short=small and not on_gpu,  # the fast recipe's lead is known only for the few steps that a CPU can afford
+        is_short=_is_short(size, facts),
         is_vit=is_vit,
         pretrained=pretrained,
         taught=bool(fixed.get("teacher")),
     )
-    method = METHODS[choose("method", *_method_for(situation, fixed))].load()
     sgd_lr = method.auto(choose, situation)
     optimizer = fixed.get("optimizer") or chosen["optimizer"].value
     lr, decay, why_decay = _lr_and_decay(optimizer, sgd_lr, situation)
@@ -131,15 +142,9 @@ def _choose_network(choose: Choose, facts: Facts, is_vit: bool) -> int:
     return size
 
 
-def _method_for(situation: Situation, fixed: Mapping[str, Any]) -> tuple[str, str]:
-    for name, entry in METHODS.items():
-        if its_flags := entry.flag_names().intersection(fixed):
-            return name, f"{flag(min(its_flags))} belongs to it"
-    if situation.pretrained:
-        return "adapt", "made for weights that are good already"
-    if situation.is_short:
-        return "v3", "as in cifar10-fast, for a short run on small views"
-    return "queue", "MoCo v2, for long runs and large views"
+def _is_short(size: int, facts: Facts) -> bool:
+    """The fast recipe's lead is known only for the few steps on small views that a CPU can afford."""
+    return size <= 64 and facts.device != "cuda"
 
 
 def _lr_and_decay(optimizer: str, sgd_lr: float, situation: Situation) -> tuple[float, float, str]:

@@ -9,16 +9,14 @@ from torch import nn
 from common import console, dist, hardware
 from common.errors import UsageError
 from common.log import log_row
-from moco.engine.resume import Start
+from moco.engine.run import Run
 from moco.evaluate.comparison import seconds_an_image
 from moco.evaluate.encoder import Encoder
 from moco.evaluate.features import evaluating
 from moco.images.feed import Feed
-from moco.methods.table import METHODS, PretrainOptions
 from moco.pretrain.memory import DeviceMemory
 from moco.pretrain.task import Pretraining
 from moco.pretrain.teacher import images_that_fit
-from moco.samples.data import Data
 
 _AIM = 0.94  # of the budget, since speeds drift
 _TEACHER_SHARE = 0.4
@@ -26,20 +24,19 @@ _TRIAL_SHARE, _LONGEST_TRIAL = 0.04, 60.0  # of the budget, and seconds
 _FEWEST_STEPS, _SAVING_SECONDS = 10, 1.0
 
 
-def fit_images(start: Start[PretrainOptions], teacher: Encoder | None, data: Data) -> Start[PretrainOptions]:
+def fit_images(run: Run, teacher: Encoder | None) -> None:
     """A new run with --time trains on no more images than its teacher can see in a share of that."""
-    options = start.resolved.options
+    options, images = run.options, len(run.samples.train)
     if not options.seconds or options.steps:
-        return start
-    if start.checkpoint is not None:
+        return
+    if run.resumed is not None:
         raise UsageError("--time can't go with --resume: start from those weights with --init-from")
     if teacher is None or options.train_images:
-        return start
-    if (count := images_that_fit(teacher, data, _TEACHER_SHARE * options.seconds)) is None:
-        return start
-    count = min(len(data.samples.train), max(count, options.batch_size))
-    log_row("time", f"the teacher has time for {count:,} of the {len(data.samples.train):,} images, so those train")
-    return start.with_measured(train_images=count)
+        return
+    if (count := images_that_fit(teacher, run.data, _TEACHER_SHARE * options.seconds)) is not None:
+        count = min(images, max(count, options.batch_size))
+        log_row("time", f"the teacher has time for {count:,} of the {images:,} images, so those train")
+        run.record(train_images=count)
 
 
 def fit_steps(task: Pretraining, seconds: float, began: float) -> int:
@@ -73,7 +70,7 @@ def _time_steps(task: Pretraining, seconds: float) -> float:
 def log_estimate(task: Pretraining, feed: Feed, memory: DeviceMemory, steps: int) -> None:
     """For --dry-run. A whole step could take minutes, or more memory than there is, so a few images stand for it."""
     options, encoder = task.options, task.method.encoder
-    queries, _ = METHODS[options.method].load().cost_of_an_image(options)
+    queries, _ = task.method.cost_of_an_image(options)
     most = options.batch_size // (dist.world_size() * options.micro_batches) if memory.fits(options) else 2
     count = 2
     while (seconds := _pass_seconds(encoder, feed, count)) < 0.1 and 2 * count <= most:

@@ -12,7 +12,7 @@ from moco.checkpoints import files
 from moco.engine.run import Run
 from moco.evaluate import comparison, health
 from moco.evaluate.features import Extractor
-from moco.evaluate.knn import knn_top1
+from moco.evaluate.knn import can_score, knn_top1
 from moco.evaluate.pictures import Shown, neighbour_sheet, pair_sheet, spread_queries, thumbnails
 from moco.evaluate.projector import write_projector
 from moco.images.feed import Batch, TrainingFeed
@@ -20,19 +20,29 @@ from moco.images.order import Order
 from moco.methods.method import Method
 from moco.models import norm
 from moco.models.heads import without_head
-from moco.samples.table import Samples
+from moco.samples.split import draw
+from moco.samples.table import Role
 
-_KNN_QUERIES, _SHOWN = 10_000, 1024
+KNN_QUERIES = 10_000
+_SHOWN = 1024
 _HEALTH_SHARE = 0.01  # of the images trained on between checks; each costs about as much as training on it
 _SHARE_OF_TIME, _FEWEST_IMAGES = 0.015, 100
 _HEALTH_LEAST, _HEALTH_MOST = 256, 2048
 
 
 class Monitor:
-    def __init__(self, run: Run, method: Method, *, samples: Samples, extractor: Extractor, feed: TrainingFeed) -> None:
-        self.run, self.method, self.samples, self.extractor, self.feed = run, method, samples, extractor, feed
-        self.options, self.encoder, self.plans = method.options, method.encoder, method.paired_plans(method.options)
-        self.order = Order(samples.train, self.options.batch_size, seed=-1, drop_last=True)  # the same at every check
+    def __init__(self, run: Run, method: Method, *, extractor: Extractor, feed: TrainingFeed) -> None:
+        self.run = run
+        self.samples = run.samples
+        self.method = method
+        self.options = method.options
+        self.encoder = method.exported
+        self.plans = method.paired_plans(method.options)
+        self.extractor = extractor
+        self.feed = feed
+        self.order = Order(
+            run.samples.train, self.options.batch_size, seed=-1, drop_last=True
+        )  # the same at every check
 
     def is_due(self, *, final: bool) -> bool:
         """Before the first step, after the first epoch, every --knn-freq epochs, and at the end.
@@ -51,9 +61,9 @@ class Monitor:
             dist.broadcast(norm.running_statistics(self.method))  # rank 0's follow group 0
         if final and options.knn_freq:
             self._show_features()
-        if final and (rivals := state.results.get("rivals")):
+        if final and (baselines := state.results.get("baselines")):
             backbone = without_head(self.encoder)
-            state.results["comparison"] = comparison.compare(backbone, self.extractor, self.samples, options, rivals)
+            state.results["comparison"] = comparison.compare(backbone, self.extractor, self.samples, options, baselines)
         if not due or state.results.get("checked_step") == state.step:
             return []
         self.run.log_picture("views/pairs", pair_sheet(self.feed, self.order, self.plans, options))
@@ -81,7 +91,7 @@ class Monitor:
         share_done = state.step / self.run.total_steps
         shuffles = any(plan.shuffled for plan in self.plans)
         found = health.diagnose(start, metrics, state.step, share_done, images=images, shuffles=shuffles)
-        if "rivals" in state.results:  # the comparison says that, with an interval
+        if "baselines" in state.results:  # the comparison says that, with an interval
             found.pop("worse than the start", None)
         for name in found.keys() - state.results.get("warnings", {}).keys():
             dist.rank_zero_warn(found[name])
@@ -98,9 +108,9 @@ class Monitor:
 
     def images_at_the_end(self) -> int:
         """Those that the last check passes through the network besides the first check's."""
-        rivals = self.run.state.results.get("rivals", [])
+        baselines = self.run.state.results.get("baselines", [])
         shown = min(_SHOWN, self._affordable(), len(self.samples.train)) if self.options.knn_freq else 0
-        return shown + max((rival["bank"] + rival["queries"] for rival in rivals), default=0)
+        return shown + max((baseline["bank"] + baseline["queries"] for baseline in baselines), default=0)
 
     def _sample_batches(self) -> list[Batch]:
         options, images = self.options, len(self.samples.train)
@@ -110,16 +120,16 @@ class Monitor:
         return list(self.feed.training(self.order, range(count), self.plans))
 
     def _knn(self) -> dict[str, float]:
-        options, labelled = self.options, self.samples.labelled
-        if labelled is None:
+        options, samples = self.options, self.samples
+        if not can_score(samples):
             return {}
         network = self.encoder if options.knn_features == "head" else without_head(self.encoder)
-        bank = self.extractor.extract(
-            network, sample(labelled.train, min(options.knn_images, self._affordable()), "kNN"), "kNN bank"
-        )
-        queries = self.extractor.extract(
-            network, sample(labelled.val, min(_KNN_QUERIES, self._affordable()), "kNN"), "kNN queries"
-        )
+        teaching = draw(samples, Role.TEACHES, min(options.knn_images, self._affordable()))
+        scoring = draw(samples, Role.SCORES, min(KNN_QUERIES, self._affordable()))
+        if not len(scoring):
+            return {}
+        bank = self.extractor.extract(network, teaching, "kNN bank")
+        queries = self.extractor.extract(network, scoring, "kNN queries")
         return {"knn_top1": knn_top1(bank, queries, self.samples, options.knn_k, options.knn_t)}
 
     def _show_features(self) -> None:
@@ -145,5 +155,5 @@ class Monitor:
             "best_knn_top1": results.get("best_knn_top1"),
             "health": {name: value for name, value in latest.items() if name != "knn_top1"},
             "warnings": results.get("warnings", {}),
-            **({"comparison": results.get("comparison", {})} if "rivals" in results else {}),
+            **({"comparison": results.get("comparison", {})} if "baselines" in results else {}),
         }

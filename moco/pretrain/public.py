@@ -1,14 +1,12 @@
 """--config adapt's choice of public weights. All are under the Apache 2.0 licence, or torchvision's BSD."""
 
-from dataclasses import replace
-
 from common import dist
 from common.log import log_row
 from common.options import Given, flag
-from moco.checkpoints.weights import RANDOM, TORCHVISION
+from moco.checkpoints.named import RANDOM, TORCHVISION
 from moco.models.backbones import NAMES, TIMM
 
-# A run's folder is named by its weights, so another choice here would leave stopped runs behind.
+# A run is found by its weights, so another choice here would leave stopped runs behind.
 _STUDENTS = {f"resnet{depth}": f"timm/resnet{depth}.a1_in1k" for depth in (18, 34, 50, 101, 152)} | {
     "vit_small": "timm/vit_small_patch16_224.augreg_in21k_ft_in1k",
     "vit_base": "timm/vit_base_patch16_224.augreg2_in21k_ft_in1k",
@@ -34,4 +32,4 @@ def with_public_weights(given: Given) -> Given:
     for name, (weights, reason) in choices.items():
         note = f"there are no {reason}" if weights == RANDOM else f"{reason}; downloaded on first use"
         log_row("adapt", f"{flag(name)} {weights}: {note}")
-    return replace(given, recipe={**given.recipe, **{name: weights for name, (weights, _) in choices.items()}})
+    return given.with_recipe({name: weights for name, (weights, _) in choices.items()})

@@ -1,4 +1,4 @@
-"""From what the user gave to pretraining's request. The run, --dry-run, `moco check` and the API all start here."""
+"""From what the user gave to pretraining's settings. The run, --dry-run, `moco check` and the API all come this way."""
 
 import os
 import time
@@ -8,97 +8,159 @@ from typing import Any
 
 from common.errors import UsageError
 from common.log import log_row
-from common.options import Given, flag, read_config
+from common.options import Given, did_you_mean, flag, specs_of
 from moco.checkpoints.format import PRETRAIN, Checkpoint
-from moco.checkpoints.weights import RANDOM, DownloadError, load_weights
-from moco.config.options import RECIPES, VIT_WIDTHS
-from moco.config.resolve import Derived, Facts, Origin, Resolved
-from moco.engine.resume import Request, load_resumed
-from moco.methods.table import METHOD_FLAGS, METHODS, PretrainOptions
+from moco.checkpoints.migration import RECIPES
+from moco.checkpoints.named import RANDOM, DownloadError, load_weights
+from moco.checkpoints.weights import Weights
+from moco.config.pretrain import PretrainOptions
+from moco.config.resolve import Derived, Facts, Origin, Settings, resolve, stated
+from moco.config.spec import VIT_WIDTHS
+from moco.engine.request import Request, load_resumed
+from moco.methods.method import Method
+from moco.methods.table import METHOD_OPTIONS, METHODS
 from moco.models.backbones import TIMM
 from moco.pretrain import auto
 from moco.pretrain.memory import DeviceMemory
 from moco.pretrain.public import OFFLINE, with_public_weights
 from moco.samples.data import Data
 
-_V3_DEFAULTS = RECIPES / "mocov3-defaults.yaml"
+_V3_DEFAULTS = "mocov3-defaults"
 _ONLY_IN_V3 = ("moco_m_cos", "moco_mlp_dim", "stop_grad_conv1", "warmup_epochs", "crop_min")  # of the two references
+_REFERENCE_FLAGS = ("moco_k", "mlp", "aug_plus")  # a command of the reference's passes with any method
 
 
-def request_for(given: Given, cls: type[PretrainOptions] = PretrainOptions) -> tuple[Request[Any], Checkpoint | None]:
-    """And the teacher's weights. The time that loading weights takes, downloads and all, does not count for --time."""
+def method_class(settings: Mapping[str, Any], own: type[Method] | None = None) -> type[Method]:
+    """`own` is a user's, which goes by its class's name."""
+    name = settings.get("method", PretrainOptions.method)
+    if own is not None and name == own.__name__:
+        return own
+    if name not in METHODS:
+        hint = did_you_mean(name.lower(), METHODS) or f"; choose from {', '.join(METHODS)}"
+        raise UsageError(f"--method {name} is not known{hint}. From Python, pass a method of your own as `method`")
+    return METHODS[name].load()
+
+
+def request_for(given: Given, own: type[Method] | None = None) -> Request:
+    """The time that loading weights takes, downloads and all, does not count for --time."""
     resumed = load_resumed(given.settings.get("resume"), PRETRAIN)
-    if resumed is not None and resumed.optimizer is None:
-        raise UsageError(f"{resumed.path} holds no optimizer, so it can't be resumed: start from it with --init-from")
-    if resumed is not None and not resumed.is_ours and resumed.has_v3_keys and not given.recipe:
-        log_row("resuming", f"a file of moco-v3, which holds no settings: those not given are {_V3_DEFAULTS.stem}")
-        given = replace(
-            given, recipe={n: v for n, v in read_config(cls, _V3_DEFAULTS).items() if n not in resumed.settings}
-        )
-    if given.settings.get("adapt") and resumed is None:
+    if resumed is not None:
+        given = _with_what_is_resumed(given, resumed)
+    elif given.settings.get("adapt"):
         given = with_public_weights(given)
-    began, settings = time.time(), given.settings
-    teacher_name = settings.get("teacher", resumed.settings.get("teacher", "") if resumed else "")
-    if teacher_name == RANDOM:
+
+    began = time.time()
+    teacher_name = given.settings.get("teacher", resumed.settings.get("teacher", "") if resumed else "")
+    weights, teacher = _load_start_and_teacher(given.settings, teacher_name)
+    if teacher is not None:
+        given = given.with_typed(teacher=os.path.abspath(teacher.path) if teacher.path.exists() else str(teacher.path))
+    elif teacher_name:
+        given = given.with_typed(teacher="")
+    given = replace(_with_implied(given, own), at=given.at + time.time() - began)
+    return Request(PRETRAIN, given, lambda settings: method_class(settings, own).Options, weights, teacher, resumed)
+
+
+def decide(request: Request, data: Data, memory: DeviceMemory, own: type[Method] | None = None) -> Settings[Any]:
+    """A new run's settings: first its method, and then what that method and --config auto derive."""
+    given, facts, reasons = request.given, facts_for(request, data, memory), {}
+    fixed = stated(PretrainOptions, given, request.weights, has_bands=bool(facts.channels))[0]
+    if fixed.get("auto") and "method" not in fixed:
+        name, reasons["method"] = auto.choose_method(fixed, facts)
+        given = given.with_implied(method=name)
+    method = method_class(given.settings, own)
+    _check_other_methods_flags(given, method.Options)
+
+    def derive(options: PretrainOptions, fixed: Mapping[str, Any], facts: Facts) -> dict[str, Derived]:
+        derived = auto.derive(method, options, fixed, facts) if options.auto else {}
+        options = replace(options, **{name: choice.value for name, choice in derived.items()})
+        return derived | method.derive(options, facts.devices)
+
+    settings = resolve(method.Options, given, request.weights, facts, derive)
+    return replace(settings, reasons={**reasons, **settings.reasons})
+
+
+def facts_for(request: Request, data: Data, memory: DeviceMemory) -> Facts:
+    weights, teacher = request.weights, request.teacher
+    can_resize = teacher is not None and not teacher.spec.arch.startswith(TIMM)  # timm's ViTs take one size only
+    return replace(
+        data.facts,
+        fits=memory.fits,
+        weights_size=weights.spec.image_size if weights else None,
+        teacher_size=teacher.spec.image_size if teacher and can_resize else None,
+    )
+
+
+def warnings_about(given: Given, settings: Settings[PretrainOptions]) -> Iterator[str]:
+    options = settings.options
+    for name in _of_other_methods(given.settings, type(options)):
+        # A run's config.yaml may list them, so in a recipe only other values than the default count.
+        if name in given.typed or given.settings[name] != specs_of(*METHOD_OPTIONS)[name].default:
+            yield _has_no_effect(name, options.method)
+
+    signs = given.typed.keys() & _ONLY_IN_V3
+    if not options.multiprocessing_distributed:  # theirs all have that flag, and these two suit v1 as well
+        signs -= {"crop_min", "warmup_epochs"}
+    is_plain = settings.origins["method"] == Origin.DEFAULT and not given.recipe
+    if (
+        is_plain
+        and given.typed.keys().isdisjoint({*_REFERENCE_FLAGS, "auto"})
+        and (signs or options.arch in VIT_WIDTHS)
+    ):
+        yield f"this trains MoCo v1; if the command is one of moco-v3's, add --config {_V3_DEFAULTS}"
+
+
+def _with_what_is_resumed(given: Given, resumed: Checkpoint) -> Given:
+    if not resumed.trained.optimizer:
+        raise UsageError(f"{resumed.path} holds no optimizer, so it can't be resumed: start from it with --init-from")
+    if resumed.lineage is not None:
+        return given
+    if resumed.settings.get("method") == "v3" and not given.recipe:
+        log_row("resuming", f"a file of moco-v3, which holds no settings: those not given are {_V3_DEFAULTS}")
+        return given.with_recipe(
+            {**RECIPES.read(RECIPES.folder / f"{_V3_DEFAULTS}.yaml", METHOD_OPTIONS), **resumed.settings}
+        )
+    return given.with_recipe(resumed.settings)
+
+
+def _load_start_and_teacher(settings: Mapping[str, Any], teacher: str) -> tuple[Weights | None, Weights | None]:
+    if teacher == RANDOM:
         raise UsageError("--teacher needs trained weights; for no teacher, give --teacher none")
     try:
-        weights = load_weights(settings["init_from"], settings) if settings.get("init_from") else None
-        teacher = None if teacher_name in ("", "none") else load_weights(teacher_name)
+        start = load_weights(settings["init_from"], settings) if settings.get("init_from") else None
+        return start, None if teacher in ("", "none") else load_weights(teacher)
     except DownloadError as error:
         raise UsageError(f"{error}. {OFFLINE}" if settings.get("adapt") else str(error)) from None
-    if teacher is not None:
-        name = os.path.abspath(teacher.path) if teacher.path.exists() else str(teacher.path)
-        given = given.with_typed(teacher=name, teacher_digest=teacher.digest)
-    elif teacher_name:
-        given = replace(given.with_typed(teacher=None), recipe={**given.recipe, "teacher": None})
-    given = replace(_with_implied_settings(given), at=given.at + time.time() - began)
-    return Request(PRETRAIN, cls, given, weights, resumed, derive), teacher
 
 
-def _with_implied_settings(given: Given) -> Given:
+def _with_implied(given: Given, own: type[Method] | None) -> Given:
     """A flag may imply its method. --time spares the run its saves after each epoch; those by the clock remain."""
-    settings, implied = given.settings, dict[str, Any]()
+    settings = given.settings
     if settings.get("time"):
-        implied["save_freq"] = 10**6
+        given = given.with_implied(save_freq=10**6)
+    if own is not None:
+        return given.with_typed(method=own.__name__)
     for name, entry in METHODS.items():
         if settings.get(entry.implied_by):
             if settings.get("method", name) != name:
                 raise UsageError(f"{flag(entry.implied_by)} needs --method {name}, not {settings['method']}")
-            implied |= {"method": name}
-    return replace(given, recipe=implied | dict(given.recipe))
+            return given.with_implied(method=name)
+    for name, entry in METHODS.items():
+        if settings.get("auto") and not entry.own_settings().isdisjoint(settings):
+            return given.with_implied(method=name)
+    return given
 
 
-def facts_for(request: Request[Any], teacher: Checkpoint | None, data: Data, memory: DeviceMemory) -> Facts:
-    def size_of(weights: Checkpoint | None) -> int | None:
-        return weights.settings.get("image_size", PretrainOptions.image_size) if weights else None
-
-    is_rigid = teacher is not None and teacher.settings.get("arch", "").startswith(TIMM)  # its ViTs take one size only
-    teacher_size = None if is_rigid else size_of(teacher)
-    return replace(data.facts, fits=memory.fits, weights_size=size_of(request.weights), teacher_size=teacher_size)
+def _check_other_methods_flags(given: Given, cls: type[PretrainOptions]) -> None:
+    typed = {name: value for name, value in given.typed.items() if value is not None}
+    for name in _of_other_methods(typed, cls):
+        if name not in _REFERENCE_FLAGS:
+            raise UsageError(_has_no_effect(name, given.settings.get("method", cls.method)))
 
 
-def derive(options: PretrainOptions, fixed: Mapping[str, Any], facts: Facts) -> dict[str, Derived]:
-    derived = auto.derive(options, fixed, facts) if options.auto else {}
-    options = replace(options, **{name: choice.value for name, choice in derived.items()})
-    return derived | METHODS[options.method].load().derive(options, facts.devices)
+def _of_other_methods(settings: Mapping[str, Any], cls: type[PretrainOptions]) -> list[str]:
+    return sorted((specs_of(*METHOD_OPTIONS).keys() - specs_of(cls).keys()) & settings.keys())
 
 
-def unused_flags(resolved: Resolved[PretrainOptions]) -> Iterator[str]:
-    """Warnings. A run's config.yaml lists every setting, so in a recipe only other values than the default count."""
-    options = resolved.options
-    for name in sorted(METHOD_FLAGS - METHODS[options.method].flag_names()):
-        origin, is_default = resolved.origins[name], getattr(options, name) == getattr(PretrainOptions, name)
-        if origin == Origin.TYPED or (origin == Origin.RECIPE and not is_default):
-            owners = " and ".join(method for method, entry in METHODS.items() if name in entry.flag_names())
-            yield f"{flag(name)} has no effect with --method {options.method}: it belongs to --method {owners}"
-
-
-def forgotten_defaults(resolved: Resolved[PretrainOptions]) -> Iterator[str]:
-    """A command of moco-v3 parses here, and would train MoCo v1."""
-    typed, options = {name for name, origin in resolved.origins.items() if origin == Origin.TYPED}, resolved.options
-    is_plain = resolved.origins["method"] == Origin.DEFAULT and Origin.RECIPE not in resolved.origins.values()
-    signs = typed.intersection(_ONLY_IN_V3)
-    if not options.multiprocessing_distributed:  # theirs all have that flag, and these two suit v1 as well
-        signs -= {"crop_min", "warmup_epochs"}
-    if is_plain and typed.isdisjoint({"mlp", "aug_plus", "moco_k", "auto"}) and (signs or options.arch in VIT_WIDTHS):
-        yield f"this trains MoCo v1; if the command is one of moco-v3's, add --config {_V3_DEFAULTS.stem}"
+def _has_no_effect(setting: str, method: str) -> str:
+    owners = " and ".join(name for name, entry in METHODS.items() if setting in entry.own_settings())
+    return f"{flag(setting)} has no effect with --method {method}: it belongs to --method {owners}"

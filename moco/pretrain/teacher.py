@@ -16,14 +16,13 @@ from torch import Tensor
 from common import dist
 from common.files import write_atomically, writing
 from common.log import log_row
-from common.options import Scope
 from common.seeded import sample
 from moco.evaluate.comparison import seconds_an_image
 from moco.evaluate.encoder import Encoder, frozen_backbone
 from moco.images.raw import UnreadableImage
 from moco.images.skipped import Skipped
+from moco.samples.cache import cache_folder
 from moco.samples.data import Data
-from moco.samples.layouts.cache import cache_folder
 
 _STORED = np.float16  # unit vectors
 _MARK_SECONDS = 10  # between notes of how far the pass is, from where a stopped one goes on
@@ -35,12 +34,17 @@ class TeacherFeatures:
 
     def __init__(self, rows: NDArray[np.floating], images: NDArray[np.int64]) -> None:
         self._rows, self._images = rows, images  # a row of zeros stands for an unreadable image
-        self._mean = torch.from_numpy(self._read(self.readable(_MEAN_IMAGES))).mean(0)
+        self._mean = torch.from_numpy(self._read(self._readable(_MEAN_IMAGES))).mean(0)
 
     def __getitem__(self, images: NDArray[np.int64]) -> Tensor:
         return F.normalize(torch.from_numpy(self._read(images)) - self._mean, dim=1)
 
-    def readable(self, most: int) -> NDArray[np.int64]:
+    def bank(self, most: int) -> tuple[Tensor, Tensor]:
+        """The features of up to so many images, and their numbers."""
+        images = self._readable(most)
+        return self[images], torch.from_numpy(images)
+
+    def _readable(self, most: int) -> NDArray[np.int64]:
         images = sample(self._images, most, "teacher")
         return images[self._read(images).any(1)]
 
@@ -61,15 +65,13 @@ def images_that_fit(teacher: Encoder, data: Data, seconds: float) -> int | None:
 
 def teacher_features(teacher: Encoder, data: Data, images: NDArray[np.int64], *, dry_run: bool) -> TeacherFeatures:
     """A dry run gets stand-ins."""
-    size, path = teacher.options.image_size, _path(teacher, data, images)
+    size, path = teacher.spec.image_size, _path(teacher, data, images)
     done = min(dist.all_gather_objects(_rows_done(path)))
     state = "are kept in" if done == len(images) else "go to"
     log_row("teacher", f"{teacher.weights.path} at {size} px; its features of {len(images):,} images {state} {path}")
     if dry_run:
         with torch.no_grad():
-            features = frozen_backbone(teacher.weights, teacher.options)(
-                torch.ones(1, len(teacher.options.mean), size, size)
-            )
+            features = frozen_backbone(teacher.weights, teacher.spec)(torch.ones(1, *teacher.spec.image_shape))
         return TeacherFeatures(np.broadcast_to(features.numpy(), (len(images), features.shape[1])), images)
     if done < len(images):
         _compute(teacher, data, images, path, done)
@@ -78,12 +80,11 @@ def teacher_features(teacher: Encoder, data: Data, images: NDArray[np.int64], *,
 
 
 def _path(teacher: Encoder, data: Data, images: NDArray[np.int64]) -> Path:
-    """Some layouts' fingerprints don't cover the pixels, so a few images are hashed too."""
-    settings = teacher.options.settings(Scope.RECIPE)
-    digest = hashlib.sha256(f"{teacher.weights.digest} {data.samples.fingerprint} {len(images)} {settings}".encode())
+    """A file's stamp does not cover the pixels, so a few images are hashed too."""
+    digest = hashlib.sha256(f"{teacher.weights.digest} {data.samples.digest} {len(images)} {teacher.spec}".encode())
     for index in sample(data.samples.train, 32, "teacher").tolist():
         with suppress(UnreadableImage):
-            digest.update(data.decoder(teacher.options).load(data.samples.source, index).tobytes())
+            digest.update(data.decoder(teacher.settings).load(data.samples.source, index).tobytes())
     return cache_folder() / "teacher" / f"{digest.hexdigest()[:24]}.f16"
 
 
@@ -97,7 +98,7 @@ def _rows_done(path: Path) -> int:
 def _compute(teacher: Encoder, data: Data, images: NDArray[np.int64], path: Path, done: int) -> None:
     """All ranks share the work, and each node's first writes all of it."""
     marked = time.monotonic()
-    skipped, waiting = Skipped(data.samples.source, teacher.options.max_skipped), list[NDArray[np.float16]]()
+    skipped, waiting = Skipped(data.samples.source, teacher.settings.options.max_skipped), list[NDArray[np.float16]]()
 
     def write() -> None:
         if dist.local_rank() == 0 and waiting:

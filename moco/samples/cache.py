@@ -13,20 +13,23 @@ from functools import cache
 from pathlib import Path
 from typing import IO
 
-import platformdirs
 import pyarrow as pa
 
 from moco.samples.ipc import DamagedTable, deserialise, serialise
 from moco.samples.table import Samples, Stamp
 
 SMALL = 20_000  # images; a smaller data set is listed anew each time, which sees every change
-_VERSION = 4  # of the rules and of the files' contents
+_VERSION = 5  # of the rules and of the files' contents
 
 Write = Callable[[IO[bytes]], object]
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("MOCO_CACHE") or platformdirs.user_cache_path("moco", appauthor=False)).absolute()
+    if folder := os.environ.get("MOCO_CACHE"):
+        return Path(folder).absolute()
+    import platformdirs
+
+    return platformdirs.user_cache_path("moco", appauthor=False)
 
 
 def stamp(path: str | Path) -> Stamp:

@@ -1,7 +1,8 @@
 """Opening a command's data, and the log's account of it."""
 
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -12,55 +13,83 @@ from common.errors import UsageError
 from common.log import log_row
 from common.text import counted
 from moco.config.options import InputOptions
-from moco.config.resolve import Facts
+from moco.config.resolve import Facts, Settings
 from moco.images.decode import Decoder, hide_pillow_warnings
+from moco.images.feed import Feed
+from moco.images.routing import open_feed
 from moco.images.survey import Survey, survey
 from moco.samples.layouts import read_samples, with_flags
 from moco.samples.layouts.draft import few
+from moco.samples.split import has_classes, own_split
 from moco.samples.table import NO_LABEL, Samples, Split
 
 
 @dataclass(frozen=True)
 class Data:
+    """Samples, with what a first look at their images has shown."""
+
     samples: Samples
     survey: Survey
 
-    def decoder(self, options: InputOptions) -> Decoder:
-        return Decoder.of(options, self.samples.packed_bands)
+    @classmethod
+    def of(cls, samples: Samples, settings: Settings[InputOptions], *, may_be_unreadable: bool = False) -> "Data":
+        hide_pillow_warnings()  # until the job ends
+        digests = dist.all_gather_objects(samples.digest)
+        if others := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
+            raise UsageError(f"{settings.options.data} holds other images on rank {others[0]} than on rank 0")
+        decoder = Decoder.of(settings, samples.packed_bands)
+        look = partial(survey, samples.source, samples.train, decoder, is_strict=not may_be_unreadable)
+        return cls(samples, dist.from_rank_zero(look, "to look at the data"))
 
-    @property
-    def facts_for_trained(self) -> Facts:
-        """A classifier can't take other channels than it learned from."""
-        return replace(self.facts, pixels={"value_range": self.survey.value_range})
+    def decoder(self, settings: Settings[InputOptions]) -> Decoder:
+        return Decoder.of(settings, self.samples.packed_bands)
+
+    def feed(
+        self,
+        settings: Settings[InputOptions],
+        *,
+        reused: bool = False,
+        quiet: bool = False,
+        parts: int = 1,
+        sizes: Collection[int] = (),
+    ) -> AbstractContextManager[Feed]:
+        """`reused` says that the images are needed more than once, so that keeping them decoded pays."""
+        decoder = self.decoder(settings)
+        fits = self.survey.mean_bytes(decoder) * len(self.samples) <= settings.options.keep_decoded * 2**20
+        return open_feed(
+            self.samples.source, decoder, settings, resident=reused and fits, quiet=quiet, parts=parts, sizes=sizes
+        )
 
     @property
     def facts(self) -> Facts:
-        seen = self.survey
         return Facts(
             images=len(self.samples.train),
-            side=seen.typical_side,
-            mean=seen.mean,
-            std=seen.std,
-            pixels={"value_range": seen.value_range, "channels": seen.channels},
+            side=self.survey.typical_side,
+            mean=self.survey.mean,
+            std=self.survey.std,
+            value_range=self.survey.value_range,
+            channels=self.survey.channels,
             device=dist.device().type,
             devices=dist.world_size(),
         )
 
+    @property
+    def facts_for_trained(self) -> Facts:
+        """A classifier can't take other channels than it learned from."""
+        return replace(self.facts, channels=None)
 
-def open_data(options: InputOptions, samples: Samples | None = None, *, may_be_unreadable: bool = False) -> Data:
-    hide_pillow_warnings()  # until the job ends
-    if samples is None:
-        if (location := options.data) is None:
-            raise UsageError("no data given: name a folder of images as DIR")
-        samples = dist.once_per_node_first(lambda: read_samples(location, options), "to list the data")
-    else:
-        samples = with_flags(samples, options)
-    prints = dist.all_gather_objects(samples.fingerprint)
-    if others := [rank for rank, seen in enumerate(prints) if seen != prints[0]]:
-        raise UsageError(f"{options.data} holds other images on rank {others[0]} than on rank 0")
-    decoder = Decoder.of(options, samples.packed_bands)
-    look = partial(survey, samples.source, samples.train, decoder, is_strict=not may_be_unreadable)
-    return Data(samples, dist.from_rank_zero(look, "to look at the data"))
+
+def open_data(settings: Settings[InputOptions], own: Samples | None = None, *, may_be_unreadable: bool = False) -> Data:
+    return Data.of(list_samples(settings.options, own), settings, may_be_unreadable=may_be_unreadable)
+
+
+def list_samples(options: InputOptions, own: Samples | None = None) -> Samples:
+    """By today's rules. `own` are those of a user's Dataset."""
+    if own is not None:
+        return with_flags(own, options)
+    if (location := options.data) is None:
+        raise UsageError("no data given: name a folder of images as DIR")
+    return dist.once_per_node_first(lambda: read_samples(location, options), "to list the data")
 
 
 def _summary(samples: Samples) -> str:
@@ -71,22 +100,23 @@ def _summary(samples: Samples) -> str:
     return f"{', '.join(sizes)}; {f'{len(samples.classes):,}' if len(samples.classes) > 1 else 'no'} classes"
 
 
-def describe_data(data: Data, options: InputOptions, *, with_knn: bool = True) -> None:
-    samples, labelled = data.samples, data.samples.labelled
-    bands = f"; {counted(options.channels, 'band')}" if options.channels else ""
-    log_row("data", f"{options.data or samples.name}: {_summary(samples)}; about {data.survey.typical_side} px{bands}")
+def describe_data(data: Data, settings: Settings[InputOptions]) -> None:
+    samples, spec = data.samples, settings.spec
+    bands = f"; {counted(spec.channels, 'band')}" if spec.channels else ""
+    name = settings.options.data or samples.name
+    log_row("data", f"{name}: {_summary(samples)}; about {data.survey.typical_side} px{bands}")
     for note in samples.notes:
         log_row("", note)
-    if labelled and labelled.val_name == "held out" and with_knn:
-        log_row("", f"no labelled validation split: {len(labelled.val):,} training images are held out from kNN")
-    elif labelled and labelled.val_name == "test":
-        log_row("", "no labelled val split: the test split validates")
-    if labelled and (unlabelled := int((samples.labels[samples.train] == NO_LABEL).sum())):
-        log_row("", f"{unlabelled:,} training images have no label")
-    if options.value_range:
-        log_row("", f"in 16-bit and float images, {_in_words(options.value_range)} (--value-range)")
-    for doubt in _doubts(data):
-        dist.rank_zero_warn(doubt)
+    if has_classes(samples):
+        val = own_split(samples)[1]
+        if len(val) and samples.splits[val[0]] == Split.TEST:
+            log_row("", "no labelled val split: the test split validates")
+        if unlabelled := int((samples.labels[samples.train] == NO_LABEL).sum()):
+            log_row("", f"{unlabelled:,} training images have no label")
+    if spec.value_range:
+        log_row("", f"in 16-bit and float images, {_in_words(spec.value_range)} (--value-range)")
+    for warning in _warnings(data):
+        dist.rank_zero_warn(warning)
 
 
 def _in_words(ends: tuple[float, ...]) -> str:
@@ -97,23 +127,22 @@ def _in_words(ends: tuple[float, ...]) -> str:
     )
 
 
-def _doubts(data: Data) -> Iterator[str]:
-    samples, labelled = data.samples, data.samples.labelled
-    yield from samples.doubts
+def _warnings(data: Data) -> Iterator[str]:
+    samples = data.samples
+    train, val = own_split(samples)
+    yield from samples.warnings
     if samples.groups is not None:
-        trained, scored = (
-            samples.groups[np.isin(samples.splits, parts)] for parts in ([Split.TRAIN], [Split.VAL, Split.TEST])
-        )
-        if both := [samples.group_names[group] for group in np.intersect1d(trained, scored) if group >= 0]:
-            yield f"groups cross the data's own splits, which flatters every score: {few(both)}"
+        crossing = np.intersect1d(samples.groups[train], samples.groups[val])
+        if names := [samples.group_names[group] for group in crossing if group >= 0]:
+            yield f"groups cross the data's own splits, so their validation images don't score: {few(names)}"
     if data.survey.frames > 1:
         yield (
             f"a typical file has {data.survey.frames:,} pages or frames, and one is read: save the others as images of "
             "their own or, if they are bands, as an ImageJ or OME stack of channels"
         )
-    if labelled and len(unseen := np.setdiff1d(samples.labels[labelled.val], samples.labels[labelled.train])):
-        names = ", ".join(samples.classes[label] for label in unseen[:5])
-        yield f"{len(unseen)} validation classes have no training images, and will score 0: {names}"
+    if len(unseen := np.setdiff1d(samples.labels[val], samples.labels[train])):
+        classes = ", ".join(samples.classes[label] for label in unseen[:5])
+        yield f"{len(unseen)} validation classes have no training images, and will score 0: {classes}"
     spellings: dict[str, str] = {}
     for name in samples.classes:
         other = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip(". "), name)

@@ -1,38 +1,180 @@
-"""The one split."""
+"""The one split: which images teach a classifier and which score it, for the kNN checks, `knn` and every probe.
+
+An image counts in a score only if it owes nothing to what taught: it is no copy of such an image, nor of its group.
+"""
+
+import sys
+from collections.abc import Collection
+from dataclasses import replace
+from enum import Enum, auto
 
 import numpy as np
 from numpy.typing import NDArray
 
-from common import seeded
+from common import dist
+from common.errors import UsageError
+from common.log import log_row
+from common.seeded import sample
+from common.text import counted
+from moco.images.decode import Decoder
+from moco.samples.copies import copy_sets, joined
+from moco.samples.draws import Indices, hold_out
+from moco.samples.hashing import hash_images
+from moco.samples.seen import NOTHING, Seen
+from moco.samples.table import Role, Samples, Split
 
-HELD_OUT_SHARE, HELD_OUT_MOST = 0.1, 5000
-
-
-def stratified(indices: NDArray[np.int64], labels: NDArray[np.int32], share: float, purpose: str) -> NDArray[np.bool_]:
-    """Choose this share of each class, and at least one image. The choice is the same for every run on the data."""
-    shuffled = seeded.permutation((purpose,), len(indices))
-    by_class = shuffled[np.argsort(labels[indices][shuffled], kind="stable")]
-    counts = np.unique(labels[indices], return_counts=True)[1]
-    place_in_class = np.arange(len(indices)) - np.repeat(counts.cumsum() - counts, counts)
-    chosen = np.zeros(len(indices), bool)
-    chosen[by_class] = place_in_class < np.repeat(np.maximum(1, np.round(share * counts)), counts)
-    return chosen
-
-
-def hold_out(
-    indices: NDArray[np.int64], labels: NDArray[np.int32], groups: NDArray[np.int32] | None = None
-) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Split into images to keep and images held out, in whole groups. A class of one image or group is kept."""
-    firsts, unit_of = units(indices, groups)
-    held = stratified(firsts, labels, min(HELD_OUT_SHARE, HELD_OUT_MOST / len(indices)), "hold out")
-    held &= np.bincount(labels[firsts])[labels[firsts]] > 1
-    return indices[~held[unit_of]], indices[held[unit_of]]
+# Among more images, the hold-out does not wait for all to be hashed. Copies that it parts are left out of the score.
+_MOST_HASHED_FIRST = 50_000
 
 
-def units(indices: NDArray[np.int64], groups: NDArray[np.int32] | None) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """A unit is a group, or an image that is in none. Returns each unit's first image, and each image's unit."""
-    if groups is None:
-        return indices, np.arange(len(indices))
-    keys = np.where(groups[indices] < 0, indices, len(groups) + groups[indices].astype(np.int64))
-    _, firsts, unit_of = np.unique(keys, return_index=True, return_inverse=True)
-    return indices[firsts], unit_of
+class WithoutValidation(Enum):
+    """What scores where the data has no validation split."""
+
+    HOLD_OUT = auto()
+    FOLDS = auto()  # all images teach, and cross-validation scores
+    ALL = auto()  # the classifier is trained already
+
+
+def strata(samples: Samples) -> NDArray[np.int32]:
+    """What every split should have its share of. Combinations of tags are too many for that."""
+    return samples.labels if samples.tags is None else np.zeros_like(samples.labels)
+
+
+def own_split(samples: Samples) -> tuple[Indices, Indices]:
+    """The labelled training images, and the labelled images of the data's own validation split, if it has one."""
+    train = samples.train[samples.has_label[samples.train]]
+    if (samples.splits == Split.TRAIN).any():
+        for split in (Split.VAL, Split.TEST):
+            val = np.flatnonzero((samples.splits == split) & samples.has_label)
+            if np.isin(strata(samples)[val], strata(samples)[train]).any():
+                return train, val
+    return train, train[:0]
+
+
+def has_classes(samples: Samples) -> bool:
+    """Two or more, among the training images."""
+    return len(np.unique(samples.labels[own_split(samples)[0]])) > 1
+
+
+def check_labels(samples: Samples, location: str | None) -> None:
+    labels = samples.labels if samples.tags is None else samples.tags.set_of
+    if len(np.unique(labels[own_split(samples)[0]])) < 2:
+        raise UsageError(
+            f"{location or 'the data'} has no labels to learn from: a classifier needs two or more classes, "
+            "such as train/cat/ and train/dog/"
+        )
+
+
+def divide(
+    samples: Samples,
+    decoder: Decoder,
+    seen: Seen = NOTHING,
+    otherwise: WithoutValidation = WithoutValidation.HOLD_OUT,
+    *,
+    most_teaching: int = sys.maxsize,
+    most_scoring: int = sys.maxsize,
+) -> tuple[Samples, Seen]:
+    """Adds the columns `role`, `unit` and `leaks`, where they are not there yet. Also gives all that will have taught.
+
+    `seen` has taught the backbone. Only the images that `draw` gives within the two limits are read.
+    """
+    teaching, scoring = own_split(samples)
+    holds_out = False
+    if samples.column("role") is not None:
+        teaching, scoring = samples.in_role(Role.TEACHES), samples.in_role(Role.SCORES)
+    elif not len(scoring) and otherwise == WithoutValidation.ALL:
+        teaching, scoring = teaching[:0], teaching
+    elif not len(scoring) and otherwise == WithoutValidation.HOLD_OUT:
+        holds_out = len(teaching) <= min(_MOST_HASHED_FIRST, most_teaching)
+        if not holds_out:
+            teaching, scoring = hold_out(teaching, strata(samples), samples.groups)
+
+    images = np.union1d(sample(teaching, most_teaching, "kNN"), sample(scoring, most_scoring, "kNN"))
+    hashes = hash_images(samples.source, decoder, images)
+    first_copy = copy_sets(np.concatenate([seen.hashes, hashes]))[1][len(seen.hashes) :]
+    if repeats := len(images) - len(np.unique(first_copy)):
+        log_row("copies", f"{counted(repeats, 'repeat')} among the labelled images; moco check --duplicates names them")
+    units = np.full(len(samples), -1, np.int32)
+    units[images] = _units(samples, images, first_copy)
+    if holds_out:
+        teaching, scoring = hold_out(teaching, strata(samples), units)
+
+    leaks = np.zeros(len(samples), bool)
+    leaks[images] = (first_copy < len(seen.hashes)) | _is_of_a_group(samples, images, set(seen.groups))
+    leaks[scoring] |= np.isin(units[scoring], units[teaching]) & (units[scoring] >= 0)
+    columns = {"role": roles(len(samples), teaching, scoring), "unit": units, "leaks": leaks}
+    samples = samples.with_columns(**{name: new for name, new in columns.items() if samples.column(name) is None})
+    if not seen.is_complete:
+        dist.rank_zero_warn(
+            "these weights come from a fine-tuning, and don't record which images taught it: a score holds if none of "
+            "these did"
+        )
+    return samples, seen | Seen(hashes[np.isin(images, teaching)], _group_names(samples, teaching))
+
+
+def undivided(samples: Samples) -> Samples:
+    return replace(samples, table=samples.table.drop_columns(["role", "unit", "leaks"]))
+
+
+def roles(count: int, teaching: Indices, scoring: Indices) -> NDArray[np.int8]:
+    column = np.full(count, Role.NONE, np.int8)
+    column[teaching] = Role.TEACHES
+    column[scoring] = Role.SCORES
+    return column
+
+
+def draw(samples: Samples, role: Role, most: int) -> Indices:
+    """A fixed sample of those that teach or that score, which holds every smaller one. For kNN."""
+    images = sample(samples.in_role(role), most, "kNN")
+    images = images[samples.units[images] >= 0]  # the others may be copies, for all we know
+    return images[~samples.leaks[images]] if role == Role.SCORES else images
+
+
+def check_score(samples: Samples, otherwise: WithoutValidation = WithoutValidation.HOLD_OUT) -> None:
+    """Refuses a split that leaves nothing to score on, and says what is left out."""
+    scored = samples.in_role(Role.SCORES)
+    if not len(scored) and otherwise == WithoutValidation.FOLDS:
+        scored = samples.teaching
+    no_groups = ""
+    if samples.groups is not None:
+        no_groups = "; if the groups don't matter, give --group-column none in place of any other flag for them"
+    if not len(scored):
+        raise UsageError(
+            "no image can be held out to score on, as no class has two that are neither copies nor of one group"
+            + no_groups
+        )
+    why = "has taught the classifier or its backbone, or is a copy of one that has, or of the same group"
+    leaking = int(samples.leaks[scored].sum())
+    if leaking == len(scored):
+        raise UsageError(
+            f"there is nothing to score on: each of the {len(scored):,} images {why}. Give other images{no_groups}"
+        )
+    if leaking:
+        dist.rank_zero_warn(f"{leaking:,} of {len(scored):,} images are left out of the score: each {why}")
+
+
+def _group_names(samples: Samples, images: Indices) -> tuple[str, ...]:
+    if samples.groups is None:
+        return ()
+    return tuple(samples.group_names[group] for group in np.unique(samples.groups[images]).tolist() if group >= 0)
+
+
+def _is_of_a_group(samples: Samples, images: Indices, names: Collection[str]) -> NDArray[np.bool_]:
+    if samples.groups is None:
+        return np.zeros(len(images), bool)
+    is_named = np.array([*(name in names for name in samples.group_names), False])  # the last serves the group -1
+    return is_named[samples.groups[images]]
+
+
+def _units(samples: Samples, images: Indices, first_copy: Indices) -> Indices:
+    links = [_chains(first_copy)]
+    if samples.groups is not None:
+        links.append(_chains(samples.groups[images]))
+    return joined(len(images), links)
+
+
+def _chains(numbers: NDArray[np.integer]) -> Indices:
+    """Pairs that link the places with equal numbers, except -1."""
+    order = np.argsort(numbers, kind="stable")
+    pairs = np.column_stack([order[:-1], order[1:]])
+    return pairs[(numbers[pairs[:, 0]] == numbers[pairs[:, 1]]) & (numbers[pairs[:, 0]] >= 0)]

@@ -9,28 +9,32 @@
 | label | its class, or a JSON list of its tags; or null |
 | mask | the name of its mask file, or null |
 | group | its patient, site or video, or null. No split that we make divides a group |
+| role | a Role. This column and the next two are added by `split.divide` |
+| unit | its copies and its group, as one number; -1 where it was not compared |
+| leaks | whether it owes something to an image that has taught, and so must not score |
 
 Labels and groups are dictionary-encoded, and their numbers are those of the dictionaries.
 """
 
 import hashlib
 import json
+from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
 from itertools import compress
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from moco.images.source import Content, Source
-from moco.samples.files import BandFiles, Files, decoded, encoded, whole
-from moco.samples.split import hold_out
+from moco.samples.files import BandFiles, Files, NamesBuilder, decoded, encoded, whole
 
 NO_LABEL = -1
+_OTHERS = pa.schema({"name": pa.large_binary(), "checksum": pa.int64()})
 
 Stamp = tuple[str, int, int]  # a path, with its time of change and its size
 
@@ -40,6 +44,12 @@ class Split(IntEnum):
     VAL = 1
     TEST = 2
     UNUSED = 3
+
+
+class Role(IntEnum):
+    NONE = 0
+    TEACHES = 1
+    SCORES = 2  # unless it leaks
 
 
 @dataclass(frozen=True)
@@ -59,14 +69,17 @@ class Tags:
 class Provenance:
     """What it takes to read the rows' places, and to find them again without a guess."""
 
+    kind: Literal["files", "arrays", "cifar", "dataset"] = "files"
     location: str = ""  # the data's absolute path
     root: str = ""  # see Files
     containers: Sequence[str] = ()
     watched: Sequence[Stamp] = ()  # while these hold, so do the places
-    opened: Mapping[str, str] = field(default_factory=dict)  # the archives and arrays that were read, and how
+    # What images were read from: an archive and what its members' names begin with, a Parquet file and its column, or
+    # an array and its order of axes and shape.
+    opened: Mapping[str, str] = field(default_factory=dict)
     listed_in: int | None = None  # where the data is a table of paths or names, its checksum
-    may_grow: bool = False  # whether new images would be no part of the data
-    others: bytes = b""  # see `layouts.others`
+    label_tables: Mapping[str, int] = field(default_factory=dict)  # what --labels named, with checksums
+    others: bytes = b""  # see `pack_others`
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,6 +108,9 @@ class Samples:
         """Adds them, or replaces those of the same names."""
         present = dict(zip(self.table.column_names, self.table.columns, strict=True))
         return replace(self, table=pa.table(present | columns))
+
+    def with_provenance(self, **facts: Any) -> "Samples":
+        return replace(self, provenance=replace(self.provenance, **facts))
 
     def subset(self, rows: NDArray[np.int64]) -> "Samples":
         return replace(self, table=self.table.take(rows))
@@ -191,33 +207,34 @@ class Samples:
         return list(decoded(whole(self.table[name]).dictionary))
 
     @property
-    def fingerprint(self) -> str:
-        return self.digest
+    def is_divided(self) -> bool:
+        return "leaks" in self.table.column_names
 
-    @property
-    def doubts(self) -> Sequence[str]:
-        return self.warnings
+    def in_role(self, role: Role) -> NDArray[np.int64]:
+        return np.flatnonzero(self.table["role"].to_numpy() == role)
 
     @cached_property
-    def labelled(self) -> "Labelled | None":
-        """The images to fit and to score a classifier on, if the labels allow it."""
-        train = self.train[self.labels[self.train] != NO_LABEL]
-        known = np.unique(self.labels[train])
-        if len(known) < 2:
-            return None
-        for part in (Split.VAL, Split.TEST) if (self.splits == Split.TRAIN).any() else ():
-            val = np.flatnonzero((self.splits == part) & (self.labels != NO_LABEL))
-            if np.isin(self.labels[val], known).any():
-                return Labelled(train, val, part.name.lower())
-        train, val = hold_out(train, self.labels, self.groups)
-        return Labelled(train, val, "held out") if len(val) else None
+    def units(self) -> NDArray[np.int32]:
+        return np.array(self.table["unit"])
 
+    @cached_property
+    def leaks(self) -> NDArray[np.bool_]:
+        return np.array(self.table["leaks"])
 
-@dataclass(frozen=True)
-class Labelled:
-    train: NDArray[np.int64]
-    val: NDArray[np.int64]
-    val_name: str
+    @cached_property
+    def teaching(self) -> NDArray[np.int64]:
+        return self.in_role(Role.TEACHES)
+
+    @cached_property
+    def scoring(self) -> NDArray[np.int64]:
+        """Empty where cross-validation scores."""
+        return np.setdiff1d(self.in_role(Role.SCORES), self.left_out, assume_unique=True)
+
+    @cached_property
+    def left_out(self) -> NDArray[np.int64]:
+        """Those that would have scored."""
+        images = self.in_role(Role.SCORES)
+        return images[self.leaks[images]]
 
 
 @dataclass(frozen=True)
@@ -243,6 +260,35 @@ def new_table(names: pa.Array, place: pa.Array | NDArray[np.int64], stamp: pa.Ar
     nothing = coded(np.full(len(names), NO_LABEL), [])
     columns = {"name": names, "place": place, "stamp": stamp, "split": np.zeros(len(names), np.int8)}
     return pa.table(columns | {"label": nothing, "mask": pa.nulls(len(names), pa.large_binary()), "group": nothing})
+
+
+class Checksums:
+    """Of the files or arrays that gave labels, splits or groups. Shards have one such file for each image."""
+
+    def __init__(self) -> None:
+        self.names = NamesBuilder()
+        self.values = array("q")
+
+    def add(self, name: str, checksum: int) -> None:
+        self.names.append(name)
+        self.values.append(checksum)
+
+
+def pack_others(names: Sequence[pa.Array], checksums: Checksums) -> bytes:
+    """The data's files or arrays that are no samples, so that a resume can tell which are new, and which edited."""
+    tables = [pa.table([part, pa.nulls(len(part), pa.int64())], schema=_OTHERS) for part in names]
+    tables.append(pa.table([checksums.names.build(), np.asarray(checksums.values)], schema=_OTHERS))
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, _OTHERS, options=pa.ipc.IpcWriteOptions(compression="zstd")) as writer:
+        writer.write_table(pa.concat_tables(tables))
+    return bytes(sink.getvalue())
+
+
+def unpack_others(others: bytes) -> tuple[pa.Array, dict[str, int]]:
+    """All names, and the checksums."""
+    table = pa.ipc.open_stream(others).read_all() if others else _OTHERS.empty_table()
+    read = table.drop_null()
+    return whole(table["name"]), dict(zip(decoded(whole(read["name"])), read["checksum"].to_pylist(), strict=True))
 
 
 def coded(codes: NDArray[Any], values: Iterable[str]) -> pa.DictionaryArray:

@@ -1,0 +1,73 @@
+"""All that it takes to build a network and to feed it."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+from common.errors import UsageError
+from common.options import pick, plain
+
+CUSTOM = "custom"  # the arch of a backbone that was passed from Python
+VIT_WIDTHS = {"vit_small": 384, "vit_base": 768, "vit_conv_small": 384, "vit_conv_base": 768}
+VIT_PATCHES = {"standard": 16, "small": 4}  # by stem
+VIT_HEADS = 12  # also in ViT-S, where timm has 6
+
+
+@dataclass(frozen=True)
+class EncoderSpec:
+    """Weights bring one, and each field but the last is also a flag, which `InputOptions` explains."""
+
+    arch: str = ""  # empty where a file does not show it
+    stem: str = "standard"
+    vit_heads: int | None = None
+    vit_patch: int | None = None
+    stem_padding: int | None = None
+    image_size: int = 224
+    centre_crop: float = 0.875
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    value_range: tuple[float, ...] | None = None
+    bands: tuple[int, ...] | None = None
+    channels: int | None = None  # None is RGB
+    bits: int = 15  # that `value_range` is scaled to
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> "EncoderSpec":
+        known = {name: value for name, value in pick(cls, settings).items() if value is not None}
+        known |= {name: tuple(value) for name, value in known.items() if isinstance(value, list)}
+        return cls(**known)
+
+    def stored(self) -> dict[str, Any]:
+        return plain(asdict(self))
+
+    @property
+    def patch(self) -> int:
+        return self.vit_patch or VIT_PATCHES[self.stem]
+
+    @property
+    def heads(self) -> int:
+        return self.vit_heads or VIT_HEADS
+
+    @property
+    def padding(self) -> int:
+        """Of a ResNet's small stem."""
+        return 1 if self.stem_padding is None else self.stem_padding
+
+    @property
+    def image_shape(self) -> tuple[int, int, int]:
+        return self.channels or 3, self.image_size, self.image_size
+
+    def check_channels(self) -> None:
+        """Once it is complete: before the data has been seen, the number of channels may be open."""
+        count = self.channels or 3
+        for name, values in {"--mean": self.mean, "--std": self.std}.items():
+            if len(values) != count:
+                raise UsageError(f"{name} takes {count} values, not {len(values)}")
+        if self.value_range and len(self.value_range) not in (2, 2 * count):
+            raise UsageError(f"--value-range takes 2 values, or {2 * count}, not {len(self.value_range)}")
+        if self.bands and not self.channels and len(self.bands) not in (1, 3):
+            raise UsageError(f"these weights take RGB, so --bands takes 3 bands, or 1 for grey, not {len(self.bands)}")
+
+
+ENCODER_SETTINGS = tuple(spec.name for spec in fields(EncoderSpec))
+PIXEL_SETTINGS = ("value_range", "bands", "channels", "bits")  # how a file's numbers become pixels
