@@ -13,8 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from common.errors import UsageError
-from common.options import read_config
-from moco.methods.table import PretrainOptions
+from moco.checkpoints.migration import RECIPES
+from moco.methods.table import METHOD_OPTIONS
 from moco.samples import cache
 from moco.samples.layouts import read_samples
 
@@ -50,7 +50,7 @@ def try_text(rng, root):
     path = root / (name := rng.choice(list(SEEDS)))
     path.write_bytes(mutated(SEEDS[name], rng).encode(rng.choice(["utf-8"] * 5 + ["utf-16"])))
     for read in (
-        [lambda: read_config(PretrainOptions, path)]
+        [lambda: RECIPES.read(path, METHOD_OPTIONS)]
         if name == "r.yaml"
         else [lambda: read_samples(path), lambda: read_samples(root)]
     ):
@@ -71,10 +71,12 @@ def try_archive(rng, root):
         content[rng.randrange(3000)] = rng.randrange(256)
     (path := root.parent / "data.tar").write_bytes(content)
     with suppress(UsageError):
-        want = read_samples(path).fingerprint
-        for stored in cache.cache_folder().glob("*/facts"):
-            stored.write_bytes(mutated(stored.read_text("latin-1"), rng).encode("latin-1", "replace"))
-        assert read_samples(path).fingerprint == want
+        want = read_samples(path).digest
+        for stored in cache.cache_folder().rglob("*.arrow"):
+            damaged = mutated(stored.read_bytes().decode("latin-1"), rng).encode("latin-1", "replace")
+            stored.unlink()  # it may be mapped
+            stored.write_bytes(damaged)
+        assert read_samples(path).digest == want
 
 
 def try_one(seed, folder):

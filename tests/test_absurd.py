@@ -4,7 +4,6 @@ import gc
 import os
 import shutil
 import weakref
-from dataclasses import fields
 from pathlib import Path
 
 import fuzz
@@ -13,7 +12,7 @@ from helpers import PROBE, TINY, moco, refusal, succeed
 
 from common.options import flag, shape_of
 from common.ranks import find_placement
-from moco.checkpoints.format import Checkpoint
+from moco.checkpoints import files
 from moco.commands.table import COMMANDS
 from moco.pretrain.task import Pretraining
 from moco.samples import cache
@@ -25,7 +24,7 @@ FOUND_BY_FUZZING = ()
 
 
 def numeric_flags(command):
-    return [flag(spec.name) for spec in fields(COMMANDS[command].options) if shape_of(spec)[0] in (int, float)]
+    return [flag(spec.name) for spec in COMMANDS[command].specs.values() if shape_of(spec)[0] in (int, float)]
 
 
 @pytest.mark.parametrize(
@@ -77,7 +76,7 @@ def test_a_sheet_has_a_limit(pretrained, capsys):
 def test_a_run_beyond_a_newer_limit_goes_on(images, monkeypatch):
     command = ("pretrain", images, *TINY, "--mean", 124, 116, 104)
     with monkeypatch.context() as patch:
-        patch.setattr("moco.engine.resume.check_limits", lambda *args, **kwargs: None)
+        patch.setattr("moco.config.resolve.check_limits", lambda *args, **kwargs: None)
         succeed(*command, "--max-steps", 1)
     succeed(*command)
     succeed("embed", *Path("runs").iterdir())
@@ -136,18 +135,18 @@ def test_a_command_typed_inside_srun_pty_runs_alone():
 
 def test_a_resumed_run_lets_go_of_its_checkpoint(images, monkeypatch):
     succeed("pretrain", images, *TINY, "--max-steps", 1, "--output-dir", "run")
-    tensors, alive, of, step = [], [], Checkpoint.of, Pretraining.step
+    tensors, alive, of, step = [], [], files.deserialise, Pretraining.step
 
-    def watched(path, content, *args):
+    def watched(content, *args):
         tensors.extend(map(weakref.ref, [*content["state_dict"].values(), *content["optimizer"]["state"][0].values()]))
-        return of(path, content, *args)
+        return of(content, *args)
 
     def counting(*args):
         gc.collect()
         alive.append(sum(tensor() is not None for tensor in tensors))
         return step(*args)
 
-    monkeypatch.setattr(Checkpoint, "of", watched)
+    monkeypatch.setattr(files, "deserialise", watched)
     monkeypatch.setattr(Pretraining, "step", counting)
     succeed("pretrain", "--resume", "run", "--max-steps", 2)
     assert (len(tensors) > 50, alive) == (True, [0])

@@ -13,7 +13,7 @@ from torchvision import transforms
 
 from moco import api
 from moco.commands.frame import explained
-from moco.images.transform import from_torch
+from moco.samples.layouts.pytorch import from_torch
 
 SETTINGS = {
     "image_size": 16,

@@ -70,6 +70,7 @@ def weights_in(file: File, given: Mapping[str, Any]) -> Weights:
         is_exact=bool(file.notes),
         unplaced=unplaced,
         key=key,
+        has_v3_keys=has_v3_keys(model),
     )
 
 
@@ -90,7 +91,13 @@ def weights_of(checkpoint: Checkpoint, key: str = "") -> Weights:
         trained_with=checkpoint.settings,
         trained_on=lineage.data if lineage else None,
         is_exact=lineage is not None,
+        has_v3_keys=has_v3_keys(trained.model),
     )
+
+
+def has_v3_keys(model: Tensors) -> bool:
+    """As moco-v3's files have."""
+    return bool(foreign.under(model, "base_encoder"))
 
 
 def head_in(model: Tensors) -> tuple[Tensor, Tensor]:
@@ -150,7 +157,7 @@ def _evident_settings(found: Found | None, model: Tensors, values: Mapping[str, 
     if "queue" in model and _kind(model, values) == PRETRAIN:
         settings |= dict(zip(("moco_dim", "moco_k"), model["queue"].shape, strict=False))
         settings["mlp"] = "encoder_q.fc.0.weight" in model
-    if foreign.under(model, "base_encoder"):
+    if has_v3_keys(model):
         settings["method"] = "v3"
         if "predictor.0.weight" in model:
             settings["moco_mlp_dim"], settings["moco_dim"] = model["predictor.0.weight"].shape

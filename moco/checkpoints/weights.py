@@ -45,6 +45,7 @@ class Weights:
     is_exact: bool = False  # whether the spec was recorded, and not inferred
     unplaced: Tensors = field(default_factory=dict)  # all of another program's file, for a network that we don't build
     key: str = ""  # --weights-key
+    has_v3_keys: bool = False
 
     def load_into(self, network: nn.Module, spec: EncoderSpec) -> int:
         """Load every weight of the network but its head's, or none. Returns how many tensors that was."""

@@ -22,7 +22,7 @@ from moco.images.decode import Decoder
 from moco.images.order import Order
 from moco.images.raw import UnreadableImage
 from moco.pretrain.memory import DeviceMemory
-from moco.pretrain.settings import decide, method_class, request_for, warnings_about
+from moco.pretrain.settings import decide, facts_for, method_class, request_for, warnings_about
 from moco.samples.copies import HASH, LEAST_SIDE, Hashes, hash_of, is_known
 from moco.samples.data import Data, describe_data, open_data
 from moco.samples.hashing import for_each_image
@@ -49,7 +49,7 @@ def run(given: Given) -> None:
     if dist.world_size() > 1:
         raise UsageError("this command runs in one process, on all cores: start it without a launcher or --nprocs")
     data = open_data(asked)
-    settings = decide(request, data, DeviceMemory(None, method_class))
+    settings = decide(request.given, request.weights, facts_for(request, data, DeviceMemory(None, method_class)))
     describe_data(data, settings)
     _describe_classes(data.samples)
     if options.manifest and options.data and not options.dry_run:

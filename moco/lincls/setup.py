@@ -108,12 +108,7 @@ def _warnings(options: LinclsOptions, request: Request) -> Iterator[str]:
     for name in sorted(unused.intersection(typed)):
         yield f"{flag(name)} has no effect with --solver {options.solver}"
     is_plain = not (request.given.recipe or options.cache_features or options.finetune or request.resumed)
-    if (
-        weights
-        and weights.trained_with.get("method") == "v3"
-        and is_plain
-        and ("lr" in typed or not weights.trained_on)
-    ):
+    if weights and weights.has_v3_keys and is_plain and ("lr" in typed or not weights.trained_on):
         yield "if this command is one of moco-v3's, add --config mocov3-defaults: there, --lr is scaled by batch / 256"
 
 

@@ -10,11 +10,12 @@ from common.errors import UsageError
 from common.log import log_row
 from common.options import Given, did_you_mean, flag, specs_of
 from moco.checkpoints.format import PRETRAIN, Checkpoint
+from moco.checkpoints.importers import has_v3_keys
 from moco.checkpoints.migration import RECIPES
 from moco.checkpoints.named import RANDOM, DownloadError, load_weights
 from moco.checkpoints.weights import Weights
 from moco.config.pretrain import PretrainOptions
-from moco.config.resolve import Derived, Facts, Origin, Settings, resolve, stated
+from moco.config.resolve import Derived, Facts, Origin, Pretrained, Settings, resolve, stated
 from moco.config.spec import VIT_WIDTHS
 from moco.engine.request import Request, load_resumed
 from moco.methods.method import Method
@@ -56,14 +57,14 @@ def request_for(given: Given, own: type[Method] | None = None) -> Request:
         given = given.with_typed(teacher=os.path.abspath(teacher.path) if teacher.path.exists() else str(teacher.path))
     elif teacher_name:
         given = given.with_typed(teacher="")
-    given = replace(_with_implied(given, own), at=given.at + time.time() - began)
+    given = replace(with_implied(given, own), at=given.at + time.time() - began)
     return Request(PRETRAIN, given, lambda settings: method_class(settings, own).Options, weights, teacher, resumed)
 
 
-def decide(request: Request, data: Data, memory: DeviceMemory, own: type[Method] | None = None) -> Settings[Any]:
+def decide(given: Given, weights: Pretrained | None, facts: Facts, own: type[Method] | None = None) -> Settings[Any]:
     """A new run's settings: first its method, and then what that method and --config auto derive."""
-    given, facts, reasons = request.given, facts_for(request, data, memory), {}
-    fixed = stated(PretrainOptions, given, request.weights, has_bands=bool(facts.channels))[0]
+    reasons = {}
+    fixed = stated(PretrainOptions, given, weights, has_bands=bool(facts.channels))[0]
     if fixed.get("auto") and "method" not in fixed:
         name, reasons["method"] = auto.choose_method(fixed, facts)
         given = given.with_implied(method=name)
@@ -75,7 +76,7 @@ def decide(request: Request, data: Data, memory: DeviceMemory, own: type[Method]
         options = replace(options, **{name: choice.value for name, choice in derived.items()})
         return derived | method.derive(options, facts.devices)
 
-    settings = resolve(method.Options, given, request.weights, facts, derive)
+    settings = resolve(method.Options, given, weights, facts, derive)
     return replace(settings, reasons={**reasons, **settings.reasons})
 
 
@@ -114,7 +115,7 @@ def _with_what_is_resumed(given: Given, resumed: Checkpoint) -> Given:
         raise UsageError(f"{resumed.path} holds no optimizer, so it can't be resumed: start from it with --init-from")
     if resumed.lineage is not None:
         return given
-    if resumed.settings.get("method") == "v3" and not given.recipe:
+    if has_v3_keys(resumed.trained.model) and not given.recipe:
         log_row("resuming", f"a file of moco-v3, which holds no settings: those not given are {_V3_DEFAULTS}")
         return given.with_recipe(
             {**RECIPES.read(RECIPES.folder / f"{_V3_DEFAULTS}.yaml", METHOD_OPTIONS), **resumed.settings}
@@ -132,7 +133,7 @@ def _load_start_and_teacher(settings: Mapping[str, Any], teacher: str) -> tuple[
         raise UsageError(f"{error}. {OFFLINE}" if settings.get("adapt") else str(error)) from None
 
 
-def _with_implied(given: Given, own: type[Method] | None) -> Given:
+def with_implied(given: Given, own: type[Method] | None = None) -> Given:
     """A flag may imply its method. --time spares the run its saves after each epoch; those by the clock remain."""
     settings = given.settings
     if settings.get("time"):

@@ -36,7 +36,7 @@ from moco.pretrain.monitor import KNN_QUERIES
 from moco.pretrain.settings import decide, facts_for, method_class, request_for, warnings_about
 from moco.pretrain.task import Pretraining
 from moco.pretrain.teacher import TeacherFeatures, teacher_features
-from moco.samples.data import describe_data
+from moco.samples.data import Data, describe_data
 from moco.samples.split import divide, has_classes, own_split
 from moco.samples.table import Samples
 
@@ -55,7 +55,10 @@ def pretrain(
     request = replace(request, own_samples=samples, own_transform=transform is not None)
     memory = DeviceMemory(backbone, partial(method_class, own=own_method))
 
-    with open_run(request, lambda data: decide(request, data, memory, own_method)) as run, closing(run):
+    def new_settings(data: Data) -> Settings[Any]:
+        return decide(request.given, request.weights, facts_for(request, data, memory), own_method)
+
+    with open_run(request, new_settings) as run, closing(run):
         method_type = method_class(vars(run.options), own_method)
         describe_data(run.data, run.settings)
         log_derived(run.settings)

@@ -1,40 +1,38 @@
 """--help, and mistyped flags."""
 
 import re
-from dataclasses import fields
 
 import pytest
-from helpers import ROOT, finish, moco, start
+from helpers import ROOT, finish, moco, refusal, start, succeed
 
 from common.options import flag
 from moco.commands.table import COMMANDS
 
 
-def listed(command, capsys):
+def listed(command, capsys, how="--help"):
     with pytest.raises(SystemExit):
-        moco(command, "--help")
+        moco(command, how)
     return re.findall(r"^  (?:-\w[^-\n]*|--(?:learning-rate|wd)[^-\n]*)?(--[\w-]+)", capsys.readouterr().out, re.M)
 
 
-@pytest.mark.parametrize(
-    ("command", "most"), [("check", 35), ("export", 15), ("demo", 15), ("embed", 25), ("pack", 15)]
-)
-def test_a_command_lists_only_the_flags_that_make_sense_for_it(capsys, command, most):
-    assert 3 < len(listed(command, capsys)) <= most
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_lists_at_most_25_flags_and_help_all_every_flag_once(capsys, command):
+    assert 1 < len(set(listed(command, capsys)) - {"--help", "--help-all"}) <= 25
+    flags = [flag(name) for name, spec in COMMANDS[command].specs.items() if not spec.metadata["positional"]]
+    others = ["--help", "--help-all", *(["--config"] if COMMANDS[command].recipes else [])]
+    assert sorted(listed(command, capsys, "--help-all")) == sorted([*flags, *others])
 
 
-@pytest.mark.parametrize("command", ["pretrain", "lincls"])
-def test_training_lists_every_flag_once_with_the_common_ones_first(capsys, command):
-    flags, specs = listed(command, capsys), fields(COMMANDS[command].options)
-    assert sorted(flags) == sorted(
-        ["--help", "--config", *(flag(s.name) for s in specs if not s.metadata["positional"])]
-    )
-    assert {"--config", "--epochs", "--batch-size"} <= set(flags[:10])
+@pytest.mark.parametrize("words", ["export --workers 1", "pack --arch resnet18", "check --output-dir x"])
+def test_a_flag_that_would_do_nothing_is_refused(capsys, words):
+    assert "unknown flag" in refusal(capsys, *words.split())
 
 
-def test_every_flag_that_the_table_names_exists():
-    for command in COMMANDS.values():
-        assert set((command.more or "").split()) <= {spec.name for spec in fields(command.options)}
+def test_check_prints_the_data_before_the_settings(images, capsys):
+    succeed("check", images, "--config", "auto", "--dry-run")
+    topics = [line.split()[0] for line in capsys.readouterr().out.splitlines()]
+    assert topics[0] == "data"
+    assert topics.index("duplicates") < topics.index("auto")
 
 
 def test_help_and_a_mistyped_flag_answer_without_torch():

@@ -8,9 +8,11 @@ import torch
 from helpers import PROBE, TINY, load, rows, succeed
 
 from moco.commands.table import COMMANDS
+from moco.config.lincls import LinclsOptions
 from moco.config.resolve import resolve
-from moco.models.backbones import Architecture
-from moco.pretrain.settings import forgotten_defaults
+from moco.config.spec import EncoderSpec
+from moco.models.backbones import build
+from moco.pretrain.settings import method_class, warnings_about
 
 LAUNCH = "--dist-url tcp://localhost:10001 --multiprocessing-distributed --world-size 1 --rank 0 DIR"
 VIT = (
@@ -42,26 +44,31 @@ PRETRAINING = {
 }
 
 
-def resolved(command, line):
-    return resolve(COMMANDS[command].options, COMMANDS[command].parse(line.split()))
+def resolved(line):
+    """With its warnings."""
+    given = COMMANDS["pretrain"].parse(f"{line} {LAUNCH}".split())
+    settings = resolve(method_class(given.settings).Options, given)
+    return settings.options, list(warnings_about(given, settings))
 
 
 @pytest.mark.parametrize("line", PRETRAINING)
 def test_pretraining_means_what_it_means_there_or_warns(line):
-    meant, want = resolved("pretrain", f"--config mocov3-defaults {line} {LAUNCH}"), DEFAULTS | PRETRAINING[line]
-    assert {name: getattr(meant.options, name) for name in want} == want
-    assert not list(forgotten_defaults(meant))
-    assert "--config mocov3-defaults" in next(forgotten_defaults(resolved("pretrain", f"{line} {LAUNCH}")))
+    meant, warnings = resolved(f"--config mocov3-defaults {line}")
+    want = DEFAULTS | PRETRAINING[line]
+    assert {name: getattr(meant, name) for name in want} == want
+    assert not warnings
+    assert "--config mocov3-defaults" in resolved(line)[1][0]
 
 
 @pytest.mark.parametrize("line", ["--lr 0.03 --batch-size 256", "--mlp --moco-t 0.2 --aug-plus --cos"])
 def test_the_references_own_commands_draw_no_warning(line):
-    assert not list(forgotten_defaults(resolved("pretrain", f"{line} {LAUNCH}")))
+    assert not resolved(line)[1]
 
 
 @pytest.mark.parametrize(("line", "lr"), [("", 0.1), ("-a vit_small --lr=3", 3), ("-a vit_base --lr=3", 3)])
 def test_the_probes_settings(line, lr):
-    options = resolved("lincls", f"--config mocov3-defaults {line} --pretrained x {LAUNCH}").options
+    given = COMMANDS["lincls"].parse(f"--config mocov3-defaults {line} --pretrained x {LAUNCH}".split())
+    options = resolve(LinclsOptions, given).options
     assert (options.epochs, options.batch_size, options.lr, options.scale_lr, options.cos, options.weight_decay) == (
         90,
         1024,
@@ -99,7 +106,7 @@ def test_their_checkpoints_go_on_with_their_settings(images, capsys):
 
 def test_the_vit_with_a_stem_of_convolutions():
     shapes = {
-        name: tuple(tensor.shape) for name, tensor in Architecture("vit_conv_small").build(1).state_dict().items()
+        name: tuple(tensor.shape) for name, tensor in build(EncoderSpec("vit_conv_small"), 1).state_dict().items()
     }
     stem = [shape for name, shape in shapes.items() if name.startswith("patch_embed") and len(shape) == 4]
     assert stem == [(48, 3, 3, 3), (96, 48, 3, 3), (192, 96, 3, 3), (384, 192, 3, 3), (384, 384, 1, 1)]

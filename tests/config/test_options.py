@@ -4,10 +4,11 @@ import pytest
 from helpers import TINY, refusal
 
 from common.command_line import Command
-from common.options import read_config
+from common.errors import UsageError
+from common.options import check_limits
+from moco.checkpoints.migration import RECIPES
 from moco.config.lincls import LinclsOptions
-from moco.config.options import RECIPES
-from moco.methods.table import PretrainOptions
+from moco.methods.table import METHODS, QueueOptions
 
 
 def options(cls, line):
@@ -29,7 +30,7 @@ def test_the_references_defaults():
         "aug_plus": False,
         "cos": False,
     }
-    assert vars(PretrainOptions()).items() >= (shared | pretraining).items()
+    assert vars(QueueOptions()).items() >= (shared | pretraining).items()
     assert vars(LinclsOptions()).items() >= (shared | {"epochs": 100, "schedule": (60, 80), "weight_decay": 0}).items()
 
 
@@ -39,7 +40,7 @@ def test_the_references_command_lines():
         "--rank 0 --seed 3 --gpu 0"
     )
     got = options(
-        PretrainOptions,
+        QueueOptions,
         "-a resnet18 -j 4 -b 64 -p 5 --learning-rate .1 --wd 1e-5 --schedule 1 2 --mlp --moco-t=0.2 "
         f"--aug-plus --cos {launch} dir",
     )
@@ -58,39 +59,40 @@ def test_the_references_command_lines():
 
 
 def test_flags_beat_the_file_and_the_file_beats_defaults():
-    got = options(PretrainOptions, "--moco-t 0.5 --no-cos --config mocov2")
+    got = options(QueueOptions, "--moco-t 0.5 --no-cos --config mocov2")
     assert (got.moco_t, got.cos, got.mlp, got.lr) == (0.5, False, True, 0.03)
 
 
-@pytest.mark.parametrize("path", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(RECIPES.folder.glob("*.yaml")), ids=lambda path: path.stem)
 def test_every_recipe_is_valid(path):
-    cls = LinclsOptions if path.stem.endswith("lincls") else PretrainOptions
-    settings = read_config(cls, path)
+    is_probe = path.stem.endswith("lincls")
+    settings = RECIPES.read(path, [LinclsOptions] if is_probe else [entry.options for entry in METHODS.values()])
+    cls = LinclsOptions if is_probe else METHODS[settings.get("method", "queue")].options
     assert settings
+    check_limits(cls, settings)
     assert vars(cls(**settings)).items() >= settings.items()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_recipe_reads_however_it_was_typed_and_saved(tmp_path, encoding):
     text = "# café\r\n--WD: 1e-4\r\nmoco-k:\t010\r\nmlp: Yes\r\nschedule: 1, 2\r\ndata: 2024\r\nepochs: 1e2\r\n"
     (tmp_path / "r.yaml").write_bytes(text.encode(encoding))
     expected = {"weight_decay": 1e-4, "moco_k": 10, "mlp": True, "schedule": (1, 2), "data": "2024", "epochs": 100}
-    assert read_config(PretrainOptions, tmp_path / "r.yaml") == expected
+    assert RECIPES.read(tmp_path / "r.yaml", [QueueOptions]) == expected
 
 
-@pytest.mark.parametrize(
-    ("encoding", "name"),
-    [
-        ("cp1252", name)
-        for name in ("é", "Größe", "año 2020", "l\u2019été à Noël", "blåbær", "São João", "Äpfel", "€", "ação")
-    ]
-    + [("cp932", name) for name in ("写真", "不良品・良品", "データ表示", "学習用")]
-    + [(encoding, "Ünï 写真") for encoding in ("utf-8", "utf-16-le", "utf-16-be")]
-    + [("utf-8", name) for name in ("é", "ação", "猫")],
-)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("name", ["é", "ação", "Ünï 写真"])
 def test_names_keep_their_letters(tmp_path, encoding, name):
     (tmp_path / "r.yaml").write_bytes(f"epochs: 3\ndata: photos/{name}\n".encode(encoding))
-    assert read_config(PretrainOptions, tmp_path / "r.yaml")["data"] == f"photos/{name}"
+    assert RECIPES.read(tmp_path / "r.yaml", [QueueOptions])["data"] == f"photos/{name}"
+
+
+@pytest.mark.parametrize(("encoding", "name"), [("cp1252", "Größe"), ("cp932", "写真"), ("utf-16-le", "a")])
+def test_other_encodings_are_refused_and_never_guessed(tmp_path, encoding, name):
+    (tmp_path / "r.yaml").write_bytes(f"data: photos/{name}\n".encode(encoding))
+    with pytest.raises(UsageError, match="save it as UTF-8"):
+        RECIPES.read(tmp_path / "r.yaml", [QueueOptions])
 
 
 @pytest.mark.parametrize(
@@ -131,6 +133,9 @@ def test_a_bad_recipe_is_named(tmp_path, capsys, text, cause):
         ("--world-size 2 --rank 2", "rank 2 is outside"),
         ("--gpu 0", "--device is cpu"),
         ("--stop-grad-conv1", "is for a ViT"),
+        ("--method qeueu", "did you mean queue?"),
+        ("--no-predictor", "--predictor has no effect with --method queue"),
+        ("--method v3 --bn-groups 2", "--bn-groups has no effect with --method v3"),
     ],
 )
 def test_bad_usage_gets_one_line_and_leaves_nothing(images, tmp_path, capsys, flags, cause):

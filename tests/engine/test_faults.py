@@ -282,7 +282,7 @@ def test_an_output_folder_that_cant_be_written(images, capsys):
 def test_out_of_memory_names_what_to_change(images, capsys, monkeypatch):
     """Past the two guards that would refuse this queue first."""
     monkeypatch.setattr("moco.engine.resume.check_limits", lambda *args, **kwargs: None)
-    monkeypatch.setattr("common.hardware.host_memory", lambda: 2**99)
+    monkeypatch.setattr("moco.pretrain.memory.DeviceMemory.check", lambda *args: None)
     line = refusal(capsys, "pretrain", images, *TINY, "--moco-k", 2**50, status=1)
     assert "out of memory" in line
     assert "--moco-k" in line

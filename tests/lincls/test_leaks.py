@@ -9,6 +9,7 @@ import pytest
 import torch
 from helpers import load, refusal, succeed, summary
 from PIL import Image
+from pyarrow import feather
 
 from moco import api
 from moco.evaluate.scores import wilson_interval
@@ -57,6 +58,25 @@ def test_repeated_images_stay_on_one_side(solver, kind, seed):
         assert api.lincls("random", data, **NETWORK, **SOLVERS[solver])["top1"] > NEAR_CHANCE
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("seed", "kind"), list(enumerate(["copies", "near copies", "rows", "groups"])))
+def test_pretrainings_checks_and_its_verdict_use_the_probes_split(kind, seed, capsys):
+    data, flags = write(kind, seed)
+    settings = {**NETWORK, **flags, "batch_size": 50, "moco_k": 50, "epochs": 1, "lr": 0}
+    start = api.pretrain(data, **settings, max_steps=0)
+    run = api.pretrain(data, **settings, init_from=start["folder"])
+    (its_start,) = run["comparison"]["rivals"]
+    assert max(start["knn_top1"], run["knn_top1"], its_start["top1"], its_start["our_top1"]) < NEAR_CHANCE
+    probe = api.lincls(run["folder"], lr=1, epochs=1, cache_features=True)
+    tables = [feather.read_table(f"{each['folder']}/samples.arrow", ["role", "leaks"]) for each in (run, probe)]
+    assert tables[0].equals(tables[1])
+    capsys.readouterr()
+    succeed("knn", run["folder"], "--precision", "fp32")
+    assert f"kNN top-1 {run['knn_top1']:.2f} on {probe['val_images']} images" in capsys.readouterr().out
+    if kind == "groups":  # or this test could not fail
+        assert api.pretrain(data, **settings | {"group_pattern": None}, max_steps=0)["knn_top1"] > NEAR_CHANCE
+
+
 @pytest.mark.parametrize("change", ["delete", "pack"])
 def test_a_trained_probe_knows_its_images_by_content(change, capsys):
     write("plain", 5)
@@ -75,11 +95,11 @@ def test_a_trained_probe_knows_its_images_by_content(change, capsys):
 def test_a_probe_without_a_record_is_scored_only_while_its_data_tells(capsys):
     write("plain", 6)
     folder = Path(api.lincls("random", "data", **NETWORK, lr=1, epochs=1)["folder"])
-    torch.save({key: value for key, value in load(folder).items() if key != "taught"}, "released.pth")
-    succeed("lincls", "--resume", "released.pth", "-e", "--output-dir", "scores")
+    torch.save({key: value for key, value in load(folder).items() if key != "seen"}, "unrecorded.pth")
+    succeed("lincls", "--resume", "unrecorded.pth", "-e", "--output-dir", "scores")
     assert summary(Path("scores"))["val_images"] == 10
     Path("data/class0/p0_0.png").unlink()
-    assert "does not record which images" in refusal(capsys, "lincls", "--resume", "released.pth", "-e")
+    assert "does not record which images" in refusal(capsys, "lincls", "--resume", "unrecorded.pth", "-e")
 
 
 def test_copies_in_the_users_own_split_are_left_out_and_named(images, pretrained, capsys):
@@ -90,6 +110,8 @@ def test_copies_in_the_users_own_split_are_left_out_and_named(images, pretrained
     assert (summary(Path("probe"))["val_images"], summary(Path("probe"))["copies_left_out"]) == (15, 1)
     succeed("check", "data", "--group-pattern", r"(\d+)\.png")
     assert "groups cross the data's own splits" in capsys.readouterr().err
+    probe = ("lincls", "data", "--pretrained", pretrained, "--cache-features")
+    assert "--group-column none" in refusal(capsys, *probe, "--group-pattern", r"(\d+)\.png")
 
 
 def test_a_schedule_that_trains_nothing_is_refused(pretrained, capsys):

@@ -80,7 +80,7 @@ def test_scores_of_tags_match_scikit_learn():
 def test_calibration_finds_the_factor_that_drew_the_labels():
     logits = torch.from_numpy(RNG.normal(size=(4000, 5)))
     labels = torch.multinomial((2.5 * logits).softmax(1), 1, generator=torch.Generator().manual_seed(0))[:, 0]
-    assert scores.fit_sharpness(logits, labels) == pytest.approx(2.5, rel=0.07)
+    assert scores.fit_temperature(logits, labels) == pytest.approx(1 / 2.5, rel=0.07)
 
 
 def test_a_small_set_is_scored_whole_and_leaves_one_checkpoint(solved, few, pretrained, capsys):

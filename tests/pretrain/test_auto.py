@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,11 +11,12 @@ from helpers import load, succeed, summary
 from PIL import Image
 
 from common.options import Given
-from moco.config.resolve import Facts, resolve
+from moco.config.resolve import Facts
+from moco.config.spec import EncoderSpec
 from moco.methods.method import Progress
-from moco.methods.table import METHODS, PretrainOptions
-from moco.models.backbones import Architecture
-from moco.pretrain.settings import derive, unused_flags
+from moco.methods.table import METHODS, QueueOptions
+from moco.models.backbones import build, check_spec
+from moco.pretrain.settings import decide, method_class, warnings_about, with_implied
 from moco.pretrain.setup import check_recipe
 
 FACTS = Facts(images=50_000, side=32, mean=(0.5,) * 3, std=(0.2,) * 3)
@@ -22,7 +24,7 @@ FACTS = Facts(images=50_000, side=32, mean=(0.5,) * 3, std=(0.2,) * 3)
 
 def resolved(facts=FACTS, **typed):
     facts = replace(facts, weights_size=224) if "init_from" in typed else facts
-    return resolve(PretrainOptions, Given({"auto": True, **typed}), facts=facts, derive=derive)
+    return decide(with_implied(Given({"auto": True, **typed})), None, facts)
 
 
 @pytest.mark.parametrize(
@@ -37,20 +39,24 @@ def test_whatever_the_data_and_the_devices_the_recipe_can_run_and_draws_no_warni
     for images, side, (device, devices) in itertools.product((8, 50, 5000, 1_281_167), (8, 28, 100, 3000), places):
         facts = replace(FACTS, images=images, side=side, device=device, devices=devices)
         result = resolved(facts, **typed)
-        Architecture.of(result.options)
+        check_spec(result.spec)
         assert [
-            *check_recipe(result.options, replace(facts, weights_size=224 if "init_from" in typed else None)),
-            *unused_flags(result),
+            *check_recipe(
+                method_class(vars(result.options)),
+                result.options,
+                replace(facts, weights_size=224 if "init_from" in typed else None),
+            ),
+            *warnings_about(Given({"auto": True, **typed}), result),
         ] == []
         assert vars(result.options).items() >= typed.items()
-        assert all(choice.reason for name, choice in result.derived.items() if name != "value_range")
+        assert {name for name, origin in result.origins.items() if origin == "derived"} <= {*result.reasons, "method"}
 
 
 def test_the_step_size_follows_the_batch_and_is_gentler_on_pretrained_weights():
     def peak(name, **typed):
         options = resolved(method=name, optimizer="sgd", warmup_epochs=0, **typed).options
         with torch.device("meta"):
-            return METHODS[name].load()(options, Architecture("convnet").build).lr(Progress(0, 0, 0))
+            return METHODS[name].load()(options, partial(build, EncoderSpec("convnet"))).lr(Progress(0, 0, 0))
 
     for name in METHODS:
         assert peak(name, batch_size=128) == pytest.approx(2 * peak(name, batch_size=64))
@@ -59,7 +65,7 @@ def test_the_step_size_follows_the_batch_and_is_gentler_on_pretrained_weights():
 
 def test_the_batch_is_the_largest_that_fits_unless_it_is_given():
     facts = replace(FACTS, device="cuda", devices=2, fits=lambda options: options.batch_size <= 100)
-    assert resolved(facts).derived["batch_size"] == (
+    assert (resolved(facts).options.batch_size, resolved(facts).reasons["batch_size"]) == (
         64,
         "4 or more steps an epoch, and at most 64 to fit the GPU's memory",
     )
@@ -82,7 +88,7 @@ def test_it_runs_on_fifty_photos_says_why_and_resumes(tmp_path, capsys):
     (folder,) = (tmp_path / "runs").iterdir()
     assert (summary(folder)["restarts"], load(folder)["settings"]["method"]) == (1, "v3")
     capsys.readouterr()
-    succeed(*command, "--dry-run", "--moco-m", PretrainOptions.moco_m)
+    succeed(*command, "--dry-run", "--moco-m", QueueOptions.moco_m)
     log = capsys.readouterr().out
     assert "--moco-m " not in log
     assert folder.name not in log

@@ -15,8 +15,8 @@ from helpers import ROOT, SHARED, TINY, assert_same_run, load, losses, needs_sha
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
-from moco.methods.table import PretrainOptions
-from moco.models.backbones import Architecture
+from moco.config.spec import EncoderSpec
+from moco.methods.queue import MoCoQueue
 from moco.pretrain import memory
 
 
@@ -28,6 +28,7 @@ def test_the_run_folder(pretrained):
         "checkpoint_0001.pth.tar",
         "model_best.pth.tar",
         "metrics.jsonl",
+        "samples.arrow",
         "tensorboard",
     }
     assert names <= set(os.listdir(pretrained))
@@ -162,8 +163,8 @@ def test_the_references_checkpoint_resumes_and_ours_has_its_layout(images, tmp_p
 
 @pytest.mark.parametrize(("precision", "measured"), [("fp32", 23.5), ("bf16", 12.2)])
 def test_the_estimate_of_gpu_memory_lies_a_little_above_what_stock_layers_took_on_an_h100(precision, measured):
-    options = PretrainOptions(mlp=True)
-    estimate = memory.needed_bytes(options, memory.footprint(Architecture.of(options)), precision, devices=1) / 2**30
+    network = memory.footprint(EncoderSpec("resnet50"))
+    estimate = memory.needed_bytes(MoCoQueue, MoCoQueue.Options(mlp=True), network, precision, devices=1) / 2**30
     assert measured < estimate < 1.2 * measured
 
 

@@ -17,7 +17,8 @@ from timm.layers import resample_abs_pos_embed
 from moco import api
 from moco.demo import DATA
 from moco.evaluate.comparison import paired_gain
-from moco.evaluate.verdict import START, TEACHER, against_rivals
+from moco.evaluate.result import Result
+from moco.evaluate.verdict import START, TEACHER, against_start
 from moco.models.transformers import ImageFeatures
 from moco.pretrain import budget, settings
 
@@ -151,15 +152,20 @@ def test_a_run_that_lost_is_called_worse_however_short_and_one_that_gained_is_no
     command = ("pretrain", DATA, "--config", "demo", "--knn-freq", 0, "--output-dir")
     succeed(*command, "start", "--max-steps", 0)
     succeed(*command, "gained", "--init-from", "start", "--epochs", 8)
-    assert "Better than its start (28 px)" in capsys.readouterr().out
+    assert "Better than the starting weights (28 px)" in capsys.readouterr().out
     succeed(*command, "lost", "--init-from", "gained", "--lr", 300, "--max-steps", 3)
     worse, advice = capsys.readouterr().out.splitlines()[-2:]
-    assert worse.startswith("Worse than its start (28 px): -")
-    assert advice == "Use its start instead: moco embed gained/last.pth.tar DATA --image-size 28"
+    assert worse.startswith("Worse than the starting weights (28 px): -")
+    assert advice == "Use the starting weights instead: moco embed gained/last.pth.tar DATA --image-size 28"
     succeed("report", "lost")
     page = Path("report.html").read_text()
     assert page.index('class="verdict bad"') < page.index(worse) < page.index("Was it worth it?") < page.index("Curves")
-    assert "<details><summary><h2>Health" in page or "Health" not in page
+
+
+def test_the_report_opens_with_the_curves_and_folds_health_away(pretrained):
+    succeed("report", pretrained)
+    page = Path("report.html").read_text()
+    assert page.index("<details open><summary><h2>Curves") < page.index("<details><summary><h2>Health")
 
 
 def test_without_labels_it_says_what_it_cant_know(images, pretrained, capsys):
@@ -173,12 +179,15 @@ def test_a_better_teacher_is_named_with_its_cost():
             "name": name,
             "weights": "a b",
             "size": 9,
+            "top1": 50,
             "ms_an_image": ms,
             "gain": gain,
             "gain_interval": [gain - 1, gain + 1],
         }
 
-    verdict = against_rivals({"ms_an_image": 1, "rivals": [rival(START, 5, 1), rival(TEACHER, -9, 20)]}, "run")
+    verdict = against_start(
+        Result.of({"comparison": {"ms_an_image": 1, "rivals": [rival(START, 5, 1), rival(TEACHER, -9, 20)]}}), "run"
+    )
     assert verdict.mood == ""
     assert verdict.lines[1].endswith("That takes 20.0 times this run's time an image.")
     assert verdict.lines[2] == "Unless speed matters, use the teacher instead: moco embed 'a b' DATA --image-size 9"
