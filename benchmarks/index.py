@@ -1,4 +1,4 @@
-"""Time and memory to index a folder of ImageNet's size, a table beside it, lists, and a tar of tars."""
+"""Time and memory to index a folder of ImageNet's size, a table beside it, lists and a tar of tars, and to resume."""
 
 import argparse
 import io
@@ -12,19 +12,25 @@ from pathlib import Path
 # In a process of its own, without PyTorch, so that the peak is the index's and the interpreter's.
 _MEASURE = """
 import sys, time
+from pathlib import Path
+from moco.config.options import LayoutOptions
 from moco.samples.layouts import read_samples
+from moco.samples.stored import rejoin
 start = time.perf_counter()
-data = read_samples(sys.argv[1])
+if sys.argv[2:]:
+    data = rejoin(Path(sys.argv[2]).read_bytes(), sys.argv[1], LayoutOptions())
+else:
+    data = read_samples(sys.argv[1])
 seconds = time.perf_counter() - start
 peak = next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("VmHWM"))
 print(f"{len(data.source):>12,} images {seconds:7.2f} s {peak * 1024 / 1e6:7.0f} MB at the peak")
 """
 
 
-def measure(label: str, path: Path) -> None:
+def measure(label: str, path: Path, *stored: Path) -> None:
     environment = os.environ | {"MOCO_CACHE": str(path.parent / "cache")}
     print(f"{label:<16}", end="", flush=True)
-    subprocess.run([sys.executable, "-c", _MEASURE, path], env=environment, check=True)
+    subprocess.run([sys.executable, "-c", _MEASURE, path, *stored], env=environment, check=True)
 
 
 def name(number: int, files: int) -> str:
@@ -53,6 +59,10 @@ def main() -> None:
             os.close(os.open(f"{root}/{name(number, files)}", os.O_CREAT))
         measure("folder", root)
         measure("from the cache", root)
+        stored = next(Path(scratch, "cache", "indexes").iterdir())  # an index is what a run stores
+        moved = root.rename(root.with_name("moved"))
+        measure("resumed, moved", moved, stored)
+        moved.rename(root)
         with (root / "labels.csv").open("w") as file:
             file.write("id,label\n")
             file.writelines(f"{Path(name(number, files)).stem},{number * 1000 // files}\n" for number in range(files))

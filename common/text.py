@@ -2,7 +2,7 @@
 
 import csv
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -16,8 +16,8 @@ _FORMULA = ("=", "+", "-", "@", "\t", "\r", "\n")
 Open = Callable[[], IO[bytes]]  # a file, which may lie inside an archive
 
 
-def opener(path: Path) -> Open:
-    return lambda: path.open("rb")
+def opener(path: str | Path) -> Open:
+    return lambda: open(path, "rb")
 
 
 def encoding_of(open_: Open, name: object) -> str:
@@ -25,10 +25,12 @@ def encoding_of(open_: Open, name: object) -> str:
 
     with open_() as file:
         content = file.read()
-    found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS, no_match_encoding=None)
-    if found["encoding"] is None:
-        raise UsageError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252: save it as CSV in UTF-8")
-    return found["encoding"]
+    encoding = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)["encoding"]
+    if encoding is not None:
+        with suppress(UnicodeError):
+            content.decode(encoding)  # where nothing fits, Windows-1252 is named unchecked
+            return encoding
+    raise UsageError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252: save it as CSV in UTF-8")
 
 
 def as_cell(text: str) -> str:

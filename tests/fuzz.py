@@ -72,7 +72,7 @@ def try_archive(rng, root):
     (path := root.parent / "data.tar").write_bytes(content)
     with suppress(UsageError):
         want = read_samples(path).fingerprint
-        for stored in cache.cache_folder().glob("*/facts"):
+        for stored in cache.cache_folder().glob("indexes/*.arrow"):
             stored.write_bytes(mutated(stored.read_text("latin-1"), rng).encode("latin-1", "replace"))
         assert read_samples(path).fingerprint == want
 

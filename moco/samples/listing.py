@@ -101,16 +101,15 @@ def check_exists(location: str | os.PathLike[str]) -> None:
 
 def shards(path: Path) -> list[str]:
     """shard-{000..003}.tar stands for four files."""
-    from braceexpand import UnbalancedBracesError, braceexpand
+    from braceexpand import braceexpand
 
-    names = []
     try:
-        for name in braceexpand(path.name):
-            if not (path.parent / name).is_file():
-                raise UsageError(f"no such file: {path.parent / name}, which {path.name} takes in")
-            names.append(name)
-    except UnbalancedBracesError:
+        names = list(braceexpand(path.name))
+    except ValueError:
         raise UsageError(f"no such folder or file: {path}") from None
+    for name in names:
+        if not (path.parent / name).is_file():
+            raise UsageError(f"no such file: {path.parent / name}, which {path.name} takes in")
     return names
 
 

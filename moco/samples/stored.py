@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -82,7 +83,10 @@ def _at(then: Samples, path: Path, options: LayoutOptions, may_have_mended: bool
 def _moved(old: str, provenance: Provenance, path: Path) -> Path:
     """What lay beside the data has moved along with it, or else stayed."""
     along = listing.absolute(path / os.path.relpath(old, provenance.location))
-    return along if along.exists() or (listing.is_range(along) and along.parent.is_dir()) else Path(old)
+    with suppress(UsageError):
+        if along.exists() or (listing.is_range(along) and listing.shards(along)):
+            return along
+    return Path(old)
 
 
 def _root_of_list(then: Samples, path: Path) -> Path:

@@ -28,10 +28,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from moco.images.source import Content, Source
-from moco.samples.files import BandFiles, Files, NamesBuilder, decoded, encoded, whole
+from moco.samples.files import BandFiles, Files, NamesBuilder, decoded, whole
 from moco.samples.split import hold_out
 
 NO_LABEL = -1
+_ANY_TEXT = "surrogatepass"  # a class may be named by a folder whose name is not UTF-8
 _OTHERS = pa.schema({"name": pa.large_binary(), "checksum": pa.int64()})
 
 Stamp = tuple[str, int, int]  # a path, with its time of change and its size
@@ -196,7 +197,7 @@ class Samples:
         return digest.hexdigest()[:16]
 
     def _values(self, name: str) -> list[str]:
-        return list(decoded(whole(self.table[name]).dictionary))
+        return [value.decode(errors=_ANY_TEXT) for value in whole(self.table[name]).dictionary.to_pylist()]
 
     @property
     def fingerprint(self) -> str:
@@ -284,7 +285,8 @@ def unpack_others(others: bytes) -> tuple[pa.Array, dict[str, int]]:
 
 def coded(codes: NDArray[Any], values: Iterable[str]) -> pa.DictionaryArray:
     """A column of labels or groups. A code below 0 is null."""
-    return pa.DictionaryArray.from_arrays(pa.array(codes, pa.int32(), mask=codes < 0), encoded(values))
+    dictionary = pa.array([value.encode(errors=_ANY_TEXT) for value in values], pa.large_binary())
+    return pa.DictionaryArray.from_arrays(pa.array(codes, pa.int32(), mask=codes < 0), dictionary)
 
 
 def tag_column(tags: Tags) -> pa.DictionaryArray:

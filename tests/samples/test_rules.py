@@ -5,6 +5,8 @@ import io
 import json
 import os
 import shutil
+import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
@@ -13,7 +15,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import scipy.io
-from helpers import refusal, succeed
+from helpers import ROOT, refusal, succeed
 from PIL import Image
 
 from common.errors import UsageError
@@ -306,25 +308,42 @@ def test_rows_that_differ_within_the_folder_that_they_name_label_nothing():
     assert {label for _, label in read(doubt="differ within them", labels="t.csv").values()} == {"p", "q"}
 
 
-def test_tables_may_name_images_by_the_ids_of_another():
+def test_a_table_of_ids_that_name_no_images_is_asked_about():
     names = [f"{name}/{name}{n}.png" for name in "ab" for n in "xyz"]
+    flags = [int(number % 3 > 0) for number in range(1, 7)]
     ids = "".join(f"{number} {name}\n" for number, name in enumerate(names, 1))
-    flags = "".join(f"{number} {int(number % 3 > 0)}\n" for number in range(1, 7))
-    write(dict.fromkeys(names) | {"images.txt": ids, "train_test_split.txt": flags, "classes.txt": "1 b\n2 a\n"})
-    assert list(read().values()) == [(split, name) for name in "ab" for split in ("train", "train", "test")]
+    split = "".join(f"{number} {flag}\n" for number, flag in enumerate(flags, 1))
+    write(dict.fromkeys(names) | {"images.txt": ids, "train_test_split.txt": split})
+    assert list(read(doubt="read from train_test_split.txt").values()) == [("train", name[0]) for name in names]
+    Path("t.csv").write_text("path,is_train\n" + "".join(map("{},{}\n".format, names, flags)))
+    want = [(split, name) for name in "ab" for split in ("train", "train", "test")]
+    assert list(read(labels=("t.csv",)).values()) == want
 
 
-def test_signed_attributes_under_a_short_header_and_a_numbered_partition():
+@pytest.mark.parametrize(("name", "head"), [("list_eval_partition.txt", ""), ("t.txt", "image partition\n")])
+def test_signed_attributes_under_a_short_header_and_splits_by_number(name, head):
     attributes = "4\n5_Shadow Young\nk1.jpg 1 1\nk2.jpg -1 1\nk3.jpg 1 -1\nk4.jpg -1 -1\n"
-    partition = "k1.jpg 0\nk2.jpg 0\nk3.jpg 1\nk4.jpg 2\n"
-    write(dict.fromkeys(f"k{n}.jpg" for n in "1234") | {"attr.txt": attributes, "list_eval_partition.txt": partition})
-    assert list(read().values()) == [("train", "5_Shadow|Young"), ("train", "Young"), ("val", "5_Shadow"), ("test", "")]
+    partition = f"{head}k1.jpg 0\nk2.jpg 0\nk3.jpg 1\nk4.jpg 2\n"
+    write(dict.fromkeys(f"k{n}.jpg" for n in "1234") | {"attr.txt": attributes, name: partition})
+    tags = ["5_Shadow|Young", "Young", "5_Shadow", ""]
+    assert list(read(doubt="--split-column partition").values()) == [("train", tag) for tag in tags]
+    splits = ["train", "train", "val", "test"]
+    assert list(read(split_column="partition").values()) == list(zip(splits, tags, strict=True))
+
+
+def test_numbers_in_a_table_named_for_a_split_are_classes_only_when_asked():
+    write(dict.fromkeys(IMAGES) | {"train_split.txt": "k1.jpg 0\nk2.jpg 1\nk3.jpg 0\nk4.jpg 1\n"})
+    assert set(read(doubt="--label-column split").values()) == {("train", "")}
+    assert set(read(doubt="no labels or splits were read", split_column="none").values()) == {("train", "")}
+    assert [label for _, label in read(label_column=("split",)).values()] == ["0", "1", "0", "1"]
 
 
 def test_a_series_of_folders_below_a_class_is_its_clips_and_other_nesting_is_asked_about():
     frames = [f"{name}/v_{name}_g{clip}/{n}.png" for name in ("run", "sit") for clip in (1, 2) for n in (1, 2)]
-    write(dict.fromkeys(frames) | {"testlist01.txt": "run/v_run_g2.avi\nsit/v_sit_g2.avi\n"})
+    write(dict.fromkeys(frames) | {"testlist01.txt": "run/v_run_g2\nsit/v_sit_g2\n"})
     assert list(read().values())[::2] == [("train", "run"), ("test", "run"), ("train", "sit"), ("test", "sit")]
+    write({"testlist01.txt": "run/v_run_g2.avi\nsit/v_sit_g2.avi\n"})
+    assert set(read(doubt="read from testlist01.txt").values()) == {("train", "run"), ("train", "sit")}
     write([f"{path}/{n}.png" for path in ("cat/tabby", "cat/manx", "dog/pug") for n in (1, 2)], "pets")
     assert len(set(read("pets", doubt="--label-column folder1").values())) == 3
 
@@ -384,3 +403,11 @@ def test_a_table_in_another_code_page_is_never_garbled_silently(path):
 def test_shards_may_be_named_as_a_shell_would(shards):
     write({f"s-{number}.tar": tarred({"x.jpg": picture("JPEG")}) for number in range(3)})
     assert list(read(f"data/{shards}")) == ["s-0.tar/x.jpg", "s-2.tar/x.jpg"]
+
+
+def test_class_names_do_not_depend_on_the_locale():
+    write({"a.png": None, "b.png": None, "t.csv": "path,label\na.png,café\nb.png,猫\n"})
+    program = "from moco.samples.layouts import read_samples; print(ascii(read_samples('data').classes))"
+    plain = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONPATH": str(ROOT)}
+    output = subprocess.check_output([sys.executable, "-c", program], env=os.environ | plain, text=True)
+    assert output.strip() == ascii(["café", "猫"])

@@ -123,6 +123,7 @@ LAYOUTS = {
     "list": lambda: with_a_table() + "/labels.csv",
     "ids": ids,
     "manifest of a zip": lambda: manifest(archive("zip")()),
+    "manifest of a range": lambda: manifest(shards() + "/s-{0..1}.tar"),
     "manifest of arrays": lambda: manifest(npz()),
 }
 

@@ -17,7 +17,7 @@ from common.errors import UsageError
 from moco.images.scientific import has_channels_first
 from moco.images.source import Source
 from moco.samples.files import Files, encoded
-from moco.samples.layouts.draft import Draft, part_named
+from moco.samples.layouts.draft import Draft, split_named
 from moco.samples.layouts.listed import root_of
 from moco.samples.layouts.masks import is_mask_name
 from moco.samples.layouts.roles import as_path
@@ -103,7 +103,7 @@ def from_arrays(path: Path, arrays: Arrays) -> Samples:
     if not len(samples):
         raise UsageError(f"no images in {path}")
 
-    names = next((arrays[key].astype(str).tolist() for key in _CLASS_KEYS if key in arrays), [])
+    names: list[str] = next((arrays[key].astype(str).tolist() for key in _CLASS_KEYS if key in arrays), [])
     if tags := _tags([(arrays.get(stack.labels), len(arrays[stack.images])) for stack in stacks], names):
         samples = replace(samples.with_columns(label=tag_column(tags)), tag_names=tags.names)
     else:
@@ -188,10 +188,10 @@ def number_labels(texts: NDArray[np.str_], names: Sequence[str]) -> tuple[NDArra
 def _meaning(key: str) -> tuple[Split, str | None]:
     """'x_train', 'trainX' and 'train_images' all mean the training split's images."""
     words = {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", key)}
-    splits = [word for word in words if part_named(word) is not None]
+    splits = [word for word in words if split_named(word) is not None]
     rest = words - set(splits)
     role = "images" if rest and rest <= _IMAGE_WORDS else "labels" if rest and rest <= _LABEL_WORDS else None
-    return (part_named(splits[0]) if splits else None) or Split.TRAIN, role
+    return (split_named(splits[0]) if splits else None) or Split.TRAIN, role
 
 
 def _axes(path: Path, key: str, stack: NDArray[Any]) -> str:

@@ -58,20 +58,20 @@ def _arrays(files: dict[str, bytes]) -> dict[str, NDArray[Any]]:
         if binary:  # each record is its label, after the coarse label in CIFAR-100, and then its pixels
             content = b"".join(files[f"{name}.bin"] for name in names)
             records = np.frombuffer(content, np.uint8).reshape(-1, 1 + hundred + _PIXELS)
-            pixels, labels = records[:, -_PIXELS:], records[:, -_PIXELS - 1]
+            pixels = records[:, -_PIXELS:]
+            labels = records[:, -_PIXELS - 1]
         else:
             tables = [unpickle_arrays(files[name]) for name in names]
             pixels = np.concatenate([table["data"] for table in tables])
             labels = np.concatenate([table["fine_labels" if hundred else "labels"] for table in tables])
-        arrays[f"x_{split}"], arrays[f"y_{split}"] = pixels.reshape(-1, 3, 32, 32), labels
+        arrays[f"x_{split}"] = pixels.reshape(-1, 3, 32, 32)
+        arrays[f"y_{split}"] = labels
     if binary:
         classes = files.get("fine_label_names.txt" if hundred else "batches.meta.txt", b"").decode().split()
+    elif hundred:
+        classes = unpickle_arrays(files["meta"])["fine_label_names"]
     else:
-        classes = (
-            unpickle_arrays(files["meta"])["fine_label_names"]
-            if hundred
-            else unpickle_arrays(files["batches.meta"])["label_names"]
-        )
+        classes = unpickle_arrays(files["batches.meta"])["label_names"]
     return arrays | {"classes": np.array(classes)}
 
 

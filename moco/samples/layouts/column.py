@@ -60,7 +60,8 @@ class Column(Generic[T]):
     def with_rows(self, rows: NDArray[Any], other: "Column[T]") -> "Column[T]":
         """A copy in which these rows have the other's values, where it has any."""
         values = list(dict.fromkeys([*self.values, *other.values]))
-        number, codes = {value: code for code, value in enumerate(values)}, self.codes.copy()
+        number = {value: code for code, value in enumerate(values)}
+        codes = self.codes.copy()
         codes[rows[other.filled]] = other.spread([number[value] for value in other.values], EMPTY)[other.filled]
         return Column(codes, values)
 

@@ -5,7 +5,6 @@ import tarfile
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import partial
 from io import BufferedReader
 from pathlib import Path
 
@@ -21,7 +20,7 @@ from moco.samples.layouts.column import ColumnBuilder, Label
 from moco.samples.layouts.draft import Account, Draft, Shard, by_folder, few
 from moco.samples.layouts.globs import Globs
 from moco.samples.layouts.roles import interpret
-from moco.samples.layouts.splits import part_in_name
+from moco.samples.layouts.splits import split_in_name
 from moco.samples.layouts.tables import Table
 from moco.samples.listing import ARRAY, IMAGE_SUFFIXES, Folder, Member, is_archive_name, is_image, suffix_of
 
@@ -59,7 +58,7 @@ class Listing:
             for base in names:
                 name = prefix + base
                 path = f"{self.root}/{name}"
-                if not is_kit and (suffix_of(base) == ARRAY or is_image(base, partial(open, path, "rb"))):
+                if not is_kit and (suffix_of(base) == ARRAY or is_image(base, opener(path))):
                     self._add_image(name, folder, size_of(path, otherwise=0), _LOOSE)
                 elif self.globs.excludes(name) or imagenet.is_devkit(name):
                     self._left_out.append(name)
@@ -143,7 +142,7 @@ class Listing:
             size = (self.root / name).stat().st_size
             first = None if suffix_of(name) == "parquet" else _first_image(self.root / name)
             is_begun = first is not None and self._is_unpacked(*first)
-            is_of_a_split = any(part_in_name(part) is not None for part in parts)
+            is_of_a_split = any(split_in_name(part) is not None for part in parts)
             if first is None and suffix_of(name) != "parquet":
                 self._documents.add(name, size, _LOOSE)
             elif is_begun and size <= largest_copy and not name.endswith(".tar"):
@@ -224,16 +223,17 @@ class Listing:
         for row, (size, place) in enumerate(self._containers.rows(path, column)):
             label = meaning.labels.at(row) if meaning.labels else None
             group = meaning.groups.at(row) if meaning.groups else None
-            part = meaning.parts.at(row) if meaning.parts else None
-            shard = _as_shard(name) if part is None else (Shard(part.name.lower()),)
+            split = meaning.splits.at(row) if meaning.splits else None
+            shard = _as_shard(name) if split is None else (Shard(split.name.lower()),)
             self._add_image(f"{name}[{row}]", (*folder, *shard), size, place, label, group)
         self._class_order = self._class_order or meaning.class_order
-        note = ", ".join([f"images from {column}", *meaning.used, *(f"{other} left out" for other in others)])
+        note = ", ".join([f"images from {column}", *meaning.account(), *(f"{other} left out" for other in others)])
         if note not in self.account.notes:
             self.account.notes.append(note)
-        warning = f"the labels may be in {few(meaning.open_labels, 6)}: choose with --label-column"
-        if meaning.open_labels and warning not in self.account.warnings:
-            self.account.warnings.append(warning)
+        warnings = meaning.warnings("the Parquet data")
+        if meaning.candidates:
+            warnings.append(meaning.ask_for_labels("the Parquet data"))
+        self.account.warnings += [warning for warning in warnings if warning not in self.account.warnings]
 
 
 def _prefix(archive: str) -> str:

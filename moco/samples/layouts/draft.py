@@ -18,12 +18,12 @@ from moco.config.options import LayoutOptions
 from moco.samples.cache import stamp
 from moco.samples.files import Files, decoded
 from moco.samples.layouts.column import Column, Label, numbered, side_by_side
-from moco.samples.listing import Folder, checksum
+from moco.samples.listing import Folder, absolute, checksum
 from moco.samples.table import Checksums, Provenance, Samples, Split, Stamp, coded, new_table, pack_others, tag_column
 
 NONE = "none"  # as the value of a flag, it turns a rule off
 _WATCHED_FILES = 1000  # folders show a file added, removed or renamed; this many files are watched for rewriting
-_PART_NAMES = {
+_SPLIT_NAMES = {
     **dict.fromkeys(("train", "training", "trainval", "labeled", "labelled", "unlabeled", "unlabelled"), Split.TRAIN),
     **dict.fromkeys(("val", "valid", "validation", "validate", "dev"), Split.VAL),
     **dict.fromkeys(("test", "testing", "eval", "evaluation", "holdout", "heldout"), Split.TEST),
@@ -116,7 +116,7 @@ class Draft:
             self.class_order = None
             self.class_folders = sorted(map(str, self.labels.values))
         if is_level(options.split_column):
-            parts = self._level(options.split_column).map(part_named)
+            parts = self._level(options.split_column).map(split_named)
             self.splits = parts.spread(parts.values, Split.UNUSED).astype(np.int8)
         if is_level(options.group_column):
             self.groups = self._level(options.group_column)
@@ -169,12 +169,11 @@ def as_paths(levels: Sequence[Column[str]]) -> Column[Label]:
 
 def label_table_names(options: LayoutOptions) -> list[str]:
     """What --labels names: files by their absolute paths, and else paths inside the data."""
-    paths = {name: os.path.abspath(os.path.expanduser(name)) for name in options.labels}
-    return [path if name != NONE and os.path.isfile(path) else name for name, path in paths.items()]
+    return [str(absolute(name)) if name != NONE and absolute(name).is_file() else name for name in options.labels]
 
 
-def part_named(name: str) -> Split | None:
-    return _PART_NAMES.get(name.strip().lower().replace("_", "").replace("-", ""))
+def split_named(name: str) -> Split | None:
+    return _SPLIT_NAMES.get(name.strip().lower().replace("_", "").replace("-", ""))
 
 
 def is_level(column: str) -> bool:

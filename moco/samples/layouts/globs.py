@@ -9,8 +9,10 @@ from moco.config.options import LayoutOptions
 
 class Globs:
     def __init__(self, options: LayoutOptions) -> None:
-        self._include, self._exclude = _compiled(options.include), _compiled(options.exclude)
-        self.options, self._unused = options, {*self._include, *self._exclude}
+        self.options = options
+        self._include = _compiled(options.include)
+        self._exclude = _compiled(options.exclude)
+        self._unused = {*self._include, *self._exclude}
 
     def __bool__(self) -> bool:
         return bool(self._include or self._exclude)

@@ -12,21 +12,22 @@ from moco.samples.layouts.column import Column
 from moco.samples.layouts.draft import Draft
 
 _VALIDATION_IMAGE = re.compile(r"ILSVRC2012_val_(\d{8})\.")
-_META, _TRUTH = "meta.mat", "ILSVRC2012_validation_ground_truth.txt"
+_META = "meta.mat"
+_TRUTH = "ILSVRC2012_validation_ground_truth.txt"
 
 
 def is_devkit(name: str) -> bool:
     return "ILSVRC2012_devkit" in name
 
 
-def label_validation(samples: Draft, root: Path) -> None:
-    unlabelled = np.flatnonzero(~samples.labels.filled)
-    matches = {row: _VALIDATION_IMAGE.search(samples.name(row)) for row in unlabelled[:200_000].tolist()}
+def label_validation(draft: Draft, root: Path) -> None:
+    unlabelled = np.flatnonzero(~draft.labels.filled)
+    matches = {row: _VALIDATION_IMAGE.search(draft.name(row)) for row in unlabelled[:200_000].tolist()}
     if not (numbers := {row: int(match[1]) for row, match in matches.items() if match}):
         return
     kits = (path for folder in (root, root.parent) for path in sorted(folder.glob("ILSVRC2012_devkit_t12*")))
     if (kit := next(kits, None)) is None:
-        samples.note("the validation images get their labels once ILSVRC2012_devkit_t12.tar.gz lies beside them")
+        draft.note("the validation images get their labels once ILSVRC2012_devkit_t12.tar.gz lies beside them")
         return
     from scipy.io import loadmat, matlab
 
@@ -38,10 +39,10 @@ def label_validation(samples: Draft, root: Path) -> None:
         labels = [truth[number - 1] for number in numbers.values()]
     except (tarfile.TarError, EOFError, LookupError, ValueError, matlab.MatReadError) as error:
         raise UsageError(f"{kit} is not a whole development kit ({type(error).__name__}: {error})") from None
-    samples.labels = samples.labels.with_rows(np.array([*numbers]), Column.of(labels))
-    samples.note(f"{kit.name}: the labels of {len(labels):,} validation images")
+    draft.labels = draft.labels.with_rows(np.array([*numbers]), Column.of(labels))
+    draft.note(f"{kit.name}: the labels of {len(labels):,} validation images")
     for path in _unpacked(kit) if kit.is_dir() else [kit]:
-        samples.depends_on(path)
+        draft.depends_on(path)
 
 
 def _unpacked(kit: Path) -> list[Path]:

@@ -19,7 +19,6 @@ from moco.samples.listing import Folder, without_suffix
 from moco.samples.table import Split
 
 _BANDS = re.compile(r"[_. -]?\{[^{}/]*\}")  # in the name of an image that has a file for each band
-_VIDEO = re.compile(r"\.(avi|mp4|mkv|mov|webm)$")  # whose frames lie in a folder of its name
 _DEEPEST = 8
 
 
@@ -35,7 +34,7 @@ class Pairs(NamedTuple):
 
 def _key(path: str, depth: int) -> int:
     """Of a path's last levels. An id may have lost its extension, and its leading zeros too."""
-    path = _VIDEO.sub("", path.rpartition(INSIDE)[2])
+    path = path.rpartition(INSIDE)[2]
     path = without_suffix(_BANDS.sub("", path) if "{" in path else path)
     end = "/".join(path.rsplit("/", depth)[-depth:])
     return hash(end.lstrip("0") if end.isdecimal() else unicodedata.normalize("NFC", end))
@@ -48,27 +47,34 @@ def _keys(paths: Iterable[str], depth: int) -> NDArray[np.int64]:
 class Finder:
     """A cell may also name a folder, such as a patient's, and so all images in it."""
 
-    def __init__(self, samples: Draft) -> None:
-        self._samples, self._sorted = samples, cache(self._sort)
-        self._folders = {_key(name, 1) for folder in samples.folders.values for name in folder}
+    def __init__(self, draft: Draft) -> None:
+        self._draft = draft
+        self._sorted = cache(self._sort)
+        self._folders = {_key(name, 1) for folder in draft.folders.values for name in folder}
 
     def names_image(self, cell: str) -> bool:
-        key, (keys, _) = _key(as_path(cell).rstrip("/"), 1), self._sorted(1)
+        key = _key(as_path(cell).rstrip("/"), 1)
+        keys, _ = self._sorted(1)
         return bool(cell) and (key in self._folders or keys[keys.searchsorted(key) % len(keys)] == key)
 
-    def join(self, cells: pa.Array, beside: Folder, part: Split | None) -> Pairs:
+    def join(self, cells: pa.Array, beside: Folder, split: Split | None) -> Pairs:
         """Where a name occurs in several folders, the table's own folder and the split in its name decide."""
         depth = min(_DEEPEST, max(cell.rpartition(INSIDE)[2].strip("/").count("/") + 1 for cell in decoded(cells)))
-        left, rows, samples, ambiguous = np.arange(len(cells)), [], [], 0
+        left = np.arange(len(cells))
+        rows = []
+        samples = []
+        ambiguous = 0
         for tried in range(depth, 0, -1):
             paths = decoded(cells if len(left) == len(cells) else cells.take(left))
             wanted, row_keys = np.unique(_keys((path.strip("/") for path in paths), tried), return_inverse=True)
-            found, fits = self._match(wanted, tried, beside, part)
-            matched, unclear = found[row_keys] >= 0, fits[row_keys] > 1
+            found, fits = self._match(wanted, tried, beside, split)
+            matched = found[row_keys] >= 0
+            unclear = fits[row_keys] > 1
             rows.append(left[matched])
             samples.append(found[row_keys[matched]])
             # A path that fits in full is not cut further: the rest of the table's are missing, not elsewhere.
-            left, ambiguous = left[~matched & ~unclear], ambiguous + int(unclear.sum())
+            left = left[~matched & ~unclear]
+            ambiguous += int(unclear.sum())
             if not len(left) or 10 * len(left) < len(cells):
                 break
         by_file = Pairs(np.concatenate(rows), np.concatenate(samples), ambiguous)
@@ -78,7 +84,7 @@ class Finder:
         return max(by_file, self._join_folders(cells, depth), key=Pairs.rows_found)
 
     def _match(
-        self, wanted: NDArray[np.int64], depth: int, beside: Folder, part: Split | None
+        self, wanted: NDArray[np.int64], depth: int, beside: Folder, split: Split | None
     ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """For each key, its one sample or -1, and how many fit."""
         keys, order = self._sorted(depth)
@@ -86,45 +92,34 @@ class Finder:
         counts = keys.searchsorted(wanted, "right") - starts
         owners = np.repeat(np.arange(len(wanted)), counts)
         candidates = order[np.arange(len(owners)) + np.repeat(starts - (counts.cumsum() - counts), counts)]
-        near = self._samples.folders.take(candidates).where(lambda folder: folder[: len(beside)] == beside)
-        in_split, anywhere = self._samples.splits[candidates] == (part or Split.TRAIN), np.ones_like(near)
-        scopes = (near & in_split, near, in_split, anywhere) if part is not None else (near, anywhere, in_split)
+        near = self._draft.folders.take(candidates).where(lambda folder: folder[: len(beside)] == beside)
+        in_split = self._draft.splits[candidates] == (split or Split.TRAIN)
+        anywhere = np.ones_like(near)
+        scopes = (near & in_split, near, in_split, anywhere) if split is not None else (near, anywhere, in_split)
         scope = max(scopes, key=lambda scope: (np.bincount(owners[scope]) == 1).sum())
-        found, fits = np.full(len(wanted), -1), np.bincount(owners[scope], minlength=len(wanted))
+        fits = np.bincount(owners[scope], minlength=len(wanted))
+        found = np.full(len(wanted), -1)
         found[owners[scope]] = candidates[scope]
         return np.where(fits == 1, found, -1), fits if scope.any() else counts
 
     def _join_folders(self, cells: pa.Array, deepest: int) -> Pairs:
         """By as much of their paths as fits, and never by so little that two of them look alike."""
-        folders, rows, distinct = self._samples.folders, np.empty(0, np.int64), None
+        folders = self._draft.folders
+        rows = np.empty(0, np.int64)
+        distinct = 0
         for depth in range(deepest, 0, -1):
             row_of = {_key(cell.strip("/"), depth): row for row, cell in enumerate(decoded(cells))}
-            if (rows >= 0).any() or len(row_of) < (distinct := distinct or len(row_of)):
+            distinct = distinct or len(row_of)
+            if (rows >= 0).any() or len(row_of) < distinct:
                 break
             keys = ([_key("/".join(path[:end]), depth) for end in range(len(path), 0, -1)] for path in folders.values)
             rows = folders.spread([next((row_of[key] for key in its if key in row_of), -1) for its in keys], -1)
         return Pairs(rows[rows >= 0], np.flatnonzero(rows >= 0), by_folder=True)
 
     def _sort(self, depth: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        keys = _keys(self._samples, depth)
+        keys = _keys(self._draft, depth)
         order = keys.argsort()
         return keys[order], order
-
-
-class IdFinder:
-    """For tables that name images by the ids that another table gives them."""
-
-    def __init__(self, ids: Column[str], pairs: Pairs) -> None:
-        self._samples = {ids.at(row): sample for row, sample in zip(pairs.rows, pairs.samples.tolist(), strict=True)}
-
-    def names_image(self, cell: str) -> bool:
-        return cell in self._samples
-
-    def join(self, cells: pa.Array, beside: Folder, part: Split | None) -> Pairs:
-        """A shorter table, as one of the classes is, has ids of its own."""
-        found = np.array([self._samples.get(cell, -1) for cell in decoded(cells)])
-        rows = np.flatnonzero((found >= 0) & (len(np.unique(found)) >= 0.9 * len(self._samples)))
-        return Pairs(rows, found[rows])
 
 
 def by_sample(column: Column[T], pairs: Pairs) -> tuple[NDArray[np.int64], Column[T], dict[int, Sequence[T]]]:

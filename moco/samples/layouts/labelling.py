@@ -5,10 +5,9 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,35 +21,42 @@ from moco.samples.files import Files, decoded
 from moco.samples.layouts import parquet, tables
 from moco.samples.layouts.column import Column, Label, side_by_side
 from moco.samples.layouts.draft import NONE, Draft, few, words_of
-from moco.samples.layouts.joins import Finder, IdFinder, Pairs, by_sample
-from moco.samples.layouts.roles import LABEL_HEADS, Meaning, image_columns, interpret, missing_column
-from moco.samples.layouts.splits import part_in_name
+from moco.samples.layouts.joins import Finder, Pairs, by_sample
+from moco.samples.layouts.roles import LABEL_HEADS, Meaning, check_columns, image_columns, interpret
+from moco.samples.layouts.splits import split_in_name
 from moco.samples.layouts.tables import JSON_SUFFIXES, TEXT_SUFFIXES, NamesImage, Table
-from moco.samples.listing import checksum, suffix_of, without_suffix
+from moco.samples.listing import absolute, checksum, suffix_of, without_suffix
 from moco.samples.table import Split
 
 TABLE_SUFFIXES = TEXT_SUFFIXES | JSON_SUFFIXES | {"parquet"}
 _UNREAD_SUFFIXES = frozenset("xlsx xls ods mat pkl pickle h5 hdf5 npy npz feather".split())
 _OUTPUT_WORDS = frozenset("submission submissions prediction predictions preds features duplicates".split())
-_TELLING_WORDS = frozenset("label labels split splits annotation annotations annos truth metadata setid".split())
-_MOST_TABLES, _LARGEST_JSON = 2000, 2**26
+_TELLING_WORDS = frozenset("label labels annotation annotations annos truth metadata".split())
+_MOST_TABLES = 2000
+_LARGEST_JSON = 2**26
 
 
-@dataclass(frozen=True)
+@dataclass
 class Joined:
     table: Table
     meaning: Meaning
     pairs: Pairs
-    warnings: Sequence[str] = ()
+    warnings: list[str]
+    documents: Sequence[int] = field(default_factory=list)  # that it was found in
+    is_used: bool = False
+    moves_to: Split | None = None  # the split that it lists, if that is news
 
     @property
     def name(self) -> str:
         return self.table.name
 
-    def labels(self, column: Column[Label] | None = None) -> tuple[NDArray[np.int64], Column[Label]]:
+    @property
+    def repeats_folders(self) -> bool:
+        """Then its rows are some of their images."""
+        return self.pairs.by_folder and len(self.meaning.images.unique()) < len(self.meaning.images)
+
+    def labels(self, column: Column[Label]) -> tuple[NDArray[np.int64], Column[Label]]:
         """An image whose rows have different labels has them all, as tags."""
-        column = column or self.meaning.labels
-        assert column is not None
         samples, labels, several = by_sample(column, self.pairs)
         merged: Column[Label] = Column.of(
             tuple(sorted({tag for label in values for tag in (label if isinstance(label, tuple) else [label])}))
@@ -65,7 +71,7 @@ def read_table(name: str, open_: Open, names_image: NamesImage) -> Table:
     return (tables.from_json if suffix_of(name) in JSON_SUFFIXES else tables.from_text)(name, open_, names_image)
 
 
-def join_table(table: Table, finder: Finder | IdFinder, options: LayoutOptions) -> Joined | None:
+def join_table(table: Table, finder: Finder, options: LayoutOptions) -> Joined | None:
     """None if it names none of the images."""
     if not (columns := image_columns(table, finder.names_image)):
         return None
@@ -76,315 +82,318 @@ def join_table(table: Table, finder: Finder | IdFinder, options: LayoutOptions) 
 
     meaning = interpret(table, columns[0], options, is_a_sample)
     *beside, name = table.name.split("/")
-    if (part := part_in_name(name)) is None and beside:
-        part = part_in_name(beside[-1])
-    pairs = finder.join(meaning.images, tuple(beside), part)
+    split = split_in_name(name)
+    if split is None and beside:
+        split = split_in_name(beside[-1])
+    pairs = finder.join(meaning.images, tuple(beside), split)
     if not len(pairs.rows) and not pairs.ambiguous:
         return None
-    return _by_folder(table, meaning, pairs) if pairs.by_folder else Joined(table, meaning, pairs)
+    joined = Joined(table, meaning, pairs, meaning.warnings(table.name))
+    if joined.repeats_folders:
+        _drop_what_differs_within_folders(joined)
+    return joined
 
 
-def _by_folder(table: Table, meaning: Meaning, pairs: Pairs) -> Joined:
-    """Where several rows name one folder, only what they agree on holds for its images."""
-    folders, dropped = Column.of(decoded(meaning.images)), []
-    if len(folders.values) == len(folders.codes):
-        return Joined(table, meaning, pairs)
-    for role in ("labels", "parts", "groups"):
+def _drop_what_differs_within_folders(joined: Joined) -> None:
+    meaning = joined.meaning
+    folders = Column.of(decoded(meaning.images))
+    dropped = []
+    for role in ("labels", "splits", "groups"):
         column = getattr(meaning, role)
         if column is not None and len(side_by_side([folders, column]).values) > len(folders.values):
             setattr(meaning, role, None)
-            dropped.append(role.replace("parts", "splits"))
-    meaning.used = [words for words in meaning.used if words.partition(" ")[0] not in dropped]
-    if meaning.open_labels and meaning.labels is None:
-        dropped, meaning.open_labels = [*dropped, "labels"], {}
-    doubt = (
-        f"the {' and '.join(dropped)} of {table.name} are not used: its rows name only folders, such as "
-        f"{folders.values[0]}, and differ within them. Add a column of paths, or give --labels none"
-    )
-    return Joined(table, meaning, pairs, [doubt] if dropped else [])
+            del meaning.sources[role]
+            dropped.append(role)
+    if meaning.candidates:
+        meaning.candidates = {}
+        dropped.append("labels")
+    if dropped:
+        joined.warnings.append(
+            f"the {' and '.join(dropped)} of {joined.name} are not used: its rows name only folders, such as "
+            f"{folders.values[0]}, and differ within them. Add a column of paths, or give --labels none"
+        )
 
 
-def label_from_tables(samples: Draft, documents: Files, options: LayoutOptions, columns_seen: Sequence[Table]) -> None:
+def label_from_tables(draft: Draft, documents: Files, options: LayoutOptions, columns_seen: Sequence[Table]) -> None:
     """`columns_seen` are tables that have been used already, and whose columns the flags may name too."""
     if options.labels == (NONE,):
-        samples.account.label_tables[NONE] = 0
+        draft.account.label_tables[NONE] = 0
         return
-    finder = Finder(samples)
-    joined, unused = list[Joined](), list[str]()
+    finder = Finder(draft)
+    unread: list[str] = []
     if options.labels:
-        joined = [_named_table(name, samples, documents, finder, options) for name in options.labels]
+        joined = [_named_table(name, draft, documents, finder, options) for name in options.labels]
     else:
-        joined, unused = _found_tables(samples, documents, finder, options)
-    if missing := missing_column([*columns_seen, *(each.table for each in joined)], options):
-        raise UsageError(missing)
+        joined, unread = _found_tables(draft, documents, finder, options)
+    check_columns([*columns_seen, *(each.table for each in joined)], options)
     is_asked = bool(options.labels or options.label_column)
     # A table of the class folders, such as one of their full names, labels nothing.
-    by_class = not is_asked and samples.labels.values and not samples.groups.values
-    used = _give_labels(samples, [j for j in joined if not (by_class and j.pairs.by_folder)], overrules=is_asked)
-    used |= _give_splits(samples, joined, options)
+    by_class = not is_asked and draft.labels.values and not draft.groups.values
+    _give_labels(draft, [each for each in joined if not (by_class and each.pairs.by_folder)], overrules=is_asked)
+    if options.split_column != NONE:
+        _give_splits(draft, joined, is_asked=bool(options.split_column))
     for each in joined:
-        samples.account.warnings += each.warnings
-        samples.account.notes += each.table.notes
         if each.meaning.groups is not None:
             rows, groups, _ = by_sample(each.meaning.groups, each.pairs)
-            samples.groups, used = samples.groups.with_rows(rows, groups), used | {each.name}
-        if each.pairs.ambiguous:
-            samples.warn(
-                f"{each.pairs.ambiguous:,} rows of {each.name} fit several images, and are not used: give them more "
-                "of their paths, or leave out the other images with --exclude"
-            )
-    _account(
-        samples,
-        [each for each in joined if each.name in used],
-        [*unused, *(j.name for j in joined if len(j.table.heads) > 1)],
-        used,
-    )
+            draft.groups = draft.groups.with_rows(rows, groups)
+            each.is_used = True
+        if each.is_used:
+            for number in each.documents:
+                name = documents.name(number)
+                draft.account.checksums.add(name, checksum(name, partial(documents.open, number)))
+    _account(draft, joined)
+    unused = [each for each in joined if not each.is_used and not each.meaning.numbered_splits]
+    _account_for_unused(draft, [*unread, *(each.name for each in unused if len(each.table.heads) > 1)])
 
 
-def _named_table(name: str, samples: Draft, documents: Files, finder: Finder, options: LayoutOptions) -> Joined:
+def _named_table(name: str, draft: Draft, documents: Files, finder: Finder, options: LayoutOptions) -> Joined:
     """A file, or else a path inside the data."""
-    inside = next((number for number, other in enumerate(decoded(documents.names)) if other == name), None)
-    if (path := Path(name).expanduser()).is_file():
-        samples.account.watched.append(stamp(path.absolute()))
-        samples.account.label_tables[os.path.abspath(path)] = checksum(name, opener(path))
-        is_below = path.absolute().is_relative_to(documents.root)
-        name = path.absolute().relative_to(documents.root).as_posix() if is_below else name
-        table = read_table(name, opener(path), finder.names_image)
-    elif inside is not None:
-        _watch(samples, documents, inside)
-        samples.account.label_tables[name] = checksum(name, partial(documents.open, inside))
-        table = read_table(name, partial(documents.open, inside), finder.names_image)
+    path = absolute(name)
+    if path.is_file():
+        open_ = opener(path)
+        draft.account.watched.append(stamp(path))
+        draft.account.label_tables[str(path)] = checksum(name, open_)
+        if path.is_relative_to(documents.root):
+            name = path.relative_to(documents.root).as_posix()
+    elif (inside := documents.names.index(os.fsencode(name)).as_py()) >= 0:
+        open_ = partial(documents.open, inside)
+        _watch(draft, documents, inside)
+        draft.account.label_tables[name] = checksum(name, open_)
     else:
         raise UsageError(f"--labels {name}: no such file, here or in the data")
-    if (joined := join_table(table, finder, options)) is None:
-        raise UsageError(f"--labels {name}: none of its columns names these images, such as {samples.name(0)}")
+    if (joined := join_table(read_table(name, open_, finder.names_image), finder, options)) is None:
+        raise UsageError(f"--labels {name}: none of its columns names these images, such as {draft.name(0)}")
     return joined
 
 
 def _found_tables(
-    samples: Draft, documents: Files, finder: Finder, options: LayoutOptions
+    draft: Draft, documents: Files, finder: Finder, options: LayoutOptions
 ) -> tuple[list[Joined], list[str]]:
     """Those that name the images, and the names of the others. A file that is named for one image is no table."""
-    candidates, sidecars, unmatched, unused, joined = [], list[int](), list[int](), [], list[Joined]()
+    candidates = []
+    sidecars = []
+    unread = []
     for number, name in enumerate(decoded(documents.names)):
-        base, suffix = name.rpartition("/")[2], suffix_of(name)
+        base = name.rpartition("/")[2]
+        suffix = suffix_of(name)
         if suffix not in TABLE_SUFFIXES | _UNREAD_SUFFIXES or not _OUTPUT_WORDS.isdisjoint(words_of(base)):
             continue
-        if len(documents) > 3 and _owner(name, finder) and part_in_name(base) is None:
-            sidecars += [number] if suffix == "json" else []
+        if len(documents) > 3 and _owner(name, finder) and split_in_name(base) is None:
+            if suffix == "json":
+                sidecars.append(number)
         elif suffix in _UNREAD_SUFFIXES or (suffix == "json" and documents.sizes[number] > _LARGEST_JSON):
-            unused.append(name)
+            unread.append(name)
         else:
             candidates.append(number)
+    joined = []
     for number in sorted(candidates, key=lambda number: documents.name(number).count("/"))[:_MOST_TABLES]:
-        name, found = documents.name(number), None
-        _watch(samples, documents, number)
-        try:
-            found = join_table(read_table(name, partial(documents.open, number), finder.names_image), finder, options)
-        except UsageError as error:
-            if _mentions_images(documents, number, finder):
-                raise UsageError(f"{error}. To go without it, give --exclude '{name}'") from None
-        joined += [found] if found else []
-        unmatched += [] if found else [number]
-    by_id = next((IdFinder(j.meaning.ids, j.pairs) for j in joined if j.meaning.ids and not j.pairs.by_folder), None)
-    for number in unmatched:
-        name, found = documents.name(number), None
-        with suppress(UsageError):
-            if by_id is not None:
-                found = join_table(read_table(name, partial(documents.open, number), by_id.names_image), by_id, options)
-        joined += [found] if found else []
-        unused += [] if found else [name]
-    table = None if samples.labels.values else _sidecar_table(documents, sidecars, finder, options)
-    if table and (found := join_table(table, finder, options)):
+        _watch(draft, documents, number)
+        if found := _try_table(documents, number, finder, options):
+            found.documents = [number]
+            joined.append(found)
+        else:
+            unread.append(documents.name(number))
+    if not draft.labels.values and (found := _join_sidecars(documents, sidecars, finder, options)):
+        found.documents = sidecars
         joined.append(found)
-        candidates += sidecars
-    matter = {
-        each.name
-        for each in joined
-        if each.meaning.used or each.meaning.open_labels or _part_of_list(each.name.rpartition("/")[2]) is not None
-    }
-    for number in candidates:
-        name = documents.name(number)
-        if name in matter or _owner(name, finder):
-            samples.account.checksums.add(name, checksum(name, partial(documents.open, number)))
-    return joined, unused
+    return joined, unread
 
 
-def _watch(samples: Draft, documents: Files, number: int) -> None:
+def _watch(draft: Draft, documents: Files, number: int) -> None:
     with suppress(OSError):
-        path = os.path.join(documents.root, documents.name(number))
-        if documents.is_loose[number]:
-            samples.account.watched.append(stamp(path))
+        if path := documents.file(number):
+            draft.account.watched.append(stamp(path))
 
 
-def _mentions_images(documents: Files, number: int, finder: Finder) -> bool:
-    with documents.open(number) as file:
-        words = file.read(2**14).decode(errors="ignore").replace("\0", "").translate(_TO_SPACES).split()
-    return sum(finder.names_image(word) and not word.isdecimal() for word in words) > 1
-
-
-_TO_SPACES = str.maketrans(dict.fromkeys(",;|\"'", " "))
+def _try_table(documents: Files, number: int, finder: Finder, options: LayoutOptions) -> Joined | None:
+    """A file that can't be read as a table is refused only if it mentions the images."""
+    name = documents.name(number)
+    try:
+        return join_table(read_table(name, partial(documents.open, number), finder.names_image), finder, options)
+    except UsageError as error:
+        with documents.open(number) as file:
+            words = re.findall(r"[^\s,;|\"']+", file.read(2**14).decode(errors="ignore").replace("\0", ""))
+        if sum(finder.names_image(word) and not word.isdecimal() for word in words) > 1:
+            raise UsageError(f"{error}. To go without it, give --exclude '{name}'") from None
+    return None
 
 
 def _owner(name: str, finder: Finder) -> str | None:
     """The image that a file is named for, as a.json is for a.jpg; or the folder, as a/a_labels.json is for a/."""
     folder, _, base = name.rpartition("/")
-    stem, own = without_suffix(base.rpartition(".")[0]), folder.rpartition("/")[2]
+    stem = without_suffix(base.rpartition(".")[0])
     if finder.names_image(stem):
         return f"{folder}/{stem}".lstrip("/")
+    own = folder.rpartition("/")[2]
     return f"{folder}/{own}" if own and stem.startswith(own) and finder.names_image(own) else None
 
 
-def _sidecar_table(documents: Files, numbers: Sequence[int], finder: Finder, options: LayoutOptions) -> Table | None:
+def _join_sidecars(documents: Files, numbers: Sequence[int], finder: Finder, options: LayoutOptions) -> Joined | None:
     """JSON files beside the images, a row each, if they hold labels."""
+    asked = {*options.label_column, options.split_column, options.group_column}
+
+    def is_wanted(key: str) -> bool:
+        return key in asked or tables.plain_head(key) in (*LABEL_HEADS, "split")
 
     def records() -> Iterator[tuple[int, dict[str, Any]]]:
         for number in numbers:
             with suppress(ValueError, RecursionError):
                 if isinstance(content := json.loads(documents.read(number)), dict):
-                    fields = {key: value for key, value in content.items() if key in wanted or is_label(key)}
+                    fields = {key: value for key, value in content.items() if is_wanted(key)}
                     yield number, {"path": _owner(documents.name(number), finder), **fields}
 
-    def is_label(key: str) -> bool:
-        return tables.plain_head(key) in (*LABEL_HEADS, "split")
-
-    wanted = {*options.label_column, options.split_column, options.group_column}
     if not any(len(record) > 1 for _, record in islice(records(), 20)):
         return None
-    return tables.from_records("the JSON files beside the images", records)
+    return join_table(tables.from_records("the JSON files beside the images", records), finder, options)
 
 
-def _give_labels(samples: Draft, joined: Sequence[Joined], *, overrules: bool) -> set[str]:
-    """Returns the names of the tables that were used. One that only renames the folders' classes says how."""
-    used, renamed, givers = set[str](), dict[Label, Label](), list[tuple[Joined, NDArray[np.int64], Column[Label]]]()
+def _give_labels(draft: Draft, joined: Sequence[Joined], *, overrules: bool) -> None:
+    """A table may rename the folders' classes, and so label further images."""
     if overrules and any(each.meaning.labels for each in joined):
-        samples.class_folders = ()
-        samples.labels = Column.empty(len(samples))
-    known = samples.labels
+        draft.class_folders = ()
+        draft.labels = Column.empty(len(draft))
+    known = draft.labels
+    renamed: dict[Label, Label] = {}
+    givers = []
     for each in joined:
-        fitting = [column for column in each.meaning.open_labels.values() if _renaming(known, *each.labels(column))]
-        fitting += [c for c in each.meaning.open_labels.values() if set(c.values) <= set(known.values)]
-        if (column := each.meaning.labels or next(iter(fitting), None)) is None:
+        if (column := each.meaning.labels or _candidate_that_fits(each, known)) is None:
             is_needed = not any(other.meaning.labels for other in joined) and not known.filled[each.pairs.samples].all()
-            if each.meaning.open_labels and is_needed:
-                samples.warn(
-                    f"{each.name} may have labels in {few(each.meaning.open_labels, 6)}: choose with --label-column"
-                )
-                used.add(each.name)
+            if each.meaning.candidates and is_needed:
+                draft.warn(each.meaning.ask_for_labels(each.name))
+                each.is_used = True
             continue
+        each.is_used = True
         rows, labels = each.labels(column)
         if (renaming := _renaming(known, rows, labels)) is None:
-            samples.warn(
+            draft.warn(
                 f"{each.name} has other labels than the folders, which are used: for its, give --labels '{each.name}'; "
                 "to say that this is right, --labels none"
             )
         else:
             renamed |= renaming
             givers.append((each, rows, labels))
-        used.add(each.name)
 
-    result, first_giver = known, np.full(len(samples), -1, np.int32)
+    result = known
+    first_giver = np.full(len(draft), -1, np.int32)
     for number, (each, rows, labels) in enumerate(givers):
         labels = labels.map(lambda label: renamed.get(label, label))
         if known.values and labels.values and set(labels.values).isdisjoint(known.values):
-            samples.warn(
+            draft.warn(
                 f"{each.name} is not used, as its labels ({few(map(str, labels.values))}) are not the folders' "
                 f"({few(map(str, known.values))}): give tables for all splits with --labels"
             )
             continue
-        before, result = result, result.with_rows(rows, labels)
+        before = result
+        result = before.with_rows(rows, labels)
         if len(clashes := rows[before.filled[rows] & (before.codes[rows] != result.codes[rows])]):
             other = givers[first_giver[clashes[0]]][0].name
-            samples.warn(
-                f"{other} and {each.name} give {samples.name(clashes[0])} different labels, so no table's are used: "
+            draft.warn(
+                f"{other} and {each.name} give {draft.name(clashes[0])} different labels, so no table's are used: "
                 "choose with --labels"
             )
-            return used
+            return
         first_giver[rows] = number
         if not known.values:
-            samples.class_order = samples.class_order or each.meaning.class_order
-    samples.labels = result
-    return used
+            draft.class_order = draft.class_order or each.meaning.class_order
+    draft.labels = result
+
+
+def _candidate_that_fits(joined: Joined, known: Column[Label]) -> Column[Label] | None:
+    """One that renames the known classes, or else one that holds only their names."""
+    candidates = joined.meaning.candidates.values()
+    fitting = [column for column in candidates if _renaming(known, *joined.labels(column))]
+    fitting += [column for column in candidates if set(column.values) <= set(known.values)]
+    return next(iter(fitting), None)
 
 
 def _renaming(known: Column[Label], rows: NDArray[np.int64], labels: Column[Label]) -> dict[Label, Label] | None:
     """From a table's labels to the known ones of the same images. None unless that is one to one."""
     both = known.filled[rows] & labels.filled
-    pairs = np.divmod(
-        np.unique(labels.codes[both] * np.int64(len(known.values)) + known.codes[rows[both]]), max(1, len(known.values))
-    )
-    if any(len(set(codes.tolist())) < len(codes) for codes in pairs):
+    pairs = np.unique(labels.codes[both] * np.int64(len(known.values)) + known.codes[rows[both]])
+    theirs, ours = np.divmod(pairs, max(1, len(known.values)))
+    if len(np.unique(theirs)) < len(pairs) or len(np.unique(ours)) < len(pairs):
         return None
-    return {labels.values[theirs]: known.values[ours] for theirs, ours in zip(*pairs, strict=True)}
+    return {labels.values[their]: known.values[our] for their, our in zip(theirs, ours, strict=True)}
 
 
-def _give_splits(samples: Draft, joined: Sequence[Joined], options: LayoutOptions) -> set[str]:
+def _give_splits(draft: Draft, joined: Sequence[Joined], *, is_asked: bool) -> None:
     """A column of splits, or else the table's name. Unless asked to, neither moves an image out of val/ or test/."""
-    parts, first_giver, used = np.full(len(samples), -1, np.int8), np.zeros(len(samples), np.int32), set[str]()
-    for number, each in enumerate(joined if options.split_column != NONE else ()):
-        base = each.name.rpartition("/")[2]
-        if each.meaning.parts is not None:
-            rows, column, several = by_sample(each.meaning.parts, each.pairs)
+    splits = np.full(len(draft), -1, np.int8)
+    first_giver = np.zeros(len(draft), np.int32)
+    for number, each in enumerate(joined):
+        listed = None
+        if each.meaning.splits is not None:
+            rows, column, several = by_sample(each.meaning.splits, each.pairs)
             given = column.spread(column.values, Split.TRAIN)
             given[[*several]] = [max(values) for values in several.values()]  # what validates never trains
-        elif (part := _part_of_list(base)) is not None and not options.split_column and not _repeats_folders(each):
-            rows, given = each.pairs.samples, np.full(len(each.pairs.samples), part)
+        elif not is_asked and (listed := _split_of_list(each)) is not None:
+            rows = each.pairs.samples
+            given = np.full(len(rows), listed)
         else:
             continue
-        if len(clashes := rows[(parts[rows] >= 0) & (parts[rows] != given)]):
-            samples.warn(
-                f"{joined[first_giver[clashes[0]]].name} and {each.name} put {samples.name(clashes[0])} in different "
+        if len(clashes := rows[(splits[rows] >= 0) & (splits[rows] != given)]):
+            draft.warn(
+                f"{joined[first_giver[clashes[0]]].name} and {each.name} put {draft.name(clashes[0])} in different "
                 "splits, so no table's are used: choose with --labels, once for each table"
             )
-            return {other.name for other in joined}
-        parts[rows], first_giver[rows] = given, number
-        used.add(each.name)
-        if each.meaning.parts is None and (samples.splits[rows] != given).any():
-            each.meaning.used.append(f"the {Split(given[0]).name.lower()} split")
-    is_free = (samples.splits == Split.TRAIN) | (samples.splits == Split.UNUSED) | bool(options.split_column)
-    samples.splits = np.where((parts >= 0) & is_free, parts, samples.splits).astype(np.int8)
-    return used
+            for other in joined:
+                other.is_used = True
+            return
+        splits[rows] = given
+        first_giver[rows] = number
+        each.is_used = True
+        if (draft.splits[rows] != given).any():
+            each.moves_to = listed
+    is_free = (draft.splits == Split.TRAIN) | (draft.splits == Split.UNUSED) | is_asked
+    draft.splits = np.where((splits >= 0) & is_free, splits, draft.splits).astype(np.int8)
 
 
-def _repeats_folders(each: Joined) -> bool:
-    """Then its rows are some of their images."""
-    return each.pairs.by_folder and len(each.meaning.images.unique()) < len(each.meaning.images)
-
-
-def _part_of_list(name: str) -> Split | None:
+def _split_of_list(joined: Joined) -> Split | None:
     """trainval.txt and train_test_split.txt list several splits."""
-    parts = {part for word in words_of(name) if (part := part_in_name(word)) is not None}
-    return parts.pop() if len(parts) == 1 and {"trainval", "partition"}.isdisjoint(words_of(name)) else None
+    words = words_of(joined.name.rpartition("/")[2])
+    splits = set(map(split_in_name, words)) - {None}
+    if len(splits) != 1 or "trainval" in words or joined.repeats_folders or joined.meaning.numbered_splits:
+        return None
+    return splits.pop()
 
 
-def _account(samples: Draft, joined: Sequence[Joined], tables_seen: Sequence[str], used: set[str]) -> None:
-    telling = [each for each in joined if each.meaning.used]
-    for each in telling[:6]:
-        rows = len(each.meaning.images)
-        absent = rows - each.pairs.rows_found() - each.pairs.ambiguous
-        note = (
-            f"; {absent:,} of its {rows:,} rows name no image that is here"
-            if absent and not _repeats_folders(each)
-            else ""
-        )
-        samples.note(f"{each.name}: {', '.join(each.meaning.used)}{note}")
-    if len(telling) > 6:
-        samples.note(f"and {len(telling) - 6:,} more tables")
-    unused = [name for name in tables_seen if name not in used]
-    has_splits = (samples.splits != Split.TRAIN).any()
+def _account(draft: Draft, joined: Sequence[Joined]) -> None:
+    notes = []
+    for each in joined:
+        draft.account.notes += each.table.notes
+        draft.account.warnings += each.warnings
+        if each.pairs.ambiguous:
+            draft.warn(
+                f"{each.pairs.ambiguous:,} rows of {each.name} fit several images, and are not used: give them more "
+                "of their paths, or leave out the other images with --exclude"
+            )
+        given = each.meaning.account()
+        if each.moves_to is not None:
+            given.append(f"the {each.moves_to.name.lower()} split")
+        if each.is_used and given:
+            rows = len(each.meaning.images)
+            absent = 0 if each.repeats_folders else rows - each.pairs.rows_found() - each.pairs.ambiguous
+            but = f"; {absent:,} of its {rows:,} rows name no image that is here" if absent else ""
+            notes.append(f"{each.name}: {', '.join(given)}{but}")
+    draft.account.notes += notes[:6]
+    if len(notes) > 6:
+        draft.note(f"and {len(notes) - 6:,} more tables")
+
+
+def _account_for_unused(draft: Draft, names: Sequence[str]) -> None:
+    has_splits = (draft.splits != Split.TRAIN).any()
 
     def may_matter(name: str) -> bool:
-        words = set(words_of(name.rpartition("/")[2]))
-        is_about_splits = (
-            bool(words & {"split", "splits", "setid"}) or part_in_name(name.rpartition("/")[2]) is not None
-        )
-        is_telling = suffix_of(name) not in ("txt", "json") or bool(words & _TELLING_WORDS) or is_about_splits
-        return (is_telling and not samples.labels.values) or (is_about_splits and not has_splits)
+        base = name.rpartition("/")[2]
+        words = set(words_of(base))
+        if words & {"split", "splits", "setid"} or split_in_name(base) is not None:
+            return not (has_splits and draft.labels.values)
+        return not draft.labels.values and (suffix_of(name) not in ("txt", "json") or bool(words & _TELLING_WORDS))
 
-    if doubtful := list(filter(may_matter, unused)):
-        samples.warn(
+    if doubtful := list(filter(may_matter, names)):
+        draft.warn(
             f"no labels or splits were read from {few(doubtful)}: if they hold any, name the table with --labels, and "
             "its --label-column or --split-column; to go without, give --labels none"
         )
-    elif unused:
-        samples.note(f"not used: {few(unused)}")
+    elif names:
+        draft.note(f"not used: {few(names)}")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from common.errors import UsageError
 from common.text import opener
@@ -21,15 +22,15 @@ from moco.samples.layouts.globs import Globs
 from moco.samples.layouts.joins import Finder, Pairs
 from moco.samples.layouts.labelling import Joined, join_table, read_table
 from moco.samples.layouts.manifest import INSIDE
-from moco.samples.layouts.roles import Meaning, as_path, image_columns, interpret, missing_column
+from moco.samples.layouts.roles import Meaning, as_path, check_columns, image_columns, interpret
 from moco.samples.layouts.tables import PATH_HEADS, Table, has_image_suffix, plain_head
 from moco.samples.listing import checksum
 from moco.samples.table import Samples, Split
 
-OpenDataset = Callable[[Path, LayoutOptions], Samples]
+ReadSamples = Callable[[Path, LayoutOptions], Samples]
 
 
-def read(path: Path, options: LayoutOptions, read_samples: OpenDataset) -> Samples:
+def read(path: Path, options: LayoutOptions, read_samples: ReadSamples) -> Samples:
     """Paths that lead to files are followed. Other cells, such as ids, are looked for in the data around the table."""
     if options.labels not in ((), (NONE,)):
         raise UsageError(f"{path.name} is a table itself: --labels goes with a folder or an archive")
@@ -38,12 +39,13 @@ def read(path: Path, options: LayoutOptions, read_samples: OpenDataset) -> Sampl
         raise UsageError(f"{path} lists no images")
     columns = image_columns(table, has_image_suffix)
     columns += [n for n, head in enumerate(table.heads) if plain_head(head) in PATH_HEADS or not (head or columns)]
-    is_manifest = any(INSIDE in cells[columns[0]] for cells in sample) if columns else False
-    for column in () if is_manifest else columns:
+    first = [as_path(cells[columns[0]]) for cells in sample] if columns else []
+    if any(INSIDE in cell for cell in first):  # a manifest
+        return _look_around(path, first, options, read_samples)
+    for column in columns:
         if (root := root_of(path, [as_path(cells[column]) for cells in sample])) is not None:
             build = partial(_follow, path, table, column, root, options)
             return cached([str(path), str(root), *(getattr(options, name) for name in LAYOUT_SETTINGS)], build)
-    first = [as_path(cells[columns[0]]) for cells in sample] if columns else []
     return _look_around(path, first, options, read_samples)
 
 
@@ -57,7 +59,8 @@ def root_of(table: Path, paths: list[str]) -> Path | None:
 
 
 def _follow(path: Path, table: Table, column: int, root: Path, options: LayoutOptions) -> Samples:
-    globs, skipped = Globs(options), list[str]()
+    globs = Globs(options)
+    skipped = []
 
     def keeps(line: int, cell: str) -> bool:
         if not has_image_suffix(cell) and not os.path.isfile(os.path.join(root, cell)):
@@ -68,16 +71,16 @@ def _follow(path: Path, table: Table, column: int, root: Path, options: LayoutOp
     meaning = interpret(table, column, options, keeps)
     if not len(meaning.images):
         raise UsageError(f"no images of {path} are left by --include and --exclude")
-    samples = Draft(Files.loose(root, meaning.images))
-    _fill(samples, Joined(table, meaning, _first_mentions(meaning.images)), options)
+    draft = Draft(Files.loose(root, meaning.images))
+    _fill(draft, Joined(table, meaning, _first_mentions(meaning.images), meaning.warnings(path.name)), options)
     if skipped:
-        samples.note(f"left out, as they name no image: the lines {few(skipped)}")
+        draft.note(f"left out, as they name no image: the lines {few(skipped)}")
     if options.channel_files:
-        join_channel_files(samples, options.channel_files)
-    samples.account.warnings += globs.warnings()
-    samples.account.watched = [stamp(path), stamp(root)]
-    samples.apply_levels(options)
-    return samples.finish().with_provenance(listed_in=checksum(path.name, opener(path)))
+        join_channel_files(draft, options.channel_files)
+    draft.account.warnings += globs.warnings()
+    draft.account.watched = [stamp(path), stamp(root)]
+    draft.apply_levels(options)
+    return draft.finish().with_provenance(listed_in=checksum(path.name, opener(path)))
 
 
 def _first_mentions(paths: pa.Array) -> Pairs:
@@ -87,7 +90,7 @@ def _first_mentions(paths: pa.Array) -> Pairs:
     return Pairs(np.arange(len(paths)), order[keys.searchsorted(keys, sorter=order)])
 
 
-def _look_around(path: Path, first: list[str], options: LayoutOptions, read_samples: OpenDataset) -> Samples:
+def _look_around(path: Path, first: list[str], options: LayoutOptions, read_samples: ReadSamples) -> Samples:
     """Or in the data that they name, as a manifest's do."""
     origins = {cell.partition(INSIDE)[0] for cell in first if INSIDE in cell}
     around = path.parent / origins.pop() if origins else path.parent
@@ -97,18 +100,18 @@ def _look_around(path: Path, first: list[str], options: LayoutOptions, read_samp
         whole = read_samples(around, plain)
     except UsageError as error:
         raise UsageError(f"{missing} ({error})") from None
-    samples = Draft(Files.loose(around, whole.names(), whole.table["stamp"].to_numpy()))
-    samples.splits = np.where(whole.splits == Split.UNUSED, Split.TRAIN, whole.splits).astype(np.int8)
-    finder = Finder(samples)
+    draft = Draft(Files.loose(around, whole.names(), whole.table["stamp"].to_numpy()))
+    draft.splits = np.where(whole.splits == Split.UNUSED, Split.TRAIN, whole.splits).astype(np.int8)
+    finder = Finder(draft)
     table = replace(read_table(str(path), opener(path), finder.names_image), name=path.name)
     if (joined := join_table(table, finder, options)) is None or not len(joined.pairs.rows):
         raise UsageError(f"{missing}, and no images in {around} have their names")
     if absent := len(joined.meaning.images) - joined.pairs.rows_found():
         why = "fit no image, or several," if joined.pairs.ambiguous else "name no image"
-        samples.warn(f"{absent:,} rows of {path.name} {why} in {around}, and are left out")
-    rows = _fill(samples, joined, options)
-    samples.apply_levels(options)
-    found = samples.finish()
+        draft.warn(f"{absent:,} rows of {path.name} {why} in {around}, and are left out")
+    rows = _fill(draft, joined, options)
+    draft.apply_levels(options)
+    found = draft.finish()
     found = found.with_columns(**{name: whole.table[name].take(rows) for name in ("place", "stamp", "mask")})
     found = replace(
         found, provenance=whole.provenance, held=whole.held, packed_bands=whole.packed_bands, origin=str(around)
@@ -117,42 +120,44 @@ def _look_around(path: Path, first: list[str], options: LayoutOptions, read_samp
     return found.with_provenance(listed_in=checksum(path.name, opener(path)), watched=watched)
 
 
-def _fill(samples: Draft, joined: Joined, options: LayoutOptions) -> np.ndarray:
+def _fill(draft: Draft, joined: Joined, options: LayoutOptions) -> NDArray[np.int64]:
     """Keep a sample for each row, or one for each image if its rows have different labels. Returns those kept."""
-    meaning, rows, kept = joined.meaning, joined.pairs.rows, joined.pairs.samples
-    if missing := missing_column([joined.table], options):
-        raise UsageError(missing)
-    _check_labels(samples, joined.table, meaning)
-    samples.account.warnings += joined.warnings
-    samples.account.notes += joined.table.notes
-    order = np.lexsort((kept, rows))
-    rows, kept = rows[order], kept[order]
+    meaning = joined.meaning
+    check_columns([joined.table], options)
+    _check_labels(draft, joined.table, meaning)
+    draft.account.warnings += joined.warnings
+    draft.account.notes += joined.table.notes
+    order = np.lexsort((joined.pairs.samples, joined.pairs.rows))
+    rows = joined.pairs.rows[order]
+    kept = joined.pairs.samples[order]
     labels = meaning.labels.take(rows) if meaning.labels else Column.empty(len(rows))
     if meaning.labels and np.bincount(kept).max() > 1:
-        owners, merged = joined.labels()
+        owners, merged = joined.labels(meaning.labels)
         if len(merged.values) > len(meaning.labels.values):
             firsts = np.sort(np.unique(kept, return_index=True)[1])
-            rows, kept = rows[firsts], kept[firsts]
-            labels = Column[Label].empty(len(samples)).with_rows(owners, merged).take(kept)
-    if len(kept) != len(samples) or (kept != np.arange(len(kept))).any():
-        samples.keep(kept)
-    samples.labels, samples.class_order = labels, meaning.class_order
-    if meaning.parts is not None:
-        samples.splits = meaning.parts.spread(meaning.parts.values, Split.TRAIN).astype(np.int8)[rows]
+            rows = rows[firsts]
+            kept = kept[firsts]
+            labels = Column[Label].empty(len(draft)).with_rows(owners, merged).take(kept)
+    if len(kept) != len(draft) or (kept != np.arange(len(kept))).any():
+        draft.keep(kept)
+    draft.labels = labels
+    draft.class_order = meaning.class_order
+    if meaning.splits is not None:
+        draft.splits = meaning.splits.spread(meaning.splits.values, Split.TRAIN).astype(np.int8)[rows]
     if meaning.groups is not None:
-        samples.groups = meaning.groups.take(rows)
-    if meaning.used:
-        samples.note(", ".join(meaning.used))
+        draft.groups = meaning.groups.take(rows)
+    if meaning.sources:
+        draft.note(", ".join(meaning.account()))
     return kept
 
 
-def _check_labels(samples: Draft, table: Table, meaning: Meaning) -> None:
-    if meaning.open_labels and not any(table.heads):
+def _check_labels(draft: Draft, table: Table, meaning: Meaning) -> None:
+    if meaning.candidates and not any(table.heads):
         raise UsageError(
             f"{table.name} has {len(table.heads)} columns and no header: add one that names 'path' and 'label', or "
             "give the labels' number with --label-column"
         )
-    if meaning.open_labels:
-        samples.warn(f"{table.name} may have labels in {few(meaning.open_labels, 6)}: choose with --label-column")
-    elif meaning.labels is None and len(table.heads) > 1 + len(meaning.used):
-        samples.note("no column is read as labels; --label-column names one")
+    if meaning.candidates:
+        draft.warn(meaning.ask_for_labels(table.name))
+    elif meaning.labels is None and len(table.heads) > 1 + len(meaning.sources):
+        draft.note("no column is read as labels; --label-column names one")

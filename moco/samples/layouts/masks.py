@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from moco.images.decode import Decoder
 from moco.images.raw import UnreadableImage
-from moco.samples.files import encoded
+from moco.samples.files import decoded
 from moco.samples.layouts.column import Column, ColumnBuilder
 from moco.samples.layouts.draft import Draft, words_of
 from moco.samples.layouts.globs import Globs
@@ -24,7 +24,8 @@ _MASK_WORDS = frozenset(
 _MAP_WORDS = frozenset("depth depths disparity normals".split())  # smooth, so only their twins show what they are
 _LOSSY = frozenset("jpg jpeg jpe jfif heic heif avif dcm".split())
 _ENDING = re.compile(r"[_. -]([^\W\d_]+)\d*$")
-_LOOKED_AT, _MOST_KINDS = 6, 2000
+_LOOKED_AT = 6
+_MOST_KINDS = 2000
 
 Kind = tuple[str, str, str]  # the folders without their numbers, the name's telling word, and the extension
 
@@ -33,9 +34,9 @@ def is_mask_name(name: str) -> bool:
     return not _MASK_WORDS.isdisjoint(words_of(name))
 
 
-def leave_out_masks(samples: Draft, globs: Globs) -> None:
+def leave_out_masks(draft: Draft, globs: Globs) -> None:
     """Files of one kind stand or fall together, and only a few of each are opened."""
-    kinds = _kinds(samples)
+    kinds = _kinds(draft)
     if len(kinds.values) < 2:
         return
     order = np.argsort(kinds.codes, kind="stable")
@@ -45,11 +46,11 @@ def leave_out_masks(samples: Draft, globs: Globs) -> None:
 
     @cache
     def is_flat(kind: int) -> bool:
-        return 2 * sum(_is_flat(samples, row) for row in chosen[kind].tolist()) > len(chosen[kind])
+        return 2 * sum(_is_flat(draft, row) for row in chosen[kind].tolist()) > len(chosen[kind])
 
     @cache
     def keys() -> NDArray[np.int64]:
-        return np.fromiter((hash(_twin_key(name)) for name in samples), np.int64, len(samples))
+        return np.fromiter((hash(_twin_key(name)) for name in draft), np.int64, len(draft))
 
     def has_twins(kind: int) -> bool:
         twins = np.isin(keys(), keys()[chosen[kind]]) & (kinds.codes != kind)
@@ -58,33 +59,31 @@ def leave_out_masks(samples: Draft, globs: Globs) -> None:
         is_paired = 2 * np.isin(keys()[chosen[kind]], keys()[twins]).sum() > len(chosen[kind])
         return bool(is_paired) and not all(map(is_flat, others))
 
-    named, unnamed = [], []
-    for kind in largest:
+    def are_masks(kind: int) -> bool:
         _, word, suffix = kinds.values[kind]
-        *folder, name = samples.name(members[kind][0]).split("/")
-        if (folder and globs.asks_for(folder[-1]) and not word) or (word and globs.spells(word, name)):
-            continue
+        *folder, name = draft.name(members[kind][0]).split("/")
+        if globs.spells(word, name) if word else (folder and globs.asks_for(folder[-1])):
+            return False
         if _is_named(kinds.values[kind], _MASK_WORDS):
-            named += [kind] if is_flat(kind) and not all(map(is_flat, largest[:50])) else []
-        elif _is_named(kinds.values[kind], _MAP_WORDS):
-            named += [kind] if has_twins(kind) else []
-        elif suffix not in _LOSSY and len(members[kind]) > 1 and is_flat(kind) and has_twins(kind):
-            unnamed.append(kind)
-    for found, account, advice in (
-        (named, samples.account.notes, ""),
-        (unnamed, samples.account.warnings, "; if they are pictures, name them with --include '*' --include FOLDER"),
-    ):
-        if found:
-            example = samples.name(members[found[0]][0])
-            account.append(
-                f"left out as masks, such as {example}: {samples.places(np.isin(kinds.codes, found))}{advice}"
-            )
-    if named or unnamed:
-        is_left_out = np.isin(kinds.codes, named + unnamed)
-        is_mask = is_left_out & ~kinds.where(lambda kind: _is_named(kind, _MAP_WORDS))
-        masks = [samples.name(row) for row in np.flatnonzero(is_mask)]
-        samples.leave_out(is_left_out)
-        samples.masks = encoded(masks).take(pa.array(_pair(list(samples), masks), pa.int64()))
+            return is_flat(kind) and not all(map(is_flat, largest[:50]))
+        if _is_named(kinds.values[kind], _MAP_WORDS):
+            return has_twins(kind)
+        return suffix not in _LOSSY and len(members[kind]) > 1 and is_flat(kind) and has_twins(kind)
+
+    def account(found: list[int]) -> str:
+        example = draft.name(members[found[0]][0])
+        return f"left out as masks, such as {example}: {draft.places(np.isin(kinds.codes, found))}"
+
+    if not (found := list(filter(are_masks, largest))):
+        return
+    if named := [kind for kind in found if _is_named(kinds.values[kind], _MASK_WORDS | _MAP_WORDS)]:
+        draft.note(account(named))
+    if unnamed := [kind for kind in found if kind not in named]:
+        draft.warn(f"{account(unnamed)}; if they are pictures, name them with --include '*' --include FOLDER")
+    is_left_out = np.isin(kinds.codes, found)
+    masks = draft.names.filter(is_left_out & ~kinds.where(lambda kind: _is_named(kind, _MAP_WORDS)))
+    draft.leave_out(is_left_out)
+    draft.masks = masks.take(pa.array(_pair(list(draft), list(decoded(masks))), pa.int64()))
 
 
 def _pair(images: Sequence[str], masks: Sequence[str]) -> list[int | None]:
@@ -122,11 +121,12 @@ def _is_named(kind: Kind, words: frozenset[str]) -> bool:
     return not words.isdisjoint([*words_of(kind[0]), *kind[1].split()])
 
 
-def _kinds(samples: Draft) -> Column[Kind]:
-    shapes = [_shape(folder) for folder in samples.folders.values]
+def _kinds(draft: Draft) -> Column[Kind]:
+    shapes = [_shape(folder) for folder in draft.folders.values]
     telling = cache(lambda letters: " ".join(w for w in words_of(letters) if w in _MASK_WORDS or w in _MAP_WORDS))
-    without_digits, kinds = str.maketrans("0123456789", " " * 10), ColumnBuilder[Kind]()
-    for name, folder in zip(samples, samples.folders.codes, strict=True):
+    without_digits = str.maketrans("0123456789", " " * 10)
+    kinds = ColumnBuilder[Kind]()
+    for name, folder in zip(draft, draft.folders.codes, strict=True):
         base = name.rpartition("/")[2]
         stem = without_suffix(base)
         ending = _ENDING.search(stem)
@@ -149,15 +149,15 @@ def _twin_key(name: str) -> str:
     return " ".join(re.findall(r"\d+", stem)) or re.split(r"[_.]", stem)[0]
 
 
-def _is_flat(samples: Draft, row: int) -> bool:
+def _is_flat(draft: Draft, row: int) -> bool:
     """Of few colours; or, away from its background, of patches that have one colour each."""
-    decoder = Decoder(least_side=256 if suffix_of(samples.name(row)) in _LOSSY else None)
+    decoder = Decoder(least_side=256 if suffix_of(draft.name(row)) in _LOSSY else None)
     try:
-        raw = decoder.load_raw(samples.files, row).samples
+        raw = decoder.load_raw(draft.files, row).samples
     except UnreadableImage:
         return False
     raw = raw[:: max(1, len(raw) // 128)].astype(np.float64)
-    if suffix_of(samples.name(row)) in _LOSSY:  # compression blurs the edges of a mask, which is black or white
+    if suffix_of(draft.name(row)) in _LOSSY:  # compression blurs the edges of a mask, which is black or white
         return bool((np.abs(raw - 127.5) > 110).mean() > 0.9 and np.ptp(raw, axis=2).mean() < 2)
     values = np.nan_to_num(raw) @ 257.0 ** (np.arange(raw.shape[2]) % 4)  # one number for each colour
     colours, counts = np.unique(values, return_counts=True)

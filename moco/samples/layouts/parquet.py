@@ -27,8 +27,10 @@ def image_columns(path: Path) -> list[str]:
 def table(name: str, open_: Open) -> Table:
     """Without the columns that hold files."""
     with parquet_file(name, open_) as file:
-        embedded, metadata = _embedded(file), file.schema_arrow.metadata or {}
-        heads, count = [head for head in file.schema_arrow.names if head not in embedded], file.metadata.num_rows
+        embedded = _embedded(file)
+        heads = [head for head in file.schema_arrow.names if head not in embedded]
+        metadata = file.schema_arrow.metadata or {}
+        count = file.metadata.num_rows
     features = json.loads(metadata.get(b"huggingface", "{}")).get("info", {}).get("features", {})
 
     def rows() -> Iterator[Row]:

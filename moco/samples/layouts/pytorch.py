@@ -20,7 +20,8 @@ class _OwnSource(Source):
     """Items are images, or tuples that begin with one: Pillow images, arrays, tensors, encoded bytes or paths."""
 
     def __init__(self, train: Any, val: Any) -> None:
-        self._train, self._val = train, val
+        self._train = train
+        self._val = val
 
     def __len__(self) -> int:
         return len(self._train) + len(self._val)

@@ -16,10 +16,10 @@ from common.options import did_you_mean
 from common.text import from_cell
 from moco.config.options import LayoutOptions
 from moco.samples.files import NamesBuilder
-from moco.samples.layouts.column import Column, ColumnBuilder, Label, side_by_side
-from moco.samples.layouts.draft import NONE, few, is_level, part_named, words_of
+from moco.samples.layouts.column import EMPTY, Column, ColumnBuilder, Label, side_by_side
+from moco.samples.layouts.draft import NONE, as_paths, few, is_level, split_named, words_of
 from moco.samples.layouts.masks import is_mask_name
-from moco.samples.layouts.splits import part_in_name, parts_of
+from moco.samples.layouts.splits import split_in_name
 from moco.samples.layouts.tables import PATH_HEADS, TAG_SEPARATOR, Table, has_image_suffix, plain_head
 from moco.samples.table import NO_LABEL, Split
 
@@ -35,10 +35,13 @@ _NO_CLASS = re.compile(
     r"index|id|unnamed|k?fold|age|date|time|confidence|score|text|caption|url|licen[sc]e|author"
 )
 _NO_VALUE = frozenset(("", "na", "n/a", "#n/a", "nan", "null", str(NO_LABEL)))
-_YES, _NO = frozenset(("1", "true", "yes")), frozenset(("0", "false", "no"))
+_YES = frozenset(("1", "true", "yes"))
+_YES_OR_NO = _YES | {"0", "false", "no"}
 _NUMBER = re.compile(r"-?\d+([.,]\d+)?([eE][-+]\d\d)?")
 _CLASS_THEN_BOX = re.compile(r"(\S+)( -?[\d.]+){4}( .*)?")
 _MOST_VALUES = 100_000  # a column with more different ones is no label, and is not kept unless a flag names it
+
+Columns = dict[int, Column[str]]  # by their numbers in the table
 
 
 @dataclass
@@ -47,12 +50,26 @@ class Meaning:
 
     images: pa.Array
     labels: Column[Label] | None = None
-    parts: Column[Split] | None = None
+    splits: Column[Split] | None = None
     groups: Column[str] | None = None
     class_order: Sequence[str] = ()
-    used: list[str] = field(default_factory=list)  # for the account
-    open_labels: dict[str, Column[Label]] = field(default_factory=dict)  # columns of which any might be the label
-    ids: Column[str] | None = None  # by which other tables may name the images
+    sources: dict[str, str] = field(default_factory=dict)  # the titles of the columns of labels, splits and groups
+    candidates: dict[str, Column[Label]] = field(default_factory=dict)  # columns of which any might be the label
+    numbered_splits: str = ""  # the title of a column whose numbers may be splits, folds or classes
+
+    def account(self) -> list[str]:
+        return [f"{role} from {titles}" for role, titles in self.sources.items()]
+
+    def warnings(self, table: str) -> list[str]:
+        if not (title := self.numbered_splits):
+            return []
+        return [
+            f"the numbers under {title} in {table} are not used: if 0, 1 and 2 are train, val and test, give "
+            f"--split-column {title}; if they are classes, --label-column {title}; and else --split-column none"
+        ]
+
+    def ask_for_labels(self, table: str) -> str:
+        return f"{table} may have labels in {few(self.candidates, 6)}: choose with --label-column"
 
 
 def as_path(cell: str) -> str:
@@ -64,12 +81,12 @@ def as_path(cell: str) -> str:
 
 def image_columns(table: Table, names_image: Callable[[str], bool]) -> list[int]:
     """Those that name images in most rows, the likeliest first. Masks come last, and labels are none."""
-    sample, ranks = table.sample(), {}
+    sample = table.sample()
+    ranks = {}
     for number, head in enumerate(table.heads):
-        cells = [cells[number] for cells in sample]
-        named = [cell for cell in cells if cell and names_image(cell)]
+        named = [cells[number] for cells in sample if cells[number] and names_image(cells[number])]
         is_path = any(map(has_image_suffix, named))
-        if named and 2 * len(named) >= len(cells) and (is_path or plain_head(head) not in LABEL_HEADS):
+        if named and 2 * len(named) >= len(sample) and (is_path or plain_head(head) not in LABEL_HEADS):
             is_mask = is_mask_name(head) or is_mask_name(named[0])
             ranks[number] = (is_mask, not is_path, -len(set(named)), plain_head(head) not in PATH_HEADS)
     return sorted(ranks, key=ranks.__getitem__)
@@ -82,79 +99,92 @@ def interpret(
     keeps: Callable[[int, str], bool] = lambda line, path: True,
 ) -> Meaning:
     """`keeps` is asked about each row, by its line and its image."""
-    asked = {"label": options.label_column, "split": [options.split_column], "group": [options.group_column]}
-    named = {role: _numbers(table, names) for role, names in asked.items()}
-    paths, columns = _read(table, images, {number for found in named.values() for number in found}, keeps)
-    meaning, heads = Meaning(paths), [plain_head(head) for head in table.heads]
+    labels = _numbers(table, options.label_column)
+    splits = _numbers(table, [options.split_column])
+    groups = _numbers(table, [options.group_column])
+    paths, columns = _read(table, images, {*labels, *splits, *groups}, keeps)
+    meaning = Meaning(paths)
+    free = dict(columns)  # those that have no role yet
 
     def take(role: str, numbers: Sequence[int]) -> list[Column[str]]:
-        meaning.used.append(f"{role} from {few(_title(table, number) for number in numbers)}")
+        meaning.sources[role] = few(_title(table, number) for number in numbers)
         for number in numbers:
-            columns.pop(number, None)
-        return [taken[number] for number in numbers]
+            free.pop(number, None)
+        return [columns[number] for number in numbers]
 
-    taken = dict(columns)
-    meaning.ids = next((column for column in columns.values() if len(column.values) == len(paths) > 1), None)
-    # A lone column may have its head in the table's name, as in train_test_split.txt.
-    words = words_of(table.name.rpartition("/")[2])
-    titles = list(table.heads)
-    if (
-        len(columns) == 1
-        and not any(titles)
-        and (named_as := _SPLIT_HEADS.intersection(words) & {"split", "partition"})
-    ):
-        is_flag = "train" in words and _is_binary(*columns.values())
-        titles[min(columns)] = "is_train" if is_flag else min(named_as)
-    guessed = [] if options.split_column else [n for n in columns if _is_split(titles[n], columns[n])]
-    if numbers := named["split"] or guessed[:1]:
-        meaning.parts = _parts(table, numbers[0], take("splits", numbers)[0], titles[numbers[0]])
-    guessed = [] if options.group_column else [n for head in _GROUP_HEADS for n in columns if heads[n] == head]
-    if numbers := named["group"] or guessed[:1]:
-        meaning.groups = take("groups", numbers)[0]
+    def headed(*heads: str) -> list[int]:
+        return [number for head in heads for number in free if plain_head(table.heads[number]) == head]
 
-    numbers = named["label"] if options.label_column else _label_columns(table, columns, len(paths))
-    if len(numbers) > 1 and all(_is_binary(taken[number]) for number in numbers):
-        meaning.class_order = [table.heads[number] or str(place) for place, number in enumerate(numbers)]
-        meaning.labels = _from_binary(take("labels", numbers), meaning.class_order)
-    elif len(numbers) > 1 and not options.label_column:
-        meaning.open_labels = {_title(table, number): _labels(table, number, columns[number]) for number in numbers}
-    elif len(numbers) > 1:
-        levels = side_by_side(take("labels", numbers))
-        meaning.labels = levels.map(lambda names: None if None in names else "/".join(map(str, names)))
-    elif numbers:
-        meaning.labels = _labels(table, numbers[0], take("labels", numbers)[0])
-        meaning.class_order = table.class_names.get(numbers[0], ())
-    if numbers and not options.group_column and meaning.groups is None:  # alone, it may be the label
-        meaning.groups = next((take("groups", [n])[0] for n in list(columns) if heads[n] == "group"), None)
+    if not options.split_column:
+        splits = [number for number, column in free.items() if _names_splits(_head(table, number), column)]
+    for number, column in columns.items():
+        if number not in labels and _numbers_splits(_head(table, number), column):
+            del free[number]
+            if not splits and not options.split_column:
+                meaning.numbered_splits = _head(table, number)
+    if splits:
+        meaning.splits = _splits(table, splits[0], *take("splits", splits[:1]))
+    if not options.group_column:
+        groups = headed(*_GROUP_HEADS)
+    if groups:
+        (meaning.groups,) = take("groups", groups[:1])
+    if not options.label_column:
+        labels = _label_columns(table, free, len(paths))
+
+    if len(labels) == 1:
+        meaning.labels = _labels(table, labels[0], *take("labels", labels))
+        meaning.class_order = table.class_names.get(labels[0], ())
+    elif labels and all(_is_binary(columns[number]) for number in labels):
+        meaning.class_order = [table.heads[number] or str(place) for place, number in enumerate(labels)]
+        meaning.labels = _from_binary(take("labels", labels), meaning.class_order)
+    elif labels and options.label_column:
+        meaning.labels = as_paths(take("labels", labels))
+    else:
+        meaning.candidates = {_title(table, number): _labels(table, number, columns[number]) for number in labels}
+    if labels and not groups and not options.group_column and headed("group"):  # alone, it may be the label
+        (meaning.groups,) = take("groups", headed("group")[:1])
     return meaning
 
 
-def missing_column(tables: Sequence[Table], options: LayoutOptions) -> str:
-    """Words for a column that a flag names and none of these has."""
+def check_columns(tables: Sequence[Table], options: LayoutOptions) -> None:
+    """Each column that a flag names must be in one of these."""
     heads = [head for table in tables for head in table.heads if head]
     flags = [*(("label", name) for name in options.label_column), ("split", options.split_column)]
     for role, name in [*flags, ("group", options.group_column)]:
         if name not in ("", NONE) and not is_level(name) and not any(_numbers(table, [name]) for table in tables):
             known = did_you_mean(name, heads) or (f"; there are {few(dict.fromkeys(heads), 12)}" if heads else "")
-            return f"--{role}-column {name}: no table that names these images has such a column{known}"
-    return ""
+            raise UsageError(f"--{role}-column {name}: no table that names these images has such a column{known}")
 
 
 def _numbers(table: Table, names: Iterable[str]) -> list[int]:
     """A column is named by its head, in any case, or by its number from 1."""
-    known = {str(number + 1): number for number in range(len(table.heads))}
-    known |= {head.casefold(): number for number, head in enumerate(table.heads) if head}
+    numbers = range(len(table.heads))
+    known = {str(number + 1): number for number in numbers}
+    known |= {_head(table, number).casefold(): number for number in numbers if _head(table, number)}
     return [known[name.casefold()] for name in names if name.casefold() in known]
+
+
+def _head(table: Table, number: int) -> str:
+    """Without a header, a second and last column may have its head in the table's name, as in split.txt."""
+    if number == 1 and table.heads == ["", ""]:
+        return min({"partition", "split"}.intersection(words_of(table.name.rpartition("/")[2])), default="")
+    return table.heads[number]
 
 
 def _title(table: Table, number: int) -> str:
     return table.heads[number] or f"column {number + 1}"
 
 
+def _place(table: Table, number: int, value: str) -> str:
+    line = next(line for line, cells in table.rows() if cells[number:] and _value(cells[number]) == value)
+    return f"{table.name}, line {line}"
+
+
 def _read(
     table: Table, images: int | None, needed: set[int], keeps: Callable[[int, str], bool]
-) -> tuple[pa.Array, dict[int, Column[str]]]:
-    paths, builders = NamesBuilder(), {n: ColumnBuilder[str]() for n in range(len(table.heads)) if n != images}
+) -> tuple[pa.Array, Columns]:
+    paths = NamesBuilder()
+    builders = {number: ColumnBuilder[str]() for number in range(len(table.heads)) if number != images}
     for count, (line, cells) in enumerate(table.rows()):
         cells += [""] * (len(table.heads) - len(cells))
         path = "" if images is None else as_path(cells[images])
@@ -181,85 +211,112 @@ def _value(cell: str) -> str | None:
 
 
 def _is_binary(column: Column[str]) -> bool:
-    return all(value.lower() in _YES | _NO for value in column.values)
+    return all(value.lower() in _YES_OR_NO for value in column.values)
 
 
 def _is_number(value: str) -> bool:
     return bool(re.fullmatch(r"-?[\d.,]+(e[-+]?\d+)?", value))
 
 
-def _is_split(head: str, column: Column[str]) -> bool:
-    named = [part_named(value) is not None for value in column.values]
-    if plain_head(head) in _SPLIT_HEADS:
-        return any(part_in_name(value) is not None for value in column.values) or set(column.values) == set("012")
-    return bool(named) and (all(named) or (part_in_name(head) is not None and _is_binary(column) and _is_flag(head)))
+def _names_splits(head: str, column: Column[str]) -> bool:
+    """By its values; or as a flag, which is_valid is, and a one-hot column of the class train is not."""
+    plain = plain_head(head)
+    if plain in _SPLIT_HEADS:
+        return any(split_in_name(value) is not None for value in column.values)
+    is_flag = plain.startswith("is") or plain in ("test", "val", "valid", "validation", "training")
+    if is_flag and split_in_name(head) is not None and _is_binary(column):
+        return bool(column.values)
+    return bool(column.values) and all(split_named(value) is not None for value in column.values)
 
 
-def _is_flag(head: str) -> bool:
-    """is_valid is; a one-hot column of the class train is not."""
-    return plain_head(head).startswith("is") or plain_head(head) in ("test", "val", "valid", "validation", "training")
+def _numbers_splits(head: str, column: Column[str]) -> bool:
+    if set(column.values) == {"0", "1"}:
+        return plain_head(head) in ("split", "partition")
+    return set(column.values) == {"0", "1", "2"} and plain_head(head) in _SPLIT_HEADS
 
 
-def _parts(table: Table, number: int, column: Column[str], head: str) -> Column[Split]:
-    parts = parts_of(column, part_in_name(head))
-    if (unknown := column.filled & ~parts.filled).any():
+def _splits(table: Table, number: int, column: Column[str]) -> Column[Split]:
+    """From their names; from 0, 1 and 2; or from yes and no, where the head names the split for yes."""
+    if (if_yes := split_in_name(table.heads[number])) is not None and _is_binary(column):
+        if_no = Split.TEST if if_yes == Split.TRAIN else Split.TRAIN
+        return column.map(lambda value: if_yes if value.lower() in _YES else if_no)
+    if set(column.values) == {"0", "1", "2"}:
+        return column.map(lambda value: Split(int(value)))
+    splits = column.map(lambda value: Split.UNUSED if value.lower() == "unused" else split_in_name(value))
+    if (unknown := column.filled & ~splits.filled).any():
         value = column.values[column.codes[unknown.argmax()]]
         raise UsageError(
             f"{_place(table, number, value)}: the split is {value!r}; expected train, val, test or unused. "
             "Mend it, or give --split-column none"
         )
-    return parts
+    return splits
 
 
-def _place(table: Table, number: int, value: str) -> str:
-    line = next(line for line, cells in table.rows() if cells[number:] and _value(cells[number]) == value)
-    return f"{table.name}, line {line}"
-
-
-def _check_answers(table: Table, columns: dict[int, Column[str]]) -> None:
-    """A stray word must not cost a table one of its columns of yes and no."""
-    for number, column in columns.items():
-        is_answer = [value.lower() in _YES | _NO for value in column.values]
-        words = (value for value, fits in zip(column.values, is_answer, strict=True) if not (fits or _is_number(value)))
-        if (word := next(words, None)) and column.spread(is_answer, False).sum() >= 0.9 * column.filled.sum():
-            raise UsageError(
-                f"{_place(table, number, word)}: {_title(table, number)} is {word!r}, among 0 and 1. "
-                "Mend it, or name the labels with --label-column"
-            )
-
-
-def _label_columns(table: Table, columns: dict[int, Column[str]], rows: int) -> list[int]:
-    """One column, or those of yes and no, or else all that might be the label."""
-    heads = {number: plain_head(table.heads[number]) for number in columns}
-    declared = {number: head for number, head in heads.items() if number in table.class_names}
-    free = {n: column for n, column in columns.items() if not any(map(has_image_suffix, column.values[:9]))}
-    for wanted in (
-        *LABEL_HEADS,
-        *(() if any(head.endswith("x") and head != "index" for head in heads.values()) else ("y",)),
-    ):
-        named = [number for number, head in (declared or heads).items() if head == wanted and number in free]
-        if len(named) == 1 or (named and all(_is_binary(free[number]) for number in named)):
-            return named
+def _label_columns(table: Table, columns: Columns, rows: int) -> list[int]:
+    """By the strongest evidence there is: one column, or those of yes and no, or else all that might be the label."""
+    declared = [number for number in columns if number in table.class_names]
+    columns = {n: column for n, column in columns.items() if not any(map(has_image_suffix, column.values[:9]))}
+    eligible = {number: column for number, column in columns.items() if number in declared or not declared}
+    if headed := _headed_as_labels(table, eligible):
+        return headed
     if declared:
-        return list(declared)
-    binary = [number for number, column in free.items() if column.values and _is_binary(column)]
-    if binary:
-        _check_answers(table, free)
-    if len(binary) > 1 and (any(heads.values()) or len(binary) == len(free)):
-        return [number for number in binary if not _NO_CLASS.fullmatch(heads[number]) or len(heads[number]) == 1]
-    if not any(heads.values()):  # four numbers in a row are a box
-        numeric = {number for number, column in free.items() if all(map(_is_number, column.values))}
-        box = next(({*range(n - 3, n + 1)} for n in sorted(numeric)[::-1] if {*range(n - 3, n)} <= numeric), set())
-        free = {number: column for number, column in free.items() if number not in box}
+        return declared
+    if answers := _of_yes_and_no(table, columns):
+        heads = {number: plain_head(table.heads[number]) for number in answers}
+        return [number for number, head in heads.items() if len(head) == 1 or not _NO_CLASS.fullmatch(head)]
+    candidates = [n for n in _outside_boxes(table, columns) if _may_be_classes(table, n, columns, rows)]
+    return [number for number in candidates if len(columns[number].values) > 1] or candidates
 
-    def may_be_classes(number: int) -> bool:
-        values = _labels(table, number, free[number]).values
-        has_fractions = any(_is_number(value) and not value.isdigit() for value in free[number].values[:999])
-        is_count = len(values) == rows > 1 and (bool(heads[number]) or rows > 3 or len(free) > 1)
-        return bool(values) and not (has_fractions or is_count or _NO_CLASS.fullmatch(heads[number]))
 
-    candidates = list(filter(may_be_classes, free))
-    return [number for number in candidates if len(free[number].values) > 1] or candidates
+def _headed_as_labels(table: Table, columns: Columns) -> list[int]:
+    """y is such a head too, unless there is an x."""
+    heads = {number: plain_head(table.heads[number]) for number in columns}
+    has_x = any(head.endswith("x") and head != "index" for head in heads.values())
+    for wanted in LABEL_HEADS if has_x else (*LABEL_HEADS, "y"):
+        named = [number for number, head in heads.items() if head == wanted]
+        if len(named) == 1 or (named and all(_is_binary(columns[number]) for number in named)):
+            return named
+    return []
+
+
+def _of_yes_and_no(table: Table, columns: Columns) -> list[int]:
+    """Two or more. Without a header, all columns must be so."""
+    binary = [number for number, column in columns.items() if column.values and _is_binary(column)]
+    if not binary:
+        return []
+    for number, column in columns.items():
+        _check_answers(table, number, column)
+    has_heads = any(plain_head(table.heads[number]) for number in columns)
+    return binary if len(binary) > 1 and (has_heads or len(binary) == len(columns)) else []
+
+
+def _check_answers(table: Table, number: int, column: Column[str]) -> None:
+    """A stray word must not cost a table one of its columns of yes and no."""
+    word = next((value for value in column.values if value.lower() not in _YES_OR_NO and not _is_number(value)), None)
+    if word and column.where(lambda value: value.lower() in _YES_OR_NO).sum() >= 0.9 * column.filled.sum():
+        raise UsageError(
+            f"{_place(table, number, word)}: {_title(table, number)} is {word!r}, among 0 and 1. "
+            "Mend it, or name the labels with --label-column"
+        )
+
+
+def _outside_boxes(table: Table, columns: Columns) -> list[int]:
+    """Without a header, the last four numbers in a row are a box."""
+    if any(plain_head(table.heads[number]) for number in columns):
+        return list(columns)
+    numeric = {number for number, column in columns.items() if all(map(_is_number, column.values))}
+    runs = (range(last - 3, last + 1) for last in sorted(numeric, reverse=True))
+    box = next(filter(numeric.issuperset, runs), range(0))
+    return [number for number in columns if number not in box]
+
+
+def _may_be_classes(table: Table, number: int, columns: Columns, rows: int) -> bool:
+    """Measurements are none, nor are ids, which differ in every row."""
+    head = plain_head(table.heads[number])
+    values = _labels(table, number, columns[number]).values
+    has_fractions = any(_is_number(value) and not value.isdigit() for value in columns[number].values[:999])
+    is_id = len(values) == rows > 1 and (bool(head) or rows > 3 or len(_outside_boxes(table, columns)) > 1)
+    return bool(values) and not (has_fractions or is_id or _NO_CLASS.fullmatch(head))
 
 
 def _from_binary(columns: Sequence[Column[str]], names: Sequence[str]) -> Column[Label]:
@@ -268,7 +325,7 @@ def _from_binary(columns: Sequence[Column[str]], names: Sequence[str]) -> Column
     sets = side_by_side(answers).map(lambda row: tuple(name for name, yes in zip(names, row, strict=True) if yes))
     is_one_hot = max(map(len, sets.values), default=0) <= 1
     labels: Column[Label] = sets.map(lambda tags: (tags[0] if tags else None) if is_one_hot else tags)
-    labels.codes[~np.any([column.filled for column in columns], 0)] = -1
+    labels.codes[~np.any([column.filled for column in columns], 0)] = EMPTY
     return labels
 
 

@@ -41,43 +41,44 @@ def index(root: Path, packs: Sequence[str], options: LayoutOptions) -> Samples:
         listing.open_packs(packs)
     else:
         listing.walk()
-    samples, documents = listing.result()
-    _choose_pictures_or_arrays(samples, globs)
-    if not len(samples):
+    draft, documents = listing.result()
+    _choose_pictures_or_arrays(draft, globs)
+    if not len(draft):
         raise UsageError(_why_none(root / packs[0] if packs else root, documents, globs))
     if not listing.is_packed:
-        leave_out_masks(samples, globs)
-        join_channel_files(samples, options.channel_files)
+        leave_out_masks(draft, globs)
+        join_channel_files(draft, options.channel_files)
 
-    folders = samples.folders.map(lambda folder: tuple(map(str, folder)) or None)
+    folders = draft.folders.map(lambda folder: tuple(map(str, folder)) or None)
     if options.split_column != NONE:
-        folders = split_by_folders(samples, globs)
-    if samples.labels.values or listing.is_packed:
-        documents = _name_numbered_classes(samples, documents, is_packed=listing.is_packed)
+        folders = split_by_folders(draft, globs)
+    if draft.labels.values or listing.is_packed:
+        documents = _name_numbered_classes(draft, documents, is_packed=listing.is_packed)
     elif not options.label_column:
-        classes_from_folders(samples, folders)
-    from_folders = samples.labels if samples.class_order is None else Column[Label].empty(0)
-    label_from_tables(samples, documents, options, columns_seen=listing.tables)
+        classes_from_folders(draft, folders)
+    from_folders = draft.labels if draft.class_order is None else Column[Label].empty(0)
+    label_from_tables(draft, documents, options, columns_seen=listing.tables)
     if not options.label_column:
-        groups_if_no_split_shares_them(samples, from_folders)
+        groups_if_no_split_shares_them(draft, from_folders)
     if not options.labels and not options.label_column:
-        imagenet.label_validation(samples, root)
+        imagenet.label_validation(draft, root)
     if not options.group_column and not options.group_pattern:
-        _group_by_patient(samples)
-    samples.apply_levels(options)
-    check_training(samples, listing.tops, globs, is_alone=bool(packs))
-    _doubt_unread(samples, documents)
-    return samples.finish()
+        _group_by_patient(draft)
+    draft.apply_levels(options)
+    check_training(draft, listing.tops, globs, is_alone=bool(packs))
+    _warn_of_unread(draft, documents)
+    return draft.finish()
 
 
-def _choose_pictures_or_arrays(samples: Draft, globs: Globs) -> None:
+def _choose_pictures_or_arrays(draft: Draft, globs: Globs) -> None:
     """Beside pictures, .npy files are masks, depth or features, unless they far outnumber them."""
-    is_array = np.fromiter((name.endswith(f".{ARRAY}") for name in samples), bool, len(samples))
-    if 0 < (count := int(is_array.sum())) < len(samples) and not globs.spells(ARRAY, samples.name(is_array.argmax())):
-        unwanted = ~is_array if count > 10 * (len(samples) - count) else is_array
-        example = samples.name(unwanted.argmax())
-        samples.note(f"left out, as the others are the images: files such as {example}, in {samples.places(unwanted)}")
-        samples.leave_out(unwanted)
+    is_array = np.fromiter((name.endswith(f".{ARRAY}") for name in draft), bool, len(draft))
+    count = int(is_array.sum())
+    if 0 < count < len(draft) and not globs.spells(ARRAY, draft.name(is_array.argmax())):
+        unwanted = ~is_array if count > 10 * (len(draft) - count) else is_array
+        example = draft.name(unwanted.argmax())
+        draft.note(f"left out, as the others are the images: files such as {example}, in {draft.places(unwanted)}")
+        draft.leave_out(unwanted)
 
 
 def _why_none(path: Path, documents: Files, globs: Globs) -> str:
@@ -89,49 +90,55 @@ def _why_none(path: Path, documents: Files, globs: Globs) -> str:
     return f"no images in {path}" + (f", only files such as {documents.name(0)}" if len(documents) else "")
 
 
-def _name_numbered_classes(samples: Draft, documents: Files, *, is_packed: bool) -> Files:
+def _name_numbered_classes(draft: Draft, documents: Files, *, is_packed: bool) -> Files:
     """Returns the other documents."""
-    root, names = Path(documents.root), list[str]()
-    samples.packed_bands = () if is_packed else None
+    root = Path(documents.root)
+    names: list[str] = []
+    draft.packed_bands = () if is_packed else None
     if is_packed and (root / PACK_RECORD).is_file():
-        samples.depends_on(root / PACK_RECORD)
-        try:
-            record = json.loads((root / PACK_RECORD).read_bytes())
-            names, bands = record["classes"] or record["tags"], record["bands"]
-        except (ValueError, KeyError, TypeError):
-            raise UsageError(f"{root / PACK_RECORD} is damaged: pack the data again") from None
-        samples.packed_bands = tuple(bands) if bands else None
-        if record["tags"]:  # an image's label is the numbers of its tags, in brackets
-            samples.labels = samples.labels.map(lambda label: tuple(names[n] for n in json.loads(str(label))))
-    elif listing := next((root / name for name in _NAME_LISTS if (root / name).is_file()), None):
-        samples.depends_on(listing)
-        encoding = encoding_of(opener(listing), listing)
-        samples.account.notes += encoding_notes(listing.name, opener(listing), encoding)
-        names = listing.read_text(encoding).splitlines()
+        names = _read_pack_record(draft, root / PACK_RECORD)
+    elif path := next((root / name for name in _NAME_LISTS if (root / name).is_file()), None):
+        draft.depends_on(path)
+        encoding = encoding_of(opener(path), path)
+        draft.account.notes += encoding_notes(path.name, opener(path), encoding)
+        names = path.read_text(encoding).splitlines()
     named: dict[object, str] = {str(number): name for number, name in enumerate(names)}
-    samples.labels = samples.labels.map(lambda label: named.get(label, label))
-    samples.class_order = names or samples.class_order
-    return documents.take(
-        np.flatnonzero([name not in (*_NAME_LISTS, PACK_RECORD) for name in decoded(documents.names)])
-    )
+    draft.labels = draft.labels.map(lambda label: named.get(label, label))
+    draft.class_order = names or draft.class_order
+    is_other = [name not in (*_NAME_LISTS, PACK_RECORD) for name in decoded(documents.names)]
+    return documents.take(np.flatnonzero(is_other))
 
 
-def _group_by_patient(samples: Draft) -> None:
-    if samples.width == 1 and is_dicom(partial(samples.files.open, len(samples) // 2)):
-        patients = Column.of(scientific.patient_of(partial(samples.files.open, row)) for row in range(len(samples)))
+def _read_pack_record(draft: Draft, path: Path) -> list[str]:
+    """Returns the names of the classes or tags."""
+    draft.depends_on(path)
+    try:
+        record = json.loads(path.read_bytes())
+        names: list[str] = record["classes"] or record["tags"]
+        draft.packed_bands = tuple(record["bands"]) if record["bands"] else None
+    except (ValueError, KeyError, TypeError):
+        raise UsageError(f"{path} is damaged: pack the data again") from None
+    if record["tags"]:  # an image's label is the numbers of its tags, in brackets
+        draft.labels = draft.labels.map(lambda label: tuple(names[n] for n in json.loads(str(label))))
+    return names
+
+
+def _group_by_patient(draft: Draft) -> None:
+    if draft.width == 1 and is_dicom(partial(draft.files.open, len(draft) // 2)):
+        patients = Column.of(scientific.patient_of(partial(draft.files.open, row)) for row in range(len(draft)))
         if len(patients.values) > 1:
-            samples.groups = patients
-            samples.note(f"groups: the {len(patients.values):,} patients that the DICOM files name")
+            draft.groups = patients
+            draft.note(f"groups: the {len(patients.values):,} patients that the DICOM files name")
 
 
-def _doubt_unread(samples: Draft, documents: Files) -> None:
+def _warn_of_unread(draft: Draft, documents: Files) -> None:
     """Files that may hold images in a format that is not read, and that outweigh a tenth of those that are."""
     sizes = Counter[str]()
     for name, size in zip(decoded(documents.names), documents.sizes.tolist(), strict=True):
         sizes[suffix_of(name)] += size
-    used = int(samples.files.sizes.sum()) if (samples.splits != Split.UNUSED).any() else 0
+    used = int(draft.files.sizes.sum()) if (draft.splits != Split.UNUSED).any() else 0
     if heavy := [f"*.{suffix}" for suffix, size in sizes.items() if suffix in _UNREAD_IMAGES and 10 * size > used]:
-        samples.warn(
+        draft.warn(
             f"the files {few(heavy)} can't be read: unpack or convert them, or say that this is right with "
             f"--exclude '{heavy[0]}'"
         )

@@ -6,8 +6,8 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import islice
+from statistics import median_low
 from typing import Any, NamedTuple
 
 from common.errors import UsageError
@@ -80,16 +80,20 @@ def from_json(name: str, open_: Open, names_image: NamesImage) -> Table:
         except (ValueError, RecursionError) as error:
             raise UsageError(f"{name}, line {line + getattr(error, 'lineno', 1) - 1}: not valid JSON") from None
 
-    def records() -> Iterator[tuple[int, Mapping[str, Any]]]:
-        lines = enumerate(io.StringIO(text, newline=None), 1)
-        is_whole = suffix_of(name) == "json"
-        items = enumerate(listed, 1) if is_whole else ((n, parse(line, n)) for n, line in lines if line.strip())
-        for number, item in items:
-            columns = dict(enumerate(item if isinstance(item, list) else [item]))
-            yield number, item if isinstance(item, dict) else {str(key + 1): cell for key, cell in columns.items()}
+    def as_record(item: Any) -> Mapping[str, Any]:
+        if isinstance(item, dict):
+            return item
+        return {str(number): cell for number, cell in enumerate(item if isinstance(item, list) else [item], 1)}
 
-    listed = _listed(parse(text, 1), names_image) if suffix_of(name) == "json" else []
-    return from_records(name, records)
+    def lines() -> Iterator[tuple[int, Mapping[str, Any]]]:
+        for number, line in enumerate(io.StringIO(text, newline=None), 1):
+            if line.strip():
+                yield number, as_record(parse(line, number))
+
+    if suffix_of(name) != "json":
+        return from_records(name, lines)
+    listed = _listed(parse(text, 1), names_image)
+    return from_records(name, lambda: enumerate(map(as_record, listed), 1))
 
 
 def _listed(content: Any, names_image: NamesImage) -> list[Any]:
@@ -111,10 +115,8 @@ def from_text(name: str, open_: Open, names_image: NamesImage) -> Table:
     encoding = encoding_of(open_, name)
     with io.TextIOWrapper(open_(), encoding) as text:
         lines = list(islice(text, SAMPLE_ROWS))
-    is_numbered = _is_numbered(lines, names_image)
-    separator = _SPACES if is_numbered else _separator(name, lines, names_image)
-    split = partial(_split, name, separator=separator, is_numbered=is_numbered)
-    sample = list(split(lines))
+    separator = _separator(name, lines, names_image)
+    sample = list(_split(name, lines, separator))
     start = next((number for number, row in enumerate(sample) if any(map(names_image, row.cells))), None)
     if start is None:  # ids that can't be checked yet: only a header can say where they begin
         start = next((n + 1 for n, row in enumerate(sample) if PATH_HEADS & set(map(plain_head, row.cells))), 0)
@@ -123,15 +125,14 @@ def from_text(name: str, open_: Open, names_image: NamesImage) -> Table:
     widths = [len(row.cells) for row in sample[start:]]
     usual = max(width for width in widths if widths.count(width) * 10 >= len(widths) or width == min(widths))
     header = _header([row.cells for row in sample[:start]], usual)
-    width, first_line = len(header) or usual, sample[start].line
+    first_line = sample[start].line
     if len(header) == usual - 1 > 1 and not PATH_HEADS & set(map(plain_head, header)):  # the images' has no head
-        header, width = ["", *header], usual
-    if header:  # columns may have no head, at the end too
-        width = max(width, sorted(widths)[(len(widths) - 1) // 2])
+        header = ["", *header]
+    width = max(len(header), median_low(widths)) if header else usual  # columns may have no head, at the end too
 
     def rows() -> Iterator[Row]:
         with io.TextIOWrapper(open_(), encoding) as text:
-            for row in split(text):
+            for row in _split(name, text, separator):
                 if row.line < first_line or row.cells == header:
                     continue
                 if len(row.cells) > width and separator == _SPACES and width > 1:  # a last cell with spaces
@@ -165,20 +166,14 @@ def _header(above: Sequence[list[str]], width: int) -> list[str]:
     return next((cells for cells in wide if len(cells) < width or not cells[0][:1].isdigit()), [])
 
 
-def _is_numbered(lines: list[str], names_image: NamesImage) -> bool:
-    """In `1 a.jpg`, `2 b.jpg` and so on, the numbers are no part of the paths."""
-    rows = [line.split(maxsplit=1) for line in lines if line.strip()]
-    counts_up = any([row[0] for row in rows] == [str(n + first) for n in range(len(rows))] for first in (0, 1))
-    return len(rows) > 1 and counts_up and any(row[1:] and names_image(_words(row[1].strip())[0]) for row in rows)
-
-
 def _words(line: str) -> list[str]:
     match = _PATH_THEN_WORDS.fullmatch(line)
     return [match[1], *(match[2] or "").split()] if match else line.split()
 
 
-def _split(name: str, lines: Iterable[str], separator: str, is_numbered: bool = False) -> Iterator[Row]:
-    reader, begin = csv.reader(lines, delimiter="\t" if separator == _SPACES else separator, skipinitialspace=True), 1
+def _split(name: str, lines: Iterable[str], separator: str) -> Iterator[Row]:
+    reader = csv.reader(lines, delimiter="\t" if separator == _SPACES else separator, skipinitialspace=True)
+    begin = 1
     try:
         for raw in reader:
             if reader.line_num > begin:
@@ -187,8 +182,7 @@ def _split(name: str, lines: Iterable[str], separator: str, is_numbered: bool = 
             while cells and not cells[-1]:
                 cells.pop()
             if separator == _SPACES and len(cells) == 1:
-                number, _, rest = cells[0].partition(" ")
-                cells = [number, *_words(rest.strip())] if is_numbered else _words(cells[0])
+                cells = _words(cells[0])
             is_comment = cells and cells[0].startswith(("#", "```")) and not any(map(has_image_suffix, cells))
             if cells and not is_comment and cells != ["\x1a"]:
                 yield Row(begin, cells)
