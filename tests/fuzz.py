@@ -72,10 +72,8 @@ def try_archive(rng, root):
     (path := root.parent / "data.tar").write_bytes(content)
     with suppress(UsageError):
         want = read_samples(path).digest
-        for stored in cache.cache_folder().rglob("*.arrow"):
-            damaged = mutated(stored.read_bytes().decode("latin-1"), rng).encode("latin-1", "replace")
-            stored.unlink()  # it may be mapped
-            stored.write_bytes(damaged)
+        for stored in cache.cache_folder().glob("indexes/*.arrow"):
+            stored.write_bytes(mutated(stored.read_text("latin-1"), rng).encode("latin-1", "replace"))
         assert read_samples(path).digest == want
 
 
