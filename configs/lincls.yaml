@@ -4,3 +4,4 @@ batch_size: 256
 lr: 30
 schedule: [60, 80]
 weight_decay: 0
+fit: crop

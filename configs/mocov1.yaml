@@ -10,3 +10,4 @@ moco_dim: 128
 moco_k: 65536
 moco_m: 0.999
 moco_t: 0.07
+fit: crop

@@ -5,3 +5,4 @@ lr: 0.1
 scale_lr: true
 cos: true
 weight_decay: 0
+fit: crop

@@ -12,3 +12,4 @@ moco_mlp_dim: 4096
 moco_m: 0.99
 moco_t: 1.0
 crop_min: 0.08
+fit: crop

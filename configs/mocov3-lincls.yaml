@@ -3,3 +3,4 @@ epochs: 90
 batch_size: 1024
 lr: 0.4
 cos: true
+fit: crop

@@ -16,3 +16,4 @@ moco_m: 0.99
 moco_m_cos: true
 moco_t: 0.2
 crop_min: 0.08
+fit: crop

@@ -15,3 +15,4 @@ moco_m: 0.99
 moco_m_cos: true
 moco_t: 1.0
 crop_min: 0.2
+fit: crop

@@ -22,3 +22,4 @@ symmetric: true
 crop_min: 0.2
 extra_crops: [192, 160, 128, 96]
 extra_areas: [0.172, 0.86, 0.143, 0.715, 0.114, 0.571, 0.086, 0.429]
+fit: crop

@@ -20,3 +20,4 @@ key_t: 0.07
 soft_share: 0.5
 symmetric: true
 crop_min: 0.2
+fit: crop

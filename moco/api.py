@@ -25,11 +25,12 @@ from moco.commands.frame import explained
 from moco.commands.predict import predictions
 from moco.commands.table import EncoderOptions, PredictOptions
 from moco.config.lincls import LinclsOptions
+from moco.config.spec import EncoderSpec
 from moco.images.decode import Decoder, hide_pillow_warnings
 from moco.images.pixels import alone
 from moco.images.routing import canvas_for
 from moco.images.transform import Transform
-from moco.images.views import centre_crops
+from moco.images.views import fitted
 from moco.kernels.bands import render_any
 from moco.kernels.views import Canvas, render
 from moco.lincls import setup as lincls_setup
@@ -91,7 +92,7 @@ def load(checkpoint: Location, *, backbone: nn.Module | None = None, **settings:
     given, _ = _given([EncoderOptions], settings | {"checkpoint": checkpoint}, None, None)
     asked = Asked.of(EncoderOptions, given, backbone)
     spec, decoder = asked.settings().spec, Decoder.of(asked.settings())
-    return asked.backbone(spec), Preprocess(decoder, canvas_for(spec, decoder), spec.centre_crop)
+    return asked.backbone(spec), Preprocess(decoder, canvas_for(spec, decoder), spec)
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ class Preprocess:
 
     decoder: Decoder
     canvas: Canvas
-    centre_crop: float
+    spec: EncoderSpec
 
     def __call__(self, image: Location | Image.Image | bytes | np.ndarray[Any, Any] | list[Any]) -> Tensor:
         def read(item: Any) -> Any:
@@ -113,8 +114,7 @@ class Preprocess:
         with warnings.catch_warnings():
             hide_pillow_warnings()
             images = alone(self.decoder.pixels(self.decoder.open(content)))
-        crops = centre_crops(images.sizes, self.canvas.size, self.centre_crop)
-        return render_any(render, images, crops, self.canvas)[0]
+        return render_any(render, images, fitted(images.sizes, self.spec), self.canvas)[0]
 
 
 def _given(

@@ -11,11 +11,20 @@ session = onnxruntime.InferenceSession(sys.argv[1])
 metadata = session.get_modelmeta().custom_metadata_map
 classes, steps = json.loads(metadata["class_names"]), json.loads(metadata["preprocessing"])
 
-for path in sys.argv[2:]:
-    image, size = ImageOps.exif_transpose(Image.open(path)).convert("RGB"), steps["centre_crop"]
+
+def fitted(image, size, fit):
+    if fit == "pad":
+        return ImageOps.pad(image, (size, size), Image.Resampling.BILINEAR)
+    if fit == "squash" or (fit == "crop-photos" and max(image.size) > 1.79 * min(image.size)):
+        return image.resize((size, size), Image.Resampling.BILINEAR)
     width, height = (steps["resize_shorter_side"] * side // min(image.size) for side in image.size)
     left, top = round((width - size) / 2), round((height - size) / 2)
-    image = image.resize((width, height), Image.Resampling.BILINEAR).crop((left, top, left + size, top + size))
+    return image.resize((width, height), Image.Resampling.BILINEAR).crop((left, top, left + size, top + size))
+
+
+for path in sys.argv[2:]:
+    image = ImageOps.exif_transpose(Image.open(path)).convert("RGB")
+    image = fitted(image, steps["centre_crop"], steps.get("fit", "crop"))
     pixels = (np.asarray(image) / 255 - steps["mean"]) / steps["std"]
     (chances,) = session.run(None, {"images": pixels.transpose(2, 0, 1)[None].astype(np.float32)})[0]
     print(path, classes[chances.argmax()], f"{chances.max():.3f}", sep="\t")

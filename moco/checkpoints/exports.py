@@ -18,10 +18,18 @@ from common.errors import UsageError
 from common.extras import require
 from moco.checkpoints import loaders, migration
 from moco.checkpoints.format import Tensors
-from moco.config.spec import VIT_WIDTHS, EncoderSpec
+from moco.config.spec import CROP, CROP_PHOTOS, PAD, SQUASH, VIT_WIDTHS, EncoderSpec
 from moco.models.backbones import Headed
 
 NOTES = "written by moco export"  # the notes' key inside each file
+
+_STEPS = {
+    CROP: "resize the shorter side to resize_shorter_side, and keep the central square of centre_crop",
+    SQUASH: "resize both sides to centre_crop",
+    PAD: "resize the longer side to centre_crop, and centre that on a black square",
+    CROP_PHOTOS: "resize both sides to centre_crop if one is over 1.79 times the other; or else resize the shorter "
+    "side to resize_shorter_side, and keep the central square of centre_crop",
+}
 
 Notes = dict[str, Any]
 
@@ -55,6 +63,8 @@ class Export:
         """What they say whatever the format."""
         spec = self.spec
         preprocessing = {
+            "fit": spec.fit,
+            "steps": _STEPS[spec.fit],
             "resize_shorter_side": round(spec.image_size / spec.centre_crop),
             "interpolation": "bilinear, antialiased",
             "centre_crop": spec.image_size,

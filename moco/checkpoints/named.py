@@ -18,7 +18,7 @@ from moco.checkpoints import files
 from moco.checkpoints.format import PRETRAIN, Checkpoint, Tensors
 from moco.checkpoints.importers import weights_in
 from moco.checkpoints.weights import Weights
-from moco.config.spec import VIT_WIDTHS, EncoderSpec
+from moco.config.spec import CROP_PHOTOS, VIT_WIDTHS, EncoderSpec
 from moco.models import transformers
 from moco.models.backbones import NAMES, TIMM
 from moco.models.transformers import HUGGING_FACE
@@ -126,4 +126,4 @@ def _public(location: str, tensors: Tensors, **spec: Any) -> Weights:
     digest = hashlib.sha256()
     for tensor in tensors.values():
         digest.update(tensor.numpy().tobytes())
-    return Weights(Path(location), EncoderSpec.of(spec), dict(tensors), digest.hexdigest()[:16])
+    return Weights(Path(location), EncoderSpec.of(spec | {"fit": CROP_PHOTOS}), dict(tensors), digest.hexdigest()[:16])

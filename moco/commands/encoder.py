@@ -14,7 +14,7 @@ from moco.checkpoints.named import load_weights
 from moco.checkpoints.weights import Weights
 from moco.commands.table import EncoderOptions
 from moco.config.resolve import Facts, Settings, resolve
-from moco.config.spec import CUSTOM, EncoderSpec
+from moco.config.spec import CROP_PHOTOS, CUSTOM, EncoderSpec
 from moco.evaluate.encoder import frozen_backbone
 from moco.evaluate.features import Extractor
 from moco.images.skipped import Skipped
@@ -39,6 +39,7 @@ class Asked(Generic[E]):
         if not given.settings.get("checkpoint"):
             raise UsageError("no checkpoint given: name one, or a run folder, as CKPT")
         weights = load_weights(given.settings["checkpoint"], given.settings)
+        given = given.with_implied(fit=CROP_PHOTOS)  # for random weights; all others bring their own
         return cls(options, given if custom is None else given.with_typed(arch=CUSTOM), weights, custom)
 
     def settings(self, facts: Facts | None = None) -> Settings[E]:

@@ -129,26 +129,26 @@ class ReportOptions(WritingOptions):
 
 
 _LAYOUT = " ".join(LAYOUT_SETTINGS)
-_NETWORK = "arch stem vit_heads vit_patch stem_padding weights_key image_size centre_crop mean std"
+_NETWORK = "arch stem vit_heads vit_patch stem_padding weights_key image_size fit centre_crop mean std"
 _PROCESSES = "multiprocessing_distributed nprocs world_size rank dist_url dist_backend dist_timeout"
 _FEEDING = "workers precision fast_path decode keep_decoded batch_size max_skipped"
 _LOGGING = "knn_freq knn_images knn_features knn_k knn_t print_freq profile"
 _SAVING = "output_dir save_minutes save_freq keep_last keep_every max_steps reread_data"
 _VIEWS = "crop_min colour_strength vertical_flip quarter_turns"
-_ENCODING = "image_size centre_crop batch_size precision device"
+_ENCODING = "image_size fit centre_crop batch_size precision device"
 
 COMMANDS = {
     "demo": Command(
         "Pretrain and probe on bundled images, by configs/demo.yaml. Any flag of `moco pretrain` changes that.",
         PretrainOptions,
-        common="seed max_steps output_dir precision device",
+        common="seed centre_crop max_steps output_dir precision device",
         variants=METHOD_OPTIONS,
         recipes=RECIPES,
     ),
     "check": Command(
         "Read every image once, and show the views that pretraining would train on.",
         CheckOptions,
-        common=f"data output manifest duplicates {_VIEWS} image_size {_LAYOUT} bands value_range",
+        common=f"data output manifest duplicates {_VIEWS} image_size fit centre_crop {_LAYOUT} bands value_range",
         without=f"{_PROCESSES} {_LOGGING} {_SAVING} keep_decoded",
         variants=METHOD_OPTIONS,
         recipes=RECIPES,
@@ -162,7 +162,7 @@ COMMANDS = {
     "pretrain": Command(
         "Pretrain an image encoder by momentum contrast (main_moco.py).",
         PretrainOptions,
-        common=f"data time epochs arch image_size batch_size lr method init_from teacher {_VIEWS} exclude "
+        common=f"data time epochs arch image_size centre_crop batch_size lr method init_from teacher {_VIEWS} exclude "
         "output_dir resume dry_run max_steps seed multiprocessing_distributed device precision micro_batches workers",
         variants=METHOD_OPTIONS,
         recipes=RECIPES,
@@ -171,7 +171,7 @@ COMMANDS = {
         "Evaluate a backbone with a linear classifier (main_lincls.py).",
         LinclsOptions,
         common="data pretrained cache_features baselines evaluate epochs lr batch_size finetune labels label_column "
-        "group_column group_pattern image_size centre_crop output_dir resume max_steps multiprocessing_distributed",
+        "group_column group_pattern image_size fit centre_crop output_dir resume max_steps multiprocessing_distributed",
         recipes=RECIPES,
     ),
     "knn": Command(
@@ -202,7 +202,7 @@ COMMANDS = {
     "export": Command(
         "Convert a backbone or a classifier for torchvision, timm, ONNX and others.",
         ExportOptions,
-        common="checkpoint format output classifier overwrite image_size centre_crop",
+        common="checkpoint format output classifier overwrite image_size fit centre_crop",
         without=f"data {_LAYOUT} {_PROCESSES} {_FEEDING} max_pixels",
     ),
 }

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from common.errors import UsageError
 from common.launch_options import LaunchOptions
 from common.options import Scope, option
-from moco.config.spec import ENCODER_SETTINGS, EncoderSpec
+from moco.config.spec import ENCODER_SETTINGS, FITS, PAD, SQUASH, EncoderSpec
 
 _PACKAGE = Path(__file__).parent.parent  # a wheel has the recipes inside it, and a checkout beside it
 RECIPE_FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -82,8 +82,13 @@ class InputOptions(LayoutOptions):
     image_size: int = option(
         EncoderSpec.image_size, "side of the square that the network sees, in pixels", low=4, high=4096
     )
+    fit: str = option(
+        EncoderSpec.fit,
+        "how an image becomes a square; crop-photos crops one of up to 16:9, and squashes a longer one",
+        choices=FITS,
+    )
     centre_crop: float = option(
-        EncoderSpec.centre_crop, "share of the shorter side that evaluation sees", high=1, low=0.1
+        EncoderSpec.centre_crop, "crop, to this share of the shorter side, for evaluation", high=1, low=0.1
     )
     mean: tuple[float, ...] = option(EncoderSpec.mean, "of each channel, on a scale of 0 to 1", count=3, low=-1, high=1)
     std: tuple[float, ...] = option(EncoderSpec.std, "of each channel", count=3, low=1e-6, high=2)
@@ -100,6 +105,8 @@ class InputOptions(LayoutOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.fit in (PAD, SQUASH) and self.centre_crop < 1:
+            raise UsageError(f"--fit {self.fit} sees the whole image, so it can't go with --centre-crop")
         if self.bands is not None and (not self.bands or self.channels not in (None, len(self.bands))):
             raise UsageError(
                 f"--bands names {len(self.bands)} bands, but the network takes {self.channels or '1 or more'}"

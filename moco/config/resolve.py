@@ -14,7 +14,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 from common.errors import UsageError
 from common.options import Given, Scope, check_limits, convert, flag, names_in, pick, specs_of
 from moco.config.options import LAYOUT_SETTINGS, InputOptions
-from moco.config.spec import PIXEL_SETTINGS, EncoderSpec
+from moco.config.spec import CROP, PAD, PIXEL_SETTINGS, SQUASH, EncoderSpec
 
 O = TypeVar("O", bound=InputOptions, covariant=True)  # noqa: E741
 
@@ -179,11 +179,20 @@ def stated(
     values, origins = {}, {}
     for origin, layer in layers.items():
         is_for_rgb = origin != Origin.TYPED and len(layer.get("mean") or ()) != layer.get("channels")
-        for name, value in layer.items():
+        for name, value in _with_its_fit(layer).items():
             if value is not None and not (has_bands and is_for_rgb and name in ("mean", "std")):
                 values[name] = value
                 origins[name] = origin
     return values, origins
+
+
+def _with_its_fit(layer: Mapping[str, Any]) -> dict[str, Any]:
+    """Whoever states a share to crop means a crop, and whoever asks for the whole image means no margin."""
+    if layer.get("fit") in (PAD, SQUASH) and layer.get("centre_crop") is None:
+        return {**layer, "centre_crop": 1.0}
+    if layer.get("centre_crop") is not None and layer.get("fit") is None:
+        return {**layer, "fit": CROP}
+    return dict(layer)
 
 
 def _inherited(cls: type[InputOptions], given: Given, weights: Pretrained) -> dict[str, Any]:

@@ -11,6 +11,8 @@ CUSTOM = "custom"  # the arch of a backbone that was passed from Python
 VIT_WIDTHS = {"vit_small": 384, "vit_base": 768, "vit_conv_small": 384, "vit_conv_base": 768}
 VIT_PATCHES = {"standard": 16, "small": 4}  # by stem
 VIT_HEADS = 12  # also in ViT-S, where timm has 6
+# How an image of any shape becomes a square. The last crops one of up to 16:9, and squashes a longer one.
+FITS = CROP, PAD, SQUASH, CROP_PHOTOS = "crop", "pad", "squash", "crop-photos"
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class EncoderSpec:
     vit_patch: int | None = None
     stem_padding: int | None = None
     image_size: int = 224
+    fit: str = CROP
     centre_crop: float = 0.875
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)

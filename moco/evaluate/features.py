@@ -1,4 +1,4 @@
-"""Running a network over images that are only resized and centre-cropped."""
+"""Running a network over images that are only fitted to its square."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -17,13 +17,14 @@ from torchvision.utils import make_grid
 from common import seeded
 from common.console import as_text
 from moco.config.options import InputOptions
+from moco.config.spec import PAD, EncoderSpec
 from moco.evaluate.features import Features
 from moco.evaluate.knn import nearest
 from moco.images.decode import Pixels, as_picture
 from moco.images.feed import Feed, TrainingFeed
 from moco.images.order import Order
 from moco.images.pixels import PixelStore, table_of
-from moco.images.views import ViewPlan, centre_crops
+from moco.images.views import ViewPlan, fitted
 from moco.kernels.bands import composite, render_any
 from moco.kernels.views import Canvas, Images, render
 from moco.samples.table import Samples
@@ -79,7 +80,7 @@ def _whole(pixels: Pixels) -> Image.Image:
 
 
 def thumbnails(store: PixelStore, indices: NDArray[np.int64], size: int) -> Tensor:
-    """[n, 3, size, size] bytes."""
+    """[n, 3, size, size] bytes, with all of each image."""
     parts, channels = [], store.decoder.channels or 3
     canvas = Canvas(size, (0,) * channels, (1,) * channels, torch.device("cpu"), has_bands=channels != 3)
     for start in range(0, len(indices), _LOADED_AT_ONCE):
@@ -88,7 +89,7 @@ def thumbnails(store: PixelStore, indices: NDArray[np.int64], size: int) -> Tens
             stored = channels + -channels % 3
             spans = [images.pixels[offset : offset + stored * h * w] for offset, h, w in images.table.tolist()]
             images = Images(torch.cat(spans).cpu(), table_of(images.sizes.tolist(), channels=channels))
-        views = render_any(render, images, centre_crops(images.sizes, size, 1.0), canvas)
+        views = render_any(render, images, fitted(images.sizes, EncoderSpec(image_size=size, fit=PAD)), canvas)
         parts.append(to_bytes(views, canvas.mean, canvas.std))
     return torch.cat(parts)
 

@@ -14,9 +14,10 @@ from torch import Tensor
 
 from common import dist, hardware
 from common.errors import RunError
+from moco.config.spec import EncoderSpec
 from moco.images.order import PADDING, Order, padded
 from moco.images.pixels import Loaded, PixelStore
-from moco.images.views import ViewPlan, centre_crops
+from moco.images.views import ViewPlan, fitted
 from moco.kernels.bands import render_any
 from moco.kernels.choose import Render
 from moco.kernels.views import Canvas, Images, Views
@@ -40,9 +41,12 @@ class TrainingFeed(Protocol):
 
 
 class Feed:
-    def __init__(self, store: PixelStore, render: Render, canvas: Canvas, centre_share: float, parts: int = 1) -> None:
+    def __init__(self, store: PixelStore, render: Render, canvas: Canvas, spec: EncoderSpec, parts: int = 1) -> None:
         """With several `parts`, memory is short: only one part's pixels are held at a time, and one batch ahead."""
-        self.store, self.canvas, self.centre_share, self.parts = store, canvas, centre_share, parts
+        self.store = store
+        self.canvas = canvas
+        self.spec = spec
+        self.parts = parts
         self.precision = next(name for name, dtype in hardware.DTYPES.items() if dtype == canvas.dtype)
         self._kernel = render
         # MPS can't be driven from two threads, so its views are made on the host.
@@ -65,7 +69,7 @@ class Feed:
                 if self.canvas.has_bands:
                     gains = augmentation.gains(key, indices[rows], self.canvas.channels)
                     augmentation = augmentation.for_bands()
-                drawn = augmentation.draw(key, indices[rows], images.sizes, plan.size)
+                drawn = augmentation.draw(key, indices[rows], images.sizes, plan.size, self.spec.fit)
                 views.append(self._render(images, drawn, plan.size, gains))
             return Batch(views, indices, loaded.unreadable)
 
@@ -91,15 +95,14 @@ class Feed:
         return batch
 
     def in_order(self, indices: NDArray[np.int64], batch_size: int) -> Iterator[Batch]:
-        """Centre crops of these images, each on exactly one rank. All ranks get equally many batches."""
+        """These images as they fit the square, each on exactly one rank. All ranks get equally many batches."""
         batch_size = max(1, -(-min(batch_size, len(indices)) // dist.world_size())) * dist.world_size()
         mine = dist.share(batch_size)
 
         def make(start: int) -> Batch:
             wanted = padded(indices[start : start + batch_size], batch_size)[mine]
             loaded = self.store.load(wanted)
-            crops = centre_crops(loaded.images.sizes, self.canvas.size, self.centre_share)
-            view = self._render(loaded.images, crops, self.canvas.size)
+            view = self._render(loaded.images, fitted(loaded.images.sizes, self.spec), self.canvas.size)
             return Batch([view], np.where(np.isin(wanted, list(loaded.unreadable)), PADDING, wanted), loaded.unreadable)
 
         return self._ahead(make, range(0, len(indices), batch_size), _AHEAD)

@@ -71,7 +71,7 @@ def open_feed(
         log_row("views", f"{renderer.description}; decoded {decoding}")
 
     store = PixelStore(source, decoder, home, threads, gpu_jpeg)
-    with closing(Feed(store, renderer.function, canvas, settings.spec.centre_crop, parts)) as feed:
+    with closing(Feed(store, renderer.function, canvas, settings.spec, parts)) as feed:
         if resident:
             store.keep_resident()
         yield feed

@@ -6,10 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common import seeded
+from moco.config.spec import CROP, CROP_PHOTOS, PAD, SQUASH, EncoderSpec
 from moco.kernels.views import VIEW, Colour, Views
 
 _CROP_TRIES = 10
 _ASPECT = 4 / 3  # of a crop, at most, either way
+_LONGEST_PHOTO = 1.79  # 16:9, with room for a side that was rounded
 _LONGEST_ASPECT = 16  # of the part of a strip that is resized for a centre crop
 
 Sizes = NDArray[np.int64]  # [n, 2]: height and width
@@ -32,10 +34,12 @@ class Augmentation:
     sigmas: tuple[float, float] = (0.1, 2.0)
     solarise: float = 0.0
 
-    def draw(self, key: tuple[int | str, ...], samples: NDArray[np.int64], sizes: Sizes, size: int) -> Views:
+    def draw(
+        self, key: tuple[int | str, ...], samples: NDArray[np.int64], sizes: Sizes, size: int, fit: str = CROP
+    ) -> Views:
         """One row for each sample, which depends on the key and that sample alone."""
         views = np.zeros(len(samples), VIEW)
-        views["box"] = self._boxes(seeded.uniform((*key, "crop"), samples, 2 * _CROP_TRIES + 2), sizes)
+        views["box"] = self._boxes(seeded.uniform((*key, "crop"), samples, 2 * _CROP_TRIES + 2), sizes, fit)
         views["resized"] = size
 
         flip_x, flip_y, turn, jitter, grey, blur, sigma, solarise = seeded.uniform((*key, "chances"), samples, 8).T
@@ -67,18 +71,21 @@ class Augmentation:
         spread = min(1.0, self.strengths[1] / 2) * (draws[:, :1] < self.jitter)
         return (1 + spread * (2 * draws[:, 1:] - 1)).astype(np.float32)
 
-    def _boxes(self, draws: NDArray[np.float64], sizes: Sizes) -> NDArray[np.float64]:
-        """The first of ten tries that fits, or else the centre at the nearest allowed aspect."""
+    def _boxes(self, draws: NDArray[np.float64], sizes: Sizes, fit: str) -> NDArray[np.float64]:
+        """The first of ten tries that fits, or else the largest box of an allowed aspect.
+
+        Only a crop keeps that one in the centre. In an image that is squashed, aspects are those after squashing.
+        """
         full = sizes[:, ::-1]  # width, height
         area = full.prod(1, keepdims=True) * (self.crop_min + draws[:, :_CROP_TRIES] * (self.crop_max - self.crop_min))
-        aspect = _ASPECT ** (2 * draws[:, _CROP_TRIES:-2] - 1)
+        is_squashed = _is_squashed(sizes, fit)
+        aspect = _ASPECT ** (2 * draws[:, _CROP_TRIES:-2] - 1) * np.where(is_squashed, full[:, :1] / full[:, 1:], 1)
         tries = np.sqrt(np.stack([area * aspect, area / aspect], axis=2)).round()
         fits = ((tries > 0) & (tries <= full[:, None])).all(2)
         found = fits.any(1, keepdims=True)
-        extent = np.where(
-            found, tries[np.arange(len(tries)), fits.argmax(1)], np.minimum(full, (sizes * _ASPECT).round())
-        )
-        corner = np.where(found, draws[:, -2:] * (full - extent + 1), (full - extent) / 2)
+        largest = np.where(is_squashed, full, np.minimum(full, (sizes * _ASPECT).round()))
+        extent = np.where(found, tries[np.arange(len(tries)), fits.argmax(1)], largest)
+        corner = np.where(found | (fit != CROP), draws[:, -2:] * (full - extent + 1), (full - extent) / 2)
         return np.column_stack([np.floor(corner), extent])
 
 
@@ -87,6 +94,26 @@ class ViewPlan:
     augmentation: Augmentation
     size: int
     shuffled: bool = False  # it comes in the step's shuffled order of the global batch, as a key does in MoCo v1
+
+
+def fitted(sizes: Sizes, spec: EncoderSpec) -> Views:
+    """The one view that features are taken from."""
+    size = spec.image_size
+    views = centre_crops(sizes, size, spec.centre_crop)
+    whole = np.zeros(len(sizes), VIEW)
+    whole["box"][:, 2:] = sizes[:, ::-1]
+    whole["resized"] = size
+    if spec.fit == PAD:
+        whole["resized"] = np.maximum(1, (size * sizes[:, ::-1] / sizes.max(1, keepdims=True)).round())
+        whole["window"] = ((whole["resized"] - size) / 2).round()
+        return whole
+    return np.where(_is_squashed(sizes, spec.fit)[:, 0], whole, views)
+
+
+def _is_squashed(sizes: Sizes, fit: str) -> NDArray[np.bool_]:
+    """[n, 1]"""
+    is_long = sizes.max(1, keepdims=True) > _LONGEST_PHOTO * sizes.min(1, keepdims=True)
+    return np.asarray((fit == SQUASH) | (is_long & (fit == CROP_PHOTOS)))
 
 
 def centre_crops(sizes: Sizes, size: int, share: float) -> Views:

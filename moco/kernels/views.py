@@ -34,7 +34,7 @@ VIEW = np.dtype(
     [
         ("box", np.float32, 4),  # left, top, width and height in the image
         ("resized", np.float32, 2),  # the width and height that the box is resized to
-        ("window", np.float32, 2),  # left and top of the square that is kept of that
+        ("window", np.float32, 2),  # left and top of the square that is kept of that; what lies outside is black
         ("transpose", np.float32),
         ("flip_x", np.float32),
         ("flip_y", np.float32),
@@ -127,8 +127,8 @@ def _crop(pixels: Tensor, table: NDArray[np.int64], views: Views, size: int) -> 
         # On bytes in channels-last order, this takes the same vectorised route as Pillow-SIMD.
         box = box.float() if box.dtype == torch.int16 else box
         resized = F.interpolate(box, (resized_h, resized_w), mode="bilinear", antialias=True)
-        is_whole = resized_w == resized_h == size
-        crops.append(resized if is_whole else resized[:, :, top : top + size, left : left + size])
+        margins = (-left, left + size - resized_w, -top, top + size - resized_h)  # a negative one cuts off
+        crops.append(F.pad(resized, margins) if any(margins) else resized)
     return torch.cat(crops)
 
 

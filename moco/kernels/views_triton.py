@@ -129,8 +129,11 @@ def _crop(
     # Each pixel is a triangle-weighted mean around its centre in the box; the triangle widens when shrinking.
     width, height = tl.load(row + BOX + 2), tl.load(row + BOX + 3)
     step_x, step_y = width / tl.load(row + RESIZED), height / tl.load(row + RESIZED + 1)
-    centre_x = (x + tl.load(row + WINDOW) + 0.5) * step_x - 0.5
-    centre_y = (y + tl.load(row + WINDOW + 1) + 0.5) * step_y - 0.5
+    at_x = x + tl.load(row + WINDOW)
+    at_y = y + tl.load(row + WINDOW + 1)
+    shown = inside & (at_x >= 0) & (at_x < tl.load(row + RESIZED)) & (at_y >= 0) & (at_y < tl.load(row + RESIZED + 1))
+    centre_x = (at_x + 0.5) * step_x - 0.5
+    centre_y = (at_y + 0.5) * step_y - 0.5
     reach_x, reach_y = tl.maximum(step_x, 1.0), tl.maximum(step_y, 1.0)
     first_x, first_y = tl.floor(centre_x - reach_x).to(tl.int32) + 1, tl.floor(centre_y - reach_y).to(tl.int32) + 1
     stride = tl.load(table + 3 * view + 2).to(tl.int32)
@@ -144,7 +147,7 @@ def _crop(
         weight_y = tl.maximum(1 - tl.abs(tap_y - centre_y) / reach_y, 0.0)
         for along in range(tl.ceil(2 * reach_x).to(tl.int32)):
             tap_x = first_x + along
-            exists = inside & (tap_x >= 0) & (tap_x < width) & (tap_y >= 0) & (tap_y < height)
+            exists = shown & (tap_x >= 0) & (tap_x < width) & (tap_y >= 0) & (tap_y < height)
             weight = tl.where(exists, weight_y * tl.maximum(1 - tl.abs(tap_x - centre_x) / reach_x, 0.0), 0.0)
             tap_r, tap_g, tap_b = _load_planes(box + 3 * (tap_y * stride + tap_x), exists, 1)
             r, g, b, total = r + weight * tap_r, g + weight * tap_g, b + weight * tap_b, total + weight

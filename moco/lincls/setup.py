@@ -22,7 +22,7 @@ from moco.checkpoints.weights import Weights, load_exactly
 from moco.config.lincls import LOGISTIC, SGD_FLAGS, LinclsOptions
 from moco.config.resolve import resolve
 from moco.config.schedules import half_cosine, lr_factor
-from moco.config.spec import CUSTOM
+from moco.config.spec import CROP_PHOTOS, CUSTOM
 from moco.engine.loop import Loop
 from moco.engine.request import Request, load_resumed
 from moco.engine.resume import open_run
@@ -129,6 +129,8 @@ def _request_for(given: Given, samples: Samples | None) -> Request:
     resumed = load_resumed(settings.get("resume"), LINCLS)
     if weights and weights.path.exists():
         given = given.with_typed(pretrained=os.path.abspath(weights.path))
+    if weights is None and resumed is None:
+        given = given.with_implied(fit=CROP_PHOTOS)
     if resumed and resumed.lineage is None and not settings.get("evaluate"):
         given = given if "lr" in settings else _with_its_schedule(given, resumed)
         given = given.with_recipe(resumed.settings)

@@ -6,7 +6,7 @@ from typing import Any
 
 from moco.config.pretrain import PretrainOptions
 from moco.config.resolve import Derived, Facts
-from moco.config.spec import VIT_PATCHES, VIT_WIDTHS
+from moco.config.spec import PAD, SQUASH, VIT_PATCHES, VIT_WIDTHS
 from moco.methods.method import Choose, Method, Situation
 
 _GENTLE_LR, _TEACHER_SIZE = 3e-4, 112
@@ -127,7 +127,9 @@ def _choose_network(choose: Choose, facts: Facts, is_vit: bool) -> int:
         stem = choose("stem", "standard", "it is 16 times cheaper")
     if is_vit and size % (patch := VIT_PATCHES[stem]):
         size = choose("image_size", size + -size % patch, f"{why_size}; in whole patches of {patch} px")
-    if side <= 64:
+    if choose("fit", SQUASH, "so that no part of an image is lost") in (PAD, SQUASH):
+        choose("centre_crop", 1.0, "")
+    elif side <= 64:
         choose("centre_crop", 1.0, "tiny images have no margin")
     else:
         choose("centre_crop", 0.875, "photos have a margin")

@@ -70,9 +70,8 @@ def pretrain(
 
         teacher = None
         if request.teacher is not None:
-            teacher = Encoder.beside(
-                run.settings, request.teacher, image_size=run.options.teacher_size, centre_crop=1.0
-            )
+            seeing = {"image_size": run.options.teacher_size, "fit": run.options.fit, "centre_crop": 1.0}
+            teacher = Encoder.beside(run.settings, request.teacher, **seeing)
         budget.fit_images(run, teacher)
         images = sample(run.samples.train, run.options.train_images or sys.maxsize, "train")
         targets = teacher_features(teacher, run.data, images, dry_run=run.options.dry_run) if teacher else None
