@@ -37,6 +37,7 @@ from moco.lincls import setup as lincls_setup
 from moco.methods.method import Method
 from moco.methods.table import METHOD_OPTIONS
 from moco.pretrain import setup as pretrain_setup
+from moco.samples.checksums import stamped
 from moco.samples.layouts.pytorch import from_torch
 from moco.samples.table import Samples
 
@@ -64,6 +65,7 @@ def pretrain(
     classes = METHOD_OPTIONS if own_method is None else (own_method.Options,)
     given, samples = _given(classes, settings | {"method": None if own_method else method}, data, val)
     with _as_a_guest(given):
+        samples = samples and stamped(samples)
         return pretrain_setup.pretrain(given, samples, backbone=backbone, transform=transform, own_method=own_method)
 
 
@@ -73,7 +75,7 @@ def lincls(
     """Probe a checkpoint or run folder, and return the summary. Pass `backbone` if pretraining had one."""
     given, samples = _given([LinclsOptions], settings | {"pretrained": pretrained}, data, val)
     with _as_a_guest(given):
-        return lincls_setup.lincls(given, samples, backbone)
+        return lincls_setup.lincls(given, samples and stamped(samples), backbone)
 
 
 def predict(

@@ -20,6 +20,7 @@ from moco.checkpoints import loaders, migration
 from moco.checkpoints.format import Tensors
 from moco.config.spec import CROP, CROP_PHOTOS, PAD, SQUASH, VIT_WIDTHS, EncoderSpec
 from moco.models.backbones import Headed
+from moco.samples.seen import NOTHING, Seen
 
 NOTES = "written by moco export"  # the notes' key inside each file
 
@@ -39,7 +40,7 @@ class Export:
     network: nn.Module  # whose weights are written: a backbone, or a network with its head
     spec: EncoderSpec
     classifier: Any = None  # the same network with the step to probabilities
-    is_fine_tuned: bool = False  # which images taught it stays out of a file that is handed on
+    seen: Seen = NOTHING
 
     @property
     def outputs(self) -> int:
@@ -81,8 +82,8 @@ class Export:
             notes["stem_change"] = f"set {' and '.join(changes)}"
         if spec.arch in VIT_WIDTHS:
             notes["vit_heads"] = spec.heads
-        if self.is_fine_tuned:
-            notes["fine_tuned"] = True
+        if self.seen:
+            notes |= {"fine_tuned": True, "seen": self.seen.as_notes()}
         return notes | {"settings": spec.stored()}
 
 

@@ -53,6 +53,7 @@ class Lineage(NamedTuple):
     teacher: str | None
     resumed_from: str | None
     own_transform: bool  # whether a user's function made its views
+    objects: str | None  # a digest of the user's own backbone and transform
     backbone_seen: Seen  # in a fine-tuning of those weights or of that teacher
 
 
@@ -162,6 +163,7 @@ def deserialise(content: Mapping[str, Any], path: Path, digest: str) -> Checkpoi
         teacher=content["teacher"],
         resumed_from=content["resumed_from"],
         own_transform=content["own_transform"],
+        objects=content["objects"],
         backbone_seen=_seen(content["backbone_seen"]) or NOTHING,
     )
     return Checkpoint(

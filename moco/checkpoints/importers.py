@@ -17,7 +17,7 @@ from moco.checkpoints.format import LINCLS, PRETRAIN, WEIGHTS, Checkpoint, Tenso
 from moco.checkpoints.weights import Head, Weights
 from moco.config.spec import EncoderSpec
 from moco.models.heads import HEAD_NAMES
-from moco.samples.seen import NOTHING, UNRECORDED
+from moco.samples.seen import NOTHING, Seen
 
 _PRETRAINED_ENCODERS = ("encoder_q", "base_encoder")  # of the two references
 
@@ -64,7 +64,7 @@ def weights_in(file: File, given: Mapping[str, Any]) -> Weights:
         spec=EncoderSpec.of(settings),
         tensors=found.tensors if found else _encoder(file.path, model, key, unplaced),
         digest=file.digest,
-        seen=UNRECORDED if file.notes.get("fine_tuned") else NOTHING,
+        seen=Seen.of_notes(file.notes["seen"]) if "seen" in file.notes else NOTHING,
         head=Head(*head_in(model)) if _kind(model, values) == LINCLS else None,
         trained_with=settings,
         is_exact=bool(file.notes),

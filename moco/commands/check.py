@@ -3,13 +3,12 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from common import dist
 from common.errors import RunError, UsageError
-from common.files import creating
 from common.log import log_row
 from common.options import Given
 from moco.commands import duplicates, outputs
@@ -39,13 +38,8 @@ def run(given: Given) -> None:
     options = asked.options
     inputs = [options.data, *options.labels, options.init_from, options.teacher]
     outputs.check_outside(options.output, options.data)
-    for path, is_ours in {
-        options.output: outputs.is_sheet,
-        options.manifest: outputs.csv_with("path,", ",split,group"),
-        options.duplicates: outputs.csv_with(",".join(duplicates.HEADS)),
-    }.items():
-        if path and not options.dry_run:
-            outputs.check(options, path, is_ours, inputs)
+    if not options.dry_run:
+        outputs.check(options, [options.output, options.manifest, options.duplicates], inputs)
     if dist.world_size() > 1:
         raise UsageError("this command runs in one process, on all cores: start it without a launcher or --nprocs")
     data = open_data(asked)
@@ -53,17 +47,19 @@ def run(given: Given) -> None:
     describe_data(data, settings)
     _describe_classes(data.samples)
     if options.manifest and options.data and not options.dry_run:
-        with creating(Path(options.manifest)) as partial:
+        with outputs.creating(options, options.manifest) as partial:
             write_manifest(partial, data.samples, options.data)
         log_row("manifest", f"{options.manifest} has a row for each image; edit it, and give it as the data")
     hashes = _read_all(data.samples, replace(data.decoder(settings), least_side=LEAST_SIDE))
     unreadable = int((~is_known(hashes)).sum())
-    _describe_copies(data.samples, hashes, "" if options.dry_run else options.duplicates)
+    _describe_copies(data.samples, hashes, options)
     log_derived(settings)
     for warning in warnings_about(request.given, settings):
         dist.rank_zero_warn(warning)
     if not options.dry_run:
-        _draw_views(data, settings, options.output)
+        with outputs.creating(options, options.output) as partial:
+            _views(data, settings).save(partial, "PNG")
+        log_row("views", f"{options.output} shows images beside their views; each should still show the same thing")
     if unreadable > options.max_skipped * len(data.samples.source):
         raise RunError(
             f"training would stop: more than --max-skipped {options.max_skipped:g} of the images can't be read"
@@ -112,7 +108,7 @@ def _read_all(samples: Samples, decoder: Decoder) -> Hashes:
     return hashes
 
 
-def _describe_copies(samples: Samples, hashes: Hashes, output: str) -> None:
+def _describe_copies(samples: Samples, hashes: Hashes, options: CheckOptions) -> None:
     pairs, name = duplicates.find_pairs(samples, hashes), samples.source.name
     near, across = sum(not pair.is_exact for pair in pairs), sum(pair.crosses_splits for pair in pairs)
     heading = f"{len(pairs):,} images repeat another, {near:,} of them nearly; {across:,} in a different split"
@@ -120,10 +116,10 @@ def _describe_copies(samples: Samples, hashes: Hashes, output: str) -> None:
     troubling = [pair for pair in pairs if pair.crosses_splits or pair.has_two_labels]
     lines = [f"{name(pair.first)} {'=' if pair.is_exact else '~'} {name(pair.copy)}" for pair in troubling]
     _list("duplicates", heading if pairs else "none", lines)
-    if output:
-        with creating(Path(output)) as partial:
+    if options.duplicates and not options.dry_run:
+        with outputs.creating(options, options.duplicates) as partial:
             duplicates.write_pairs(partial, samples, pairs)
-        log_row("", f"{output} lists them all")
+        log_row("", f"{options.duplicates} lists them all")
 
 
 def _list(topic: str, heading: str, lines: Sequence[str], most: int = _LISTED) -> None:
@@ -134,13 +130,12 @@ def _list(topic: str, heading: str, lines: Sequence[str], most: int = _LISTED) -
         log_row("", f"  and {len(lines) - most:,} more")
 
 
-def _draw_views(data: Data, settings: Settings[PretrainOptions], output: str) -> None:
+def _views(data: Data, settings: Settings[PretrainOptions]) -> Image.Image:
     if settings.origins["image_size"] == Origin.DEFAULT:  # the same crops, without the blur of enlarging them
         size = min(settings.spec.image_size, max(16, data.survey.typical_side))
         settings = Settings(replace(settings.options, image_size=size), replace(settings.spec, image_size=size))
     options = settings.options
     order = Order(data.samples.train, min(16, len(data.samples.train)), options.seed, drop_last=True)
     plans = method_class(vars(options)).view_plans(options)
-    with data.feed(settings, quiet=True) as feed, creating(Path(output)) as partial:
-        view_sheet(feed, data.samples, order, plans).save(partial, "PNG")
-    log_row("views", f"{output} shows images beside their views; each view should still show the same thing")
+    with data.feed(settings, quiet=True) as feed:
+        return view_sheet(feed, data.samples, order, plans)

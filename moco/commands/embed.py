@@ -11,7 +11,6 @@ import numpy as np
 
 from common import dist
 from common.errors import UsageError
-from common.files import creating
 from common.options import Given
 from common.text import csv_rows
 from moco.commands import outputs
@@ -30,14 +29,13 @@ def run(given: Given) -> None:
     write = {".npz": _write_npz, ".csv": _write_csv}.get(output.suffix.lower())
     if write is None:
         raise UsageError(f"-o {output}: the name must end in .npz or .csv")
-    is_ours = outputs.is_features if write is _write_npz else outputs.csv_with("path,label,split,f0")
-    outputs.check(options, output, is_ours, asked.inputs())
+    outputs.check(options, [output], asked.inputs())
     with asked.open() as (backbone, extractor, data):
         batches = extractor.stream(backbone, np.arange(len(data.samples.source)), "embedding")
         if dist.rank() != 0:
             sum(1 for _ in batches)  # every rank does its share, and rank 0 writes
             return
-        with creating(output) as partial:
+        with outputs.creating(options, output) as partial:
             write(partial, batches, data.samples)
     skipped = len(extractor.skipped.known)
     but = f", {skipped:,} skipped" if skipped else ""

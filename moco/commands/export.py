@@ -5,46 +5,40 @@ from pathlib import Path
 
 from common import dist
 from common.errors import UsageError
-from common.files import creating
 from common.options import Given
 from moco.checkpoints import exports
 from moco.commands import outputs
 from moco.commands.encoder import Asked
 from moco.commands.table import EXPORT_SUFFIXES, ExportOptions
 from moco.evaluate.classifier import Classifier
+from moco.samples.seen import NOTHING
 
 
 def run(given: Given) -> None:
     asked = Asked.of(ExportOptions, given)
     options, spec = asked.settings().options, asked.settings().spec
-    kind = options.format or _format_for(options)
+    kind = _format_for(options)
     output = Path(options.output or f"{'classifier' if options.classifier else 'backbone'}{EXPORT_SUFFIXES[kind]}")
     beside = output.with_suffix(".json")
-    if output == beside:
-        raise UsageError(f"-o {output} would overwrite the JSON file that goes beside it: choose another name")
-
-    outputs.check(options, output, outputs.holding(exports.NOTES.encode()), asked.inputs())
-    outputs.check(options, beside, _are_notes, asked.inputs())
-    is_fine_tuned = bool(asked.weights and asked.weights.seen)
+    outputs.check(options, [output, beside], asked.inputs())
+    seen = asked.weights.seen if asked.weights else NOTHING
     if options.classifier:
         classifier = Classifier(asked.weights, spec, None)
-        export = exports.Export(classifier.network, spec, classifier, is_fine_tuned)
+        export = exports.Export(classifier.network, spec, classifier, seen)
     else:
-        export = exports.Export(asked.backbone(spec), spec, None, is_fine_tuned)
+        export = exports.Export(asked.backbone(spec), spec, None, seen)
     if dist.rank() == 0:
-        with creating(output) as partial, creating(beside) as partial_notes:
+        with outputs.creating(options, output) as partial, outputs.creating(options, beside) as partial_notes:
             exports.WRITERS[kind](export, notes := export.notes(kind), partial)
             partial_notes.write_text(json.dumps(notes, indent=2) + "\n")
     dist.rank_zero_info(f"wrote {output}, and {beside} with how to load it and prepare its input")
     if asked.weights and asked.weights.head and not options.classifier:
-        dist.rank_zero_warn("the probe's head was left out, so this gives features: --classifier keeps it")
+        dist.rank_zero_info("the probe's head was left out, so this gives features: --classifier keeps it")
 
 
 def _format_for(options: ExportOptions) -> str:
-    if not options.classifier:
-        return "torchvision"
-    return {".safetensors": "safetensors", ".pth": "torchvision"}.get(Path(options.output or "").suffix, "onnx")
-
-
-def _are_notes(path: Path) -> bool:
-    return bool(exports.as_notes(json.loads(path.read_bytes())))
+    suffix = Path(options.output or "").suffix.lower().replace(".pth", ".pt")
+    named = [kind for kind, its in EXPORT_SUFFIXES.items() if its.replace(".pth", ".pt") == suffix]
+    if named and options.format not in (None, *named):
+        raise UsageError(f"-o {options.output} is a name for {named[0]}, not for --format {options.format}")
+    return options.format or next(iter(named), "onnx" if options.classifier else "torchvision")

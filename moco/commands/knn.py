@@ -8,7 +8,7 @@ from moco.commands.table import KnnOptions
 from moco.evaluate.knn import knn_hits
 from moco.evaluate.scores import repetition, wilson_interval
 from moco.samples.seen import NOTHING
-from moco.samples.split import check_labels, check_score, divide, draw
+from moco.samples.split import check_labels, check_recorded, check_score, divide, draw
 from moco.samples.table import Role
 
 
@@ -22,7 +22,11 @@ def run(given: Given) -> None:
             )
         check_labels(data.samples, options.data)
         seen = asked.weights.seen if asked.weights else NOTHING
-        samples, _ = divide(data.samples, extractor.feed.store.decoder, seen, most_teaching=options.knn_images)
+        check_recorded(seen, is_assumed=options.unseen)
+        decoder = extractor.feed.store.decoder
+        samples, _ = divide(
+            data.samples, decoder, seen, most_teaching=options.knn_images, max_skipped=options.max_skipped
+        )
         check_score(samples)
         bank = extractor.extract(backbone, draw(samples, Role.TEACHES, options.knn_images), "training images")
         queries = extractor.extract(backbone, samples.scoring, "validation")

@@ -1,13 +1,10 @@
 """`moco neighbours`: a picture of some images, each beside the ones that the backbone finds most alike."""
 
-from pathlib import Path
-
 import numpy as np
 from PIL import Image
 
 from common import dist
 from common.errors import UsageError
-from common.files import creating
 from common.options import Given
 from common.seeded import sample
 from moco.commands import outputs
@@ -29,7 +26,7 @@ def run(given: Given) -> None:
     if (count := (len(options.query) or options.queries) * (1 + options.neighbours)) > _MOST_PICTURES:
         raise UsageError(f"--queries and -k ask for {count:,} pictures, and a sheet holds at most {_MOST_PICTURES:,}")
     outputs.check_outside(options.output, options.data)
-    outputs.check(options, options.output, outputs.is_sheet, asked.inputs(*options.query))
+    outputs.check(options, [options.output], asked.inputs(*options.query))
     own = of_files(options.query) if options.query else None
     with asked.open() as (backbone, extractor, data):
         features = extractor.extract(backbone, sample(data.samples.train, options.knn_images, "kNN"), "embedding")
@@ -43,7 +40,7 @@ def run(given: Given) -> None:
                 queries = theirs.extract(backbone, np.arange(len(own.source)), "queries")
                 picture = neighbour_sheet(Shown(queries, own, feed.store), bank, options.neighbours)
     if dist.rank() == 0:
-        with creating(Path(options.output)) as partial:
+        with outputs.creating(options, options.output) as partial:
             Image.fromarray(picture).save(partial, "PNG")
     key = "; green shares its query's class, and red does not" if has_classes(data.samples) and own is None else ""
     dist.rank_zero_info(f"wrote {options.output}: queries on the left{key}")

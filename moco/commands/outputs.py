@@ -1,33 +1,41 @@
-"""The guard of every command that writes: it replaces its own earlier output, and never an input or a run's file."""
+"""The guard of every command that writes. It replaces only what the same command wrote there, and nobody has edited.
 
-import mmap
-import zipfile
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+A CSV file has no place for a mark, so each output's mark is kept in the cache, under the output's path.
+"""
+
+import hashlib
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from PIL import Image
-
-from common import run_folder
+from common import dist, files, run_folder
 from common.errors import UsageError
 from moco.commands.table import WritingOptions
+from moco.samples.cache import cache_folder
 
-IsOurs = Callable[[Path], bool]
+Location = str | Path
 
 
-def check(options: WritingOptions, output: str | Path, is_ours: IsOurs, inputs: Iterable[str | Path | None]) -> None:
+def check(options: WritingOptions, outputs: Sequence[Location], inputs: Iterable[Location | None]) -> None:
+    """Before any work is done."""
+    sources = [Path(source).expanduser() for source in inputs if source]
+    paths = [Path(output) for output in outputs if output]
+    for number, path in enumerate(paths):
+        if path.resolve() in (other.resolve() for other in paths[:number]):
+            raise UsageError(f"two of this command's outputs would be {path}: choose another name")
+    dist.from_rank_zero(lambda: [_check(options, path, sources) for path in paths], "to check the outputs")
+
+
+@contextmanager
+def creating(options: WritingOptions, output: Location) -> Iterator[Path]:
+    """Yields a path to write, which takes the output's name if all goes well."""
     path = Path(output)
-    if run_folder.is_ours(path.resolve().parent) and any(map(path.resolve().match, run_folder.FILES)):
-        raise UsageError(f"{output} would overwrite a file of a run: choose another name")
-    if not path.is_file():
-        return
-    for source in (Path(source).expanduser() for source in inputs if source):
-        if source.exists() and path.samefile(source):
-            raise UsageError(f"{output} would overwrite the input {source}: choose another name")
-    with suppress(OSError, ValueError, zipfile.BadZipFile):
-        if options.overwrite or not path.stat().st_size or is_ours(path):
-            return
-    raise UsageError(f"{output} exists, and this command did not write it: choose another name, or give --overwrite")
+    with files.creating(path) as partial:
+        yield partial
+    with suppress(OSError):  # without a mark, it takes --overwrite to replace it
+        _mark_path(path).parent.mkdir(parents=True, exist_ok=True)
+        _mark_path(path).write_text(_mark(options, path))
 
 
 def check_outside(output: str, data: str | None) -> None:
@@ -36,29 +44,25 @@ def check_outside(output: str, data: str | None) -> None:
         raise UsageError(f"{output} would lie inside the data, which is never written to: name a place elsewhere")
 
 
-def csv_with(beginning: str, end: str = "") -> IsOurs:
-    def is_ours(path: Path) -> bool:
-        with path.open(encoding="utf-8-sig") as file:
-            header = file.readline(2**20).rstrip()
-        return header.startswith(beginning) and header.endswith(end)
-
-    return is_ours
-
-
-def holding(mark: bytes) -> IsOurs:
-    def is_ours(path: Path) -> bool:
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            return content.find(mark) >= 0
-
-    return is_ours
-
-
-def is_features(path: Path) -> bool:
-    with zipfile.ZipFile(path) as archive:
-        return {"features.npy", "paths.npy", "splits.npy"} <= set(archive.namelist())
+def _check(options: WritingOptions, path: Path, inputs: Sequence[Path]) -> None:
+    if run_folder.is_ours(path.resolve().parent) and any(map(path.resolve().match, run_folder.FILES)):
+        raise UsageError(f"{path} would overwrite a file of a run: choose another name")
+    if not path.is_file():
+        return
+    for source in inputs:
+        if source.exists() and path.samefile(source):
+            raise UsageError(f"{path} would overwrite the input {source}: choose another name")
+    with suppress(OSError):
+        if options.overwrite or not path.stat().st_size or _mark_path(path).read_text() == _mark(options, path):
+            return
+    raise UsageError(
+        f"{path} exists, and this command did not write it as it is now: choose another name, or give --overwrite"
+    )
 
 
-def is_sheet(path: Path) -> bool:
-    """Ours have a white edge and no metadata."""
-    with Image.open(path, formats=["PNG"]) as image:
-        return not image.info and image.crop((0, 0, image.width, 1)).getextrema() == ((255, 255),) * 3
+def _mark_path(path: Path) -> Path:
+    return cache_folder() / "outputs" / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:24]
+
+
+def _mark(options: WritingOptions, path: Path) -> str:
+    return f"{type(options).__name__} {files.digest(path)}"

@@ -3,7 +3,6 @@
 import heapq
 from collections.abc import Iterator
 from itertools import chain, compress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ from torch import Tensor
 
 from common import dist
 from common.errors import RunError
-from common.files import creating
 from common.options import Given
 from common.text import counted, csv_rows
 from moco.commands import outputs
@@ -33,14 +31,14 @@ Row = dict[str, Any]
 def run(given: Given) -> None:
     asked = Asked.of(PredictOptions, given)
     options = asked.settings().options
-    outputs.check(options, options.output, outputs.csv_with("path,prediction,"), asked.inputs(*options.files))
+    outputs.check(options, [options.output], asked.inputs(*options.files))
     rows, count, failed = predictions(asked), 0, 0
     if dist.rank() != 0:
         sum(1 for _ in rows)  # every rank does its share, and rank 0 writes
         return
     if (first := next(rows, None)) is None:
         raise RunError("none of the images can be read")
-    with creating(Path(options.output)) as partial, csv_rows(partial, list(first)) as write:
+    with outputs.creating(options, options.output) as partial, csv_rows(partial, list(first)) as write:
         for row in chain([first], rows):
             write(round(cell, 6) if isinstance(cell, float) else cell for cell in row.values())
             count, failed = count + 1, failed + bool(row["error"])

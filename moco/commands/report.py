@@ -15,7 +15,6 @@ from matplotlib.figure import Figure
 
 from common import dist, metrics, run_folder
 from common.errors import UsageError
-from common.files import creating
 from common.options import Given
 from moco.checkpoints import migration
 from moco.commands import outputs
@@ -88,7 +87,7 @@ def run(given: Given) -> None:
     options = ReportOptions(**given.settings)
     if not options.runs:
         raise UsageError("name one or more run folders")
-    outputs.check(options, options.output, outputs.holding(b"<title>MoCo report</title>"), [])
+    outputs.check(options, [options.output], [])
     runs = [_read(number, folder) for number, folder in enumerate(_with_their_probes(map(Path, options.runs)))]
     compared = [run for run in runs if not run.is_probe] or runs
     names = list(dict.fromkeys(name for run in compared for name in run.settings))
@@ -107,7 +106,7 @@ def run(given: Given) -> None:
         setting_names=names,
         differing=[name for name in names if len({str(run.settings.get(name)) for run in compared}) > 1],
     )
-    with creating(Path(options.output)) as partial:
+    with outputs.creating(options, options.output) as partial:
         partial.write_text(page.lstrip(), "utf-8", errors="backslashreplace")
     dist.rank_zero_info(f"wrote {options.output}")
 

@@ -28,7 +28,9 @@ EXPORT_SUFFIXES = {
 class WritingOptions(Options):
     """writing"""
 
-    overwrite: bool = option(False, "replace a file that this command did not write; never an input")
+    overwrite: bool = option(
+        False, "replace a file that this command did not write, or that was edited; never an input"
+    )
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ class KnnOptions(EncoderOptions):
     knn_k: int = option(200, "neighbours that vote; at most a tenth of the images", low=1)
     knn_t: float = option(0.1, "a neighbour's vote weighs exp(similarity / this)", low=1e-6)
     knn_images: int = option(50_000, "training images to look among, at most", low=1)
+    unseen: bool = option(False, "for weights without a record: no image that scores has taught them", scope=RUN)
 
 
 @dataclass(frozen=True)
@@ -115,7 +118,11 @@ class PredictOptions(WritingOptions, EncoderOptions):
 class ExportOptions(WritingOptions, EncoderOptions):
     """the output"""
 
-    format: str | None = option(None, "(default: torchvision; for a classifier, onnx)", choices=tuple(EXPORT_SUFFIXES))
+    format: str | None = option(
+        None,
+        "(default: by the name's suffix; or torchvision, and onnx for a classifier)",
+        choices=tuple(EXPORT_SUFFIXES),
+    )
     classifier: bool = option(False, "keep a probe's head: probabilities come out, and the file names the classes")
     output: str | None = option(None, "the file to write (default: backbone, with the format's suffix)", "-o")
 
@@ -132,7 +139,7 @@ _LAYOUT = " ".join(LAYOUT_SETTINGS)
 _NETWORK = "arch stem vit_heads vit_patch stem_padding weights_key image_size fit centre_crop mean std"
 _PROCESSES = "multiprocessing_distributed nprocs world_size rank dist_url dist_backend dist_timeout"
 _FEEDING = "workers precision fast_path decode keep_decoded batch_size max_skipped"
-_LOGGING = "knn_freq knn_images knn_features knn_k knn_t print_freq profile"
+_LOGGING = "knn_freq knn_images knn_features knn_k knn_t unseen print_freq profile"
 _SAVING = "output_dir save_minutes save_freq keep_last keep_every max_steps reread_data"
 _VIEWS = "crop_min colour_strength vertical_flip quarter_turns"
 _ENCODING = "image_size fit centre_crop batch_size precision device"

@@ -135,6 +135,7 @@ class TrainingOptions(InputOptions):
     cos: bool = option(False, "let the learning rate fall on a half cosine, instead of at --schedule")
     knn_k: int = option(200, "neighbours that vote in kNN; at most a tenth of the images", scope=RUN, low=1)
     knn_t: float = option(0.1, "a neighbour's vote weighs exp(similarity / this)", scope=RUN, low=1e-6)
+    unseen: bool = option(False, "for weights without a record: no image that scores has taught them", scope=RUN)
     print_freq: int = option(10, "steps between lines in the log", "-p", scope=RUN, low=1)
     save_minutes: float = option(10.0, "minutes between saves within an epoch", scope=RUN, low=0)
     save_freq: int = option(1, "epochs between saves", scope=RUN, low=1)

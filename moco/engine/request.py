@@ -35,6 +35,7 @@ class Request:
     resumed: Checkpoint | None = None  # that --resume names
     own_samples: Samples | None = None  # of a user's Dataset
     own_transform: bool = False
+    objects: str | None = None  # see `objects.digest_of`
 
     @property
     def stated(self) -> dict[str, Any]:
@@ -50,6 +51,7 @@ class Request:
             "teacher": self.teacher.digest if self.teacher else None,
             "resumed_from": self.resumed.digest if self.resumed else None,
             "own_transform": self.own_transform,
+            "objects": self.objects,
         }
 
     def resumes(self, run: Checkpoint) -> bool:
@@ -69,6 +71,8 @@ class Request:
             return "that has another --teacher"
         if now["own_transform"] != then.own_transform:
             return "with a transform of your own" if then.own_transform else "without a transform of your own"
+        if then.objects not in (None, self.objects) and self.resumed is None:
+            return "with another backbone or transform of your own"
         if now["resumed_from"] not in (None, then.resumed_from) and not self.resumes(run):
             return f"that did not begin from {self.given.settings['resume']}"
         return ""
@@ -92,12 +96,19 @@ class Request:
         """Only keeps new runs apart. It may change, since a run is found by what it stores."""
         recipe = names_in(self.options_for(self.given.settings), Scope.RECIPE)
         settings = {name: value for name, value in self.given.settings.items() if name in recipe}
-        identity = json.dumps([settings, self.begins_from], sort_keys=True, default=str)
+        identity = json.dumps([settings, self.begins_from, self._own_data], sort_keys=True, default=str)
         return hashlib.sha256(identity.encode()).hexdigest()[:8]
+
+    @property
+    def _own_data(self) -> str | None:
+        """A Dataset has no name that would keep its runs apart from another's."""
+        return None if self.own_samples is None else self.own_samples.digest
 
     def _is_held_by(self, folder: Path) -> bool:
         run = files.peek(folder)
         if run is None or run.lineage is None or run.lineage.resumed_from != self.begins_from["resumed_from"]:
+            return False
+        if self.own_samples is not None and run.lineage.data.digest not in ("", self._own_data):
             return False
         with suppress(UsageError):  # such as a method that is not known here
             digests = run.lineage.weights, run.lineage.resumed_from

@@ -6,10 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from common import dist, run_folder
 from common.errors import UsageError
 from common.log import log_row
 from common.options import flag
+from common.text import counted
 from moco.checkpoints import files
 from moco.checkpoints.format import KINDS, LINCLS, PRETRAIN, Checkpoint, DataRecord, Lineage
 from moco.checkpoints.importers import checkpoint_in
@@ -21,7 +24,8 @@ from moco.engine.request import Request
 from moco.engine.run import Run
 from moco.models.backbones import check_spec
 from moco.samples import stored
-from moco.samples.data import Data, list_samples, open_data
+from moco.samples.checksums import UNREAD, checksums
+from moco.samples.data import Data, list_samples
 from moco.samples.ipc import deserialise
 from moco.samples.seen import NOTHING
 from moco.samples.table import Samples
@@ -67,7 +71,7 @@ def _new_run(request: Request, folder: Path, decide: Decide) -> Run:
     asked = resolve(request.options_for(request.given.settings), request.given, request.weights)
     if asked.spec.arch != CUSTOM and not getattr(asked.options, "auto", False):
         check_spec(asked.spec)  # before the data is listed, which can take minutes
-    data = open_data(asked, request.own_samples)
+    data = Data.of(_with_checksums(list_samples(asked.options, request.own_samples)), asked)
     settings = decide(data)
     backbone_seen = NOTHING
     for weights in filter(None, (request.weights, request.teacher)):
@@ -82,6 +86,7 @@ def _begun_run(request: Request, folder: Path, begun: Checkpoint, lineage: Linea
         samples = _by_its_table(begun, lineage.data, settings.options, request.own_samples)
         if samples is None:
             samples, begun = _by_the_rules(begun, lineage.data, settings.options, request.own_samples)
+            samples = _with_checksums(samples)
     except stored.ChangedData as change:
         raise _other_data(
             begun, settings.options, f"is not the data that {begun.path} was trained on ({change})"
@@ -102,13 +107,39 @@ def _by_its_table(begun: Checkpoint, then: DataRecord, options: TrainingOptions,
     table, data = dist.from_rank_zero(read, "to read the run's table"), options.data if own is None else own
     if table is None or data is None:
         return None
-    mended = bool(begun.state["skipped"])
+    is_finished = dist.from_rank_zero(lambda: run_folder.read_summary(begun.path.parent), "to read").get("finished")
+    mended = bool(begun.state["skipped"]) and bool(options.resume or not is_finished)
     samples = dist.once_per_node_first(
         lambda: stored.rejoin(table, data, options, may_have_mended=mended), "to find the images"
     )
-    if samples.digest != then.digest:
+    samples = _with_checksums(samples)
+    changed = _changed(deserialise(table), samples)
+    if mended and begun.epoch:  # it has met every bad file by now
+        unexplained = [index for index in changed if index not in begun.state["skipped"]]
+    else:
+        unexplained = [] if mended else changed
+    if unexplained:
+        raise stored.ChangedData(
+            f"{counted(len(unexplained), 'image')} changed, such as {samples.source.name(unexplained[0])}"
+        )
+    if changed:
         _warn_of_mended_files()
     return samples
+
+
+def _with_checksums(samples: Samples) -> Samples:
+    """Of files. Other images have theirs as stamps."""
+    if samples.held is not None:
+        return samples
+    return samples.with_columns(checksum=dist.from_rank_zero(lambda: checksums(samples.source), "to read the images"))
+
+
+def _changed(then: Samples, now: Samples) -> list[int]:
+    is_changed = then.table["stamp"].to_numpy() != now.table["stamp"].to_numpy()
+    old, new = then.column("checksum"), now.column("checksum")
+    if old is not None and new is not None:
+        is_changed |= (old != new) & (old != UNREAD) & (new != UNREAD)
+    return list(map(int, np.flatnonzero(is_changed)))
 
 
 def _by_the_rules(
@@ -137,7 +168,9 @@ def _by_the_rules(
             "--reread-data goes on",
         )
     dist.rank_zero_warn(f"the data was read differently when this run began ({change}): it goes on by today's reading")
-    results = {name: value for name, value in begun.state["results"].items() if name != "baselines"}
+    results = {
+        name: value for name, value in begun.state["results"].items() if name not in ("baselines", "knn_at_start")
+    }
     return samples, replace(begun, state={**begun.state, "skipped": {}, "results": results})
 
 
@@ -158,7 +191,7 @@ def _other_data(begun: Checkpoint, options: TrainingOptions, how: str) -> UsageE
 
 
 def _warn_of_mended_files() -> None:
-    dist.rank_zero_warn("files have changed in size since the last save; they are taken to be the bad ones, mended")
+    dist.rank_zero_warn("files have changed since the last save; they are taken to be the bad ones, mended")
 
 
 def _newest_in(folder: Path, kind: str, dry_run: bool) -> Checkpoint | None:
@@ -193,7 +226,10 @@ def _check_resumed(request: Request) -> None:
     if resumed.lineage and resumed.lineage.teacher != request.begins_from["teacher"]:
         raise UsageError(f"{resumed.path} was trained with another --teacher, or with other weights under its name")
     if request.weights and not (resumed.lineage and resumed.lineage.weights == request.weights.digest):
-        dist.rank_zero_warn(f"{cls.weights_flag} has no effect: all weights come from --resume")
+        unused = f"{cls.weights_flag} has no effect: all weights come from --resume"
+        if request.kind == PRETRAIN:
+            raise UsageError(f"{unused}, and that run did not begin from these. Give one of the two")
+        dist.rank_zero_warn(unused)  # the reference's commands have both
 
 
 def _check_earlier(request: Request, earlier: Checkpoint) -> None:

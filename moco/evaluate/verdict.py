@@ -11,8 +11,7 @@ _WITHOUT_LABELS = (
     "Without labels, there is no telling whether this beats the weights that it began with or learned from. Sort 10 "
     "images a class into train/CLASS/, and 100 in all into val/CLASS/: that shows differences of about 10 points."
 )
-# The first metric that was logged twice tells: its words, and the points that count as a gain.
-_SIGNS = {KNN: ("kNN accuracy", 2), "matching_top1": ("Without labels: views matched", 5)}
+_MATCHING_GAIN = 5  # points
 _MUCH_SLOWER = 1.5
 
 
@@ -132,17 +131,24 @@ def _of_a_probe(result: Result) -> list[str]:
 
 
 def _by_the_curves(rows: Sequence[Mapping[str, float]], *, is_healthy: bool, is_finished: bool) -> Verdict:
-    for name, (words, least_gain) in _SIGNS.items():
-        values = [row[name] for row in rows if name in row]
-        if len(values) < 2:
-            continue
-        change = f"{words} went from {values[0]:.1f}% to {values[-1]:.1f}%."
-        if not is_healthy:
-            return Verdict("", [change])
-        if values[-1] - values[0] < least_gain:
-            return Verdict("", [f"No clear gain. {change}"])
-        return Verdict("good", [f"{'It worked' if is_finished else 'It is learning'}. {change}"])
-    return Verdict("", [])
+    knn = [row for row in rows if KNN in row]
+    matching = [row["matching_top1"] for row in rows if "matching_top1" in row]
+    if len(knn) > 1:
+        change = f"kNN accuracy went from {knn[0][KNN]:.1f}% to {knn[-1][KNN]:.1f}%"
+        if "knn_gain_low" not in knn[-1]:
+            return Verdict("", [f"{change}."])
+        change += "; the gain's 95% interval is {knn_gain_low:+.1f} to {knn_gain_high:+.1f}.".format(**knn[-1])
+        has_gained = knn[-1]["knn_gain_low"] > 0
+    elif len(matching) > 1:
+        change = f"Without labels: views matched went from {matching[0]:.1f}% to {matching[-1]:.1f}%."
+        has_gained = matching[-1] - matching[0] >= _MATCHING_GAIN
+    else:
+        return Verdict("", [])
+    if not is_healthy:
+        return Verdict("", [change])
+    if not has_gained:
+        return Verdict("", [f"No clear gain. {change}"])
+    return Verdict("good", [f"{'It worked' if is_finished else 'It is learning'}. {change}"])
 
 
 def _interval(baseline: Baseline, result: Result) -> Sequence[float]:

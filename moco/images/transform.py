@@ -26,6 +26,13 @@ from moco.images.views import ViewPlan
 Transform = Callable[[Image.Image], Tensor]
 
 
+def seed_all(seed: int) -> None:
+    """The host's generators that a user's code may draw from."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
 @dataclass
 class _Views(torch.utils.data.Dataset[Any]):
     source: Source
@@ -45,10 +52,7 @@ class _Views(torch.utils.data.Dataset[Any]):
         else:
             raise RunError(f"hardly any image can be read, such as {self.source.name(index)}")
         # Whichever generator the transform draws from, its views depend on the seed, epoch and image alone.
-        seed = seeded.integer((self.order.seed, step // self.order.steps_per_epoch, index, "transform"))
-        random.seed(seed)
-        np.random.seed(seed)
-        torch.default_generator.manual_seed(seed)
+        seed_all(seeded.integer((self.order.seed, step // self.order.steps_per_epoch, index, "transform")))
         views = [self.transform(image) for _ in range(self.count)]
         if not all(isinstance(view, Tensor) and view.ndim == 3 and view.is_floating_point() for view in views):
             raise UsageError("the transform must return one view, as a float tensor of [3, height, width]")

@@ -31,8 +31,8 @@ from moco.lincls.outcome import Predictions, with_copies
 from moco.models.backbones import place
 from moco.models.heads import get_head, without_head
 from moco.samples.data import Data, describe_data, list_samples
-from moco.samples.seen import NOTHING, Seen
-from moco.samples.split import WithoutValidation, check_score, divide, draw, own_split
+from moco.samples.seen import UNRECORDED, Seen
+from moco.samples.split import WithoutValidation, check_recorded, check_score, divide, draw, own_split
 from moco.samples.table import Role, Samples
 
 
@@ -54,8 +54,11 @@ def rescore(request: Request, custom: nn.Module | None) -> dict[str, Any]:
         return {}
 
     seen = head.seen or _likely_seen(probe, data, settings)
+    check_recorded(seen, is_assumed=options.unseen)
     decoder, most = data.decoder(settings), options.knn_images
-    samples = divide(data.samples, decoder, seen, WithoutValidation.ALL, most_teaching=most)[0]
+    samples = divide(
+        data.samples, decoder, seen, WithoutValidation.ALL, most_teaching=most, max_skipped=options.max_skipped
+    )[0]
     check_score(samples)
     with data.feed(settings) as feed:
         place(network, feed.precision)
@@ -137,11 +140,10 @@ def _with_its_groups(samples: Samples, probe: Weights, options: LinclsOptions) -
     with suppress(UsageError):
         if (grouped := list_samples(replace(options, **its))).groups is not None:
             return grouped
-    dist.rank_zero_warn(
-        f"{probe.path} was trained on groups, and these images have none: the score holds if they are of other "
-        "groups. --group-column or --group-pattern names them"
+    raise UsageError(
+        f"{probe.path} was trained on groups, and these images have none: name theirs with --group-column or "
+        "--group-pattern or, if they are all of other groups, give --group-column none"
     )
-    return samples
 
 
 def _likely_seen(probe: Weights, data: Data, settings: Settings[LinclsOptions]) -> Seen:
@@ -155,10 +157,4 @@ def _likely_seen(probe: Weights, data: Data, settings: Settings[LinclsOptions]) 
                 return divide(with_its_split(record, samples), data.decoder(settings))[1]
     if len(own_split(data.samples)[1]):
         return divide(data.samples, data.decoder(settings), most_scoring=0)[1]
-    if record is not None:
-        raise UsageError(
-            f"{probe.path} does not record which images taught it, and its data has changed or moved, so any of "
-            "these may have: put unseen images in val/ beside a train/, or train the probe again"
-        )
-    dist.rank_zero_warn(f"{probe.path} does not record which images taught it: the score holds if none of these did")
-    return NOTHING
+    return UNRECORDED

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from moco.config.resolve import resolve
 from moco.config.schedules import half_cosine, lr_factor
 from moco.config.spec import CROP_PHOTOS, CUSTOM
 from moco.engine.loop import Loop
+from moco.engine.objects import digest_of
 from moco.engine.request import Request, load_resumed
 from moco.engine.resume import open_run
 from moco.engine.run import Run
@@ -36,12 +37,21 @@ from moco.lincls.task import REFERENCE_LR, Probing
 from moco.models.backbones import build
 from moco.samples.data import describe_data
 from moco.samples.seen import Seen
-from moco.samples.split import WithoutValidation, check_labels, check_score, divide, own_split, undivided
+from moco.samples.split import (
+    WithoutValidation,
+    check_labels,
+    check_recorded,
+    check_score,
+    divide,
+    own_split,
+    undivided,
+)
 from moco.samples.table import Samples
 
 
 def lincls(given: Given, samples: Samples | None = None, backbone: nn.Module | None = None) -> dict[str, Any]:
     request = _request_for(given if backbone is None else given.with_typed(arch=CUSTOM), samples)
+    request = replace(request, objects=digest_of(backbone, None))
     if given.settings.get("evaluate"):
         return rescore(request, backbone)
     summary, run = _probe(request, backbone)
@@ -57,6 +67,8 @@ def lincls(given: Given, samples: Samples | None = None, backbone: nn.Module | N
 def _probe(request: Request, backbone: nn.Module | None, *, is_baseline: bool = False) -> tuple[dict[str, Any], Run]:
     with open_run(request, lambda data: resolve(LinclsOptions, request.given, request.weights, data.facts)) as run:
         options: LinclsOptions = run.options
+        if run.resumed is None and not is_baseline:
+            _check_flags(options, request)
         check_labels(run.samples, options.data)
         if options.batch_size % dist.world_size():
             raise UsageError(
@@ -67,9 +79,6 @@ def _probe(request: Request, backbone: nn.Module | None, *, is_baseline: bool = 
         network = _network(run, request.weights, backbone)
         describe_data(run.data, run.settings)
         log_row("weights", str(request.weights.path) if request.weights else options.pretrained or options.resume)
-        if not is_baseline:
-            for warning in _warnings(options, request):
-                dist.rank_zero_warn(warning)
 
         seen = _divide(run)
         if options.finetune:
@@ -93,7 +102,9 @@ def _divide(run: Run) -> Seen:
         return recorded
     otherwise = WithoutValidation.FOLDS if run.options.solver == LOGISTIC else WithoutValidation.HOLD_OUT
     before = recorded or run.lineage.backbone_seen
-    run.samples, seen = divide(run.samples, run.data.decoder(run.settings), before, otherwise)
+    check_recorded(before, is_assumed=run.options.unseen or run.resumed is not None)
+    decoder = run.data.decoder(run.settings)
+    run.samples, seen = divide(run.samples, decoder, before, otherwise, max_skipped=run.options.max_skipped)
     check_score(run.samples, otherwise)
     if len(run.samples.scoring) and not len(own_split(run.samples)[1]):
         log_row(
@@ -102,14 +113,18 @@ def _divide(run: Run) -> Seen:
     return seen
 
 
-def _warnings(options: LinclsOptions, request: Request) -> Iterator[str]:
+def _check_flags(options: LinclsOptions, request: Request) -> None:
     typed, weights = request.given.typed, request.weights
     unused = {*SGD_FLAGS} - {"batch_size"} if options.solver == LOGISTIC else {"folds"}
     for name in sorted(unused.intersection(typed)):
-        yield f"{flag(name)} has no effect with --solver {options.solver}"
-    is_plain = not (request.given.recipe or options.cache_features or options.finetune or request.resumed)
-    if weights and weights.has_v3_keys and is_plain and ("lr" in typed or not weights.trained_on):
-        yield "if this command is one of moco-v3's, add --config mocov3-defaults: there, --lr is scaled by batch / 256"
+        raise UsageError(f"{flag(name)} has no effect with --solver {options.solver}")
+    may_be_theirs = weights and weights.has_v3_keys and (options.multiprocessing_distributed or not weights.trained_on)
+    is_settled = request.given.recipe or options.cache_features or options.finetune or "scale_lr" in typed
+    if may_be_theirs and "lr" in typed and typed.get("batch_size") != 256 and not is_settled:
+        raise UsageError(
+            "moco-v3 scales --lr by batch / 256: if this is a command of theirs, add --config mocov3-defaults, "
+            "and otherwise --no-scale-lr"
+        )
 
 
 def _order(train: NDArray[np.int64], options: LinclsOptions) -> Order:

@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+import numpy as np
 import torch
 
 from common import dist
@@ -12,9 +13,10 @@ from moco.checkpoints import files
 from moco.engine.run import Run
 from moco.evaluate import comparison, health
 from moco.evaluate.features import Extractor
-from moco.evaluate.knn import can_score, knn_top1
+from moco.evaluate.knn import can_score, knn_hits
 from moco.evaluate.pictures import Shown, neighbour_sheet, pair_sheet, spread_queries, thumbnails
 from moco.evaluate.projector import write_projector
+from moco.evaluate.scores import paired_gain
 from moco.images.feed import Batch, TrainingFeed
 from moco.images.order import Order
 from moco.methods.method import Method
@@ -130,7 +132,17 @@ class Monitor:
             return {}
         bank = self.extractor.extract(network, teaching, "kNN bank")
         queries = self.extractor.extract(network, scoring, "kNN queries")
-        return {"knn_top1": knn_top1(bank, queries, self.samples, options.knn_k, options.knn_t)}
+        hits = knn_hits(bank, queries, samples, options.knn_k, options.knn_t)
+        metrics = {"knn_top1": 100 * int(hits.sum()) / len(hits)}
+        results = self.run.state.results
+        if "at_start" not in results:
+            results["knn_at_start"] = {"asked": queries.indices.tolist(), "right": queries.indices[hits].tolist()}
+        elif start := results.get("knn_at_start"):
+            both = np.isin(queries.indices, start["asked"])
+            images = queries.indices[both]
+            gain = paired_gain(hits[both], np.isin(images, start["right"]), samples.units[images])
+            metrics["knn_gain_low"], metrics["knn_gain_high"] = gain["gain_interval"]
+        return metrics
 
     def _show_features(self) -> None:
         """Nearest neighbours and the projector, on a sample."""
@@ -153,7 +165,7 @@ class Monitor:
             "knn_top1": latest.get("knn_top1"),
             "knn_top1_at_start": start.get("knn_top1"),
             "best_knn_top1": results.get("best_knn_top1"),
-            "health": {name: value for name, value in latest.items() if name != "knn_top1"},
+            "health": {name: value for name, value in latest.items() if not name.startswith("knn")},
             "warnings": results.get("warnings", {}),
             **({"comparison": results.get("comparison", {})} if "baselines" in results else {}),
         }

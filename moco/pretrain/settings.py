@@ -15,8 +15,8 @@ from moco.checkpoints.migration import RECIPES
 from moco.checkpoints.named import RANDOM, DownloadError, load_weights
 from moco.checkpoints.weights import Weights
 from moco.config.pretrain import PretrainOptions
-from moco.config.resolve import Derived, Facts, Origin, Pretrained, Settings, resolve, stated
-from moco.config.spec import VIT_WIDTHS
+from moco.config.resolve import Derived, Facts, Pretrained, Settings, resolve, stated
+from moco.config.spec import CUSTOM, VIT_WIDTHS
 from moco.engine.request import Request, load_resumed
 from moco.methods.method import Method
 from moco.methods.table import METHOD_OPTIONS, METHODS
@@ -63,6 +63,7 @@ def request_for(given: Given, own: type[Method] | None = None) -> Request:
 
 def decide(given: Given, weights: Pretrained | None, facts: Facts, own: type[Method] | None = None) -> Settings[Any]:
     """A new run's settings: first its method, and then what that method and --config auto derive."""
+    _check_not_moco_v3s(given)
     reasons = {}
     fixed = stated(PretrainOptions, given, weights, has_bands=bool(facts.channels))[0]
     if fixed.get("auto") and "method" not in fixed:
@@ -77,6 +78,8 @@ def decide(given: Given, weights: Pretrained | None, facts: Facts, own: type[Met
         return derived | method.derive(options, facts.devices)
 
     settings = resolve(method.Options, given, weights, facts, derive)
+    if given.typed.get("freeze_bn") and not (weights or settings.options.resume or settings.spec.arch == CUSTOM):
+        raise UsageError("--freeze-bn keeps the statistics of trained weights, and there are none: give --init-from")
     return replace(settings, reasons={**reasons, **settings.reasons})
 
 
@@ -97,17 +100,6 @@ def warnings_about(given: Given, settings: Settings[PretrainOptions]) -> Iterato
         # A run's config.yaml may list them, so in a recipe only other values than the default count.
         if name in given.typed or given.settings[name] != specs_of(*METHOD_OPTIONS)[name].default:
             yield _has_no_effect(name, options.method)
-
-    signs = given.typed.keys() & _ONLY_IN_V3
-    if not options.multiprocessing_distributed:  # theirs all have that flag, and these two suit v1 as well
-        signs -= {"crop_min", "warmup_epochs"}
-    is_plain = settings.origins["method"] == Origin.DEFAULT and not given.recipe
-    if (
-        is_plain
-        and given.typed.keys().isdisjoint({*_REFERENCE_FLAGS, "auto"})
-        and (signs or options.arch in VIT_WIDTHS)
-    ):
-        yield f"this trains MoCo v1; if the command is one of moco-v3's, add --config {_V3_DEFAULTS}"
 
 
 def _with_what_is_resumed(given: Given, resumed: Checkpoint) -> Given:
@@ -134,7 +126,11 @@ def _load_start_and_teacher(settings: Mapping[str, Any], teacher: str) -> tuple[
 
 
 def with_implied(given: Given, own: type[Method] | None = None) -> Given:
-    """A flag may imply its method. --time spares the run its saves after each epoch; those by the clock remain."""
+    """A flag may imply its method, or auto. --time spares the run its saves after each epoch."""
+    if given.settings.get("init_from", RANDOM) not in ("", RANDOM) and "lr" not in given.recipe:
+        given = given.with_implied(auto=True)  # the defaults are for random weights, and would ruin trained ones
+        if "lr" in given.typed and "auto" not in {**given.recipe, **given.typed}:
+            given = given.with_implied(optimizer=PretrainOptions.optimizer)  # which that --lr was meant for
     settings = given.settings
     if settings.get("time"):
         given = given.with_implied(save_freq=10**6)
@@ -149,6 +145,21 @@ def with_implied(given: Given, own: type[Method] | None = None) -> Given:
         if settings.get("auto") and not entry.own_settings().isdisjoint(settings):
             return given.with_implied(method=name)
     return given
+
+
+def _check_not_moco_v3s(given: Given) -> None:
+    """Its commands name no method, and would train MoCo v1 here."""
+    settings = given.settings
+    signs = given.typed.keys() & _ONLY_IN_V3
+    if not settings.get("multiprocessing_distributed"):  # theirs all have that flag, and these two suit v1 as well
+        signs -= {"crop_min", "warmup_epochs"}
+    elif settings.get("arch") in VIT_WIDTHS:
+        signs.add("arch")
+    if signs and not given.recipe and settings.keys().isdisjoint({*_REFERENCE_FLAGS, "auto", "method"}):
+        raise UsageError(
+            f"{flag(min(signs))} suggests a command of moco-v3's: add --config {_V3_DEFAULTS} or, for MoCo v1, "
+            "--method queue"
+        )
 
 
 def _check_other_methods_flags(given: Given, cls: type[PretrainOptions]) -> None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torchvision.models.resnet import BasicBlock, Bottleneck
@@ -15,12 +16,12 @@ from common import dist
 from common.errors import RunError, UsageError
 from common.log import log_row
 from common.options import Given
-from common.seeded import sample
 from moco.checkpoints.weights import Weights
 from moco.config.pretrain import PretrainOptions
 from moco.config.resolve import Facts, Settings
 from moco.config.spec import CUSTOM
 from moco.engine.loop import Loop
+from moco.engine.objects import digest_of
 from moco.engine.resume import log_derived, open_run
 from moco.engine.run import Run
 from moco.evaluate.encoder import Encoder
@@ -35,9 +36,9 @@ from moco.pretrain.memory import DeviceMemory
 from moco.pretrain.monitor import KNN_QUERIES
 from moco.pretrain.settings import decide, facts_for, method_class, request_for, warnings_about
 from moco.pretrain.task import Pretraining
-from moco.pretrain.teacher import TeacherFeatures, teacher_features
+from moco.pretrain.teacher import TeacherFeatures, teacher_features, training_images
 from moco.samples.data import Data, describe_data
-from moco.samples.split import divide, has_classes, own_split
+from moco.samples.split import check_recorded, check_score, divide, has_classes, own_split
 from moco.samples.table import Samples
 
 _HASHED_A_SECOND = 20  # images for each second of --time
@@ -52,7 +53,9 @@ def pretrain(
     own_method: type[Method] | None = None,
 ) -> dict[str, Any]:
     request = request_for(given if backbone is None else given.with_typed(arch=CUSTOM), own_method)
-    request = replace(request, own_samples=samples, own_transform=transform is not None)
+    request = replace(
+        request, own_samples=samples, own_transform=transform is not None, objects=digest_of(backbone, transform)
+    )
     memory = DeviceMemory(backbone, partial(method_class, own=own_method))
 
     def new_settings(data: Data) -> Settings[Any]:
@@ -73,12 +76,12 @@ def pretrain(
             seeing = {"image_size": run.options.teacher_size, "fit": run.options.fit, "centre_crop": 1.0}
             teacher = Encoder.beside(run.settings, request.teacher, **seeing)
         budget.fit_images(run, teacher)
-        images = sample(run.samples.train, run.options.train_images or sys.maxsize, "train")
+        images = training_images(run.data, run.options.train_images)
         targets = teacher_features(teacher, run.data, images, dry_run=run.options.dry_run) if teacher else None
 
         options = run.options
         method = build_method(method_type, run.settings, None if run.resumed else request.weights, backbone, targets)
-        order = Order(images, options.batch_size, options.seed, drop_last=True)
+        order = Order(np.sort(images), options.batch_size, options.seed, drop_last=True)
         run.schedule(order.steps_per_epoch)
         if not options.dry_run and (options.knn_freq or request.weights or teacher):
             _divide(run)
@@ -108,8 +111,6 @@ def check_recipe(method: type[Method], options: PretrainOptions, facts: Facts) -
             f"{images:,} training images can't fill one batch of {options.batch_size}: lower --batch-size{or_auto}"
         )
     yield from method.check(options, images, facts.devices)
-    if options.freeze_bn and not (facts.weights_size or options.resume):
-        yield "--freeze-bn keeps the statistics of trained weights, and there are none: give --init-from"
     if facts.weights_size and 2 * options.image_size <= min(facts.weights_size, facts.side):
         yield (
             f"the views ({options.image_size} px) are far smaller than the images and than what the weights were "
@@ -162,19 +163,23 @@ def _divide(run: Run) -> None:
     if run.samples.is_divided or not has_classes(run.samples):
         return
     affordable = int(_HASHED_A_SECOND * run.options.seconds) if run.options.seconds else sys.maxsize
-    run.samples, _ = divide(
-        run.samples,
-        run.data.decoder(run.settings),
-        run.lineage.backbone_seen,
-        most_teaching=min(run.options.knn_images, affordable),
-        most_scoring=min(KNN_QUERIES, affordable),
-    )
+    try:
+        check_recorded(run.lineage.backbone_seen, is_assumed=run.options.unseen)
+        samples, _ = divide(
+            run.samples,
+            run.data.decoder(run.settings),
+            run.lineage.backbone_seen,
+            most_teaching=min(run.options.knn_images, affordable),
+            most_scoring=min(KNN_QUERIES, affordable),
+            max_skipped=run.options.max_skipped,
+        )
+        check_score(samples)
+    except (RunError, UsageError) as why:
+        log_row("kNN", f"no checks, as {why}")
+        return
+    run.samples = samples
     if not len(own_split(run.samples)[1]):
         log_row("kNN", f"no labelled validation split: {len(run.samples.scoring):,} training images are held out")
-    if left_out := len(run.samples.left_out):
-        log_row(
-            "kNN", f"{left_out:,} images don't score: each has taught, or is a copy or of the group of one that has"
-        )
 
 
 @contextmanager

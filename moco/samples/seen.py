@@ -1,10 +1,16 @@
 """The images whose labels have taught a network. Known by content and group, they can't score it anywhere."""
 
+import base64
+import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from moco.samples.copies import HASH, Hashes
+
+_MOST_NOTED = 500_000  # images; safetensors allows its header 100 MB
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +25,24 @@ class Seen:
     def __or__(self, other: "Seen") -> "Seen":
         hashes = np.concatenate([self.hashes, other.hashes])
         return Seen(hashes, (*self.groups, *other.groups), self.is_complete and other.is_complete)
+
+    def as_notes(self) -> dict[str, Any]:
+        """For a file that is handed on, so without the groups' names, which may be patients'."""
+        return {
+            "hashes": base64.b64encode(self.hashes[:_MOST_NOTED].tobytes()).decode(),
+            "groups": [disguised(name) for name in self.groups],
+            "is_complete": self.is_complete and len(self.hashes) <= _MOST_NOTED,
+        }
+
+    @classmethod
+    def of_notes(cls, notes: Mapping[str, Any]) -> "Seen":
+        return cls(np.frombuffer(base64.b64decode(notes["hashes"]), HASH), tuple(notes["groups"]), notes["is_complete"])
+
+
+def disguised(group: str) -> str:
+    if group.startswith("sha256:"):
+        return group
+    return "sha256:" + hashlib.sha256(group.encode(errors="surrogatepass")).hexdigest()[:16]
 
 
 NOTHING = Seen(np.empty(0, HASH))

@@ -4,7 +4,6 @@ An image counts in a score only if it owes nothing to what taught: it is no copy
 """
 
 import sys
-from collections.abc import Collection
 from dataclasses import replace
 from enum import Enum, auto
 
@@ -12,15 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common import dist
-from common.errors import UsageError
+from common.errors import RunError, UsageError
 from common.log import log_row
 from common.seeded import sample
 from common.text import counted
 from moco.images.decode import Decoder
-from moco.samples.copies import copy_sets, joined
+from moco.samples.copies import copy_sets, is_known, joined
 from moco.samples.draws import Indices, hold_out
 from moco.samples.hashing import hash_images
-from moco.samples.seen import NOTHING, Seen
+from moco.samples.seen import NOTHING, Seen, disguised
 from moco.samples.table import Role, Samples, Split
 
 # Among more images, the hold-out does not wait for all to be hashed. Copies that it parts are left out of the score.
@@ -73,6 +72,7 @@ def divide(
     *,
     most_teaching: int = sys.maxsize,
     most_scoring: int = sys.maxsize,
+    max_skipped: float = 1.0,
 ) -> tuple[Samples, Seen]:
     """Adds the columns `role`, `unit` and `leaks`, where they are not there yet. Also gives all that will have taught.
 
@@ -91,6 +91,7 @@ def divide(
 
     images = np.union1d(sample(teaching, most_teaching, "kNN"), sample(scoring, most_scoring, "kNN"))
     hashes = hash_images(samples.source, decoder, images)
+    _check_readable(samples, images, ~is_known(hashes), scoring if len(scoring) else teaching, max_skipped)
     first_copy = copy_sets(np.concatenate([seen.hashes, hashes]))[1][len(seen.hashes) :]
     if repeats := len(images) - len(np.unique(first_copy)):
         log_row("copies", f"{counted(repeats, 'repeat')} among the labelled images; moco check --duplicates names them")
@@ -100,15 +101,10 @@ def divide(
         teaching, scoring = hold_out(teaching, strata(samples), units)
 
     leaks = np.zeros(len(samples), bool)
-    leaks[images] = (first_copy < len(seen.hashes)) | _is_of_a_group(samples, images, set(seen.groups))
+    leaks[images] = (first_copy < len(seen.hashes)) | _is_of_a_group(samples, images, seen)
     leaks[scoring] |= np.isin(units[scoring], units[teaching]) & (units[scoring] >= 0)
     columns = {"role": roles(len(samples), teaching, scoring), "unit": units, "leaks": leaks}
     samples = samples.with_columns(**{name: new for name, new in columns.items() if samples.column(name) is None})
-    if not seen.is_complete:
-        dist.rank_zero_warn(
-            "these weights come from a fine-tuning, and don't record which images taught it: a score holds if none of "
-            "these did"
-        )
     return samples, seen | Seen(hashes[np.isin(images, teaching)], _group_names(samples, teaching))
 
 
@@ -153,16 +149,44 @@ def check_score(samples: Samples, otherwise: WithoutValidation = WithoutValidati
         dist.rank_zero_warn(f"{leaking:,} of {len(scored):,} images are left out of the score: each {why}")
 
 
+def check_recorded(seen: Seen, *, is_assumed: bool) -> None:
+    if not (seen.is_complete or is_assumed):
+        raise UsageError(
+            "these weights don't record which images' labels taught them, so a score may flatter: if none of those "
+            "that score did, give --unseen"
+        )
+
+
+def _check_readable(
+    samples: Samples, images: Indices, is_unreadable: NDArray[np.bool_], scoring: Indices, most: float
+) -> None:
+    """A score on the few that can be read would stand for them all."""
+    for split in np.unique(samples.splits[scoring]):
+        in_split = samples.splits[images] == split
+        classes = strata(samples)[images]
+        for label in np.unique(classes[in_split & is_unreadable]):
+            of_class = is_unreadable[in_split & (classes == label)]
+            if of_class.mean() > most:
+                what = f" of {samples.classes[label]!r}" if samples.tags is None else ""
+                raise RunError(
+                    f"{of_class.sum():,} of {len(of_class):,} {Split(split).name.lower()} images{what} can't be read, "
+                    f"which is more than --max-skipped {most:g}: mend them (moco check lists them), or raise the limit"
+                )
+
+
 def _group_names(samples: Samples, images: Indices) -> tuple[str, ...]:
     if samples.groups is None:
         return ()
     return tuple(samples.group_names[group] for group in np.unique(samples.groups[images]).tolist() if group >= 0)
 
 
-def _is_of_a_group(samples: Samples, images: Indices, names: Collection[str]) -> NDArray[np.bool_]:
+def _is_of_a_group(samples: Samples, images: Indices, seen: Seen) -> NDArray[np.bool_]:
     if samples.groups is None:
         return np.zeros(len(images), bool)
-    is_named = np.array([*(name in names for name in samples.group_names), False])  # the last serves the group -1
+    names = set(map(disguised, seen.groups))
+    is_named = np.array(
+        [*(disguised(name) in names for name in samples.group_names), False]
+    )  # the last serves the group -1
     return is_named[samples.groups[images]]
 
 

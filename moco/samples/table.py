@@ -4,7 +4,8 @@
 | --- | --- |
 | name | its path in the data, or such a name as x_train[7] |
 | place | where its files lie; or, in arrays and a user's Dataset, its number |
-| stamp | its files' size; in arrays, a checksum of its pixels; in a user's Dataset, 0 |
+| stamp | its files' size; in arrays and a user's Dataset, a checksum of its pixels |
+| checksum | in a run's table, of its files' content; -1 where a large data set's sample left it out |
 | split | a Split |
 | label | its class, or a JSON list of its tags; or null |
 | mask | the name of its mask file, or null |

@@ -12,7 +12,8 @@ from test_views import CANVAS, RECIPES, noise, with_torchvision, worst_error
 from torch import nn
 from torchvision.models.resnet import Bottleneck, ResNet
 
-from moco.images.views import centre_crops
+from moco.config.spec import EncoderSpec
+from moco.images.views import fitted
 from moco.kernels import norm, norm_triton, views, views_triton
 from moco.kernels.checks import norm_error, render_error
 from moco.kernels.choose import choose_norm
@@ -111,9 +112,10 @@ def test_views_match_torchvision(recipe):
     assert worst_error(got.cpu(), list(map(with_torchvision, pictures, drawn))) < 0.1
 
 
-def test_centre_crops_match_their_twin():
+@pytest.mark.parametrize("fit", ["crop", "pad", "squash"])
+def test_each_fit_matches_its_twin(fit):
     _, images = noise(4)
-    crops = centre_crops(images.sizes, 24, 0.75)
+    crops = fitted(images.sizes, EncoderSpec(image_size=24, fit=fit, centre_crop=0.75))
     got = views_triton.render(
         replace(images, pixels=images.pixels.to(DEVICE, torch.uint8)), crops, replace(CANVAS, device=DEVICE)
     )

@@ -99,7 +99,8 @@ def test_a_probe_without_a_record_is_scored_only_while_its_data_tells(capsys):
     succeed("lincls", "--resume", "unrecorded.pth", "-e", "--output-dir", "scores")
     assert summary(Path("scores"))["val_images"] == 10
     Path("data/class0/p0_0.png").unlink()
-    assert "does not record which images" in refusal(capsys, "lincls", "--resume", "unrecorded.pth", "-e")
+    assert "--unseen" in refusal(capsys, "lincls", "--resume", "unrecorded.pth", "-e")
+    succeed("lincls", "--resume", "unrecorded.pth", "-e", "--unseen")
 
 
 def test_copies_in_the_users_own_split_are_left_out_and_named(images, pretrained, capsys):
@@ -146,9 +147,18 @@ def test_a_fine_tuned_backbone_is_never_scored_silently_on_what_taught_it(capsys
     beside = Path(api.lincls("random", "data", **NETWORK, cache_features=True, baselines=[tuned])["folder"])
     assert [summary(folder)["val_images"] for folder in (beside, *beside.glob("baselines/*"))] == [100, 10]
     succeed("export", further, "--format", "safetensors", "-o", "tuned.safetensors")
-    capsys.readouterr()
-    succeed("knn", "tuned.safetensors", "data")
-    assert "comes from a fine-tuning" in capsys.readouterr().err
+    assert api.lincls("tuned.safetensors", "data", cache_features=True)["val_images"] == 10
+
+
+def test_an_export_keeps_out_the_groups_that_taught_it_without_naming_them(capsys):
+    data, flags = write("groups", 11)
+    flags = {"group_pattern": r"(p\d+)_"}
+    tuned = api.lincls("random", data, **NETWORK, **flags, finetune=True, epochs=1, batch_size=30)["folder"]
+    succeed("export", tuned, "--format", "safetensors", "-o", "tuned.safetensors")
+    assert '"p1"' not in Path("tuned.json").read_text()
+    for path in Path(data).glob("*/*.png"):
+        Image.open(path).rotate(90).save(path)
+    assert api.lincls("tuned.safetensors", data, cache_features=True, **flags)["val_images"] == 30
 
 
 def test_a_probe_keeps_its_groups_on_other_data(capsys):
@@ -160,8 +170,40 @@ def test_a_probe_keeps_its_groups_on_other_data(capsys):
     assert "nothing to score on" in refusal(capsys, "lincls", "new", "--resume", probe, "-e")
     for number, path in enumerate(list(Path("new").glob("*/*"))):
         path.rename(path.with_stem(str(number)))
-    succeed("lincls", "new", "--resume", probe, "-e")
-    assert "was trained on groups" in capsys.readouterr().err
+    assert "was trained on groups" in refusal(capsys, "lincls", "new", "--resume", probe, "-e")
+    succeed("lincls", "new", "--resume", probe, "-e", "--group-column", "none")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("seed", "kind"), list(enumerate(["copies", "near copies", "rows", "groups"])))
+@pytest.mark.parametrize("form", ["pack", "manifest"])
+def test_a_pack_or_a_manifest_scores_no_higher(form, kind, seed, capsys):
+    data, flags = write(kind, seed)
+    flags = [word for value in flags.values() for word in ("--group-pattern", value)]
+    if form == "pack":
+        succeed("pack", data, new := "packed", "--shorter-side", 140, *flags)
+    else:
+        succeed("check", data, "--manifest", new := "manifest.csv", *flags)
+    result = api.lincls("random", new, **NETWORK, cache_features=True)
+    assert max(result["top1"], result["knn_top1"]) < NEAR_CHANCE
+
+
+@pytest.mark.parametrize("spoilt", [["a", "b"], ["b"]])
+def test_a_split_or_a_class_that_is_mostly_unreadable_gives_no_score(spoilt, capsys):
+    rng = np.random.default_rng(12)
+    for folder, count in {"train/a": 60, "train/b": 60, "val/a": 40, "val/b": 4}.items():
+        Path("data", folder).mkdir(parents=True)
+        for number in range(count):
+            noise(rng, 16).save(f"data/{folder}/{number}.png")
+    for name in spoilt:
+        for path in sorted(Path("data/val", name).iterdir())[: {"a": 8, "b": 3}[name]]:
+            path.write_bytes(path.read_bytes()[:40])
+    network = ["-a", "convnet", "--image-size", 16]
+    probe = ["lincls", "data", "--pretrained", "random", *network]
+    for command in (probe, [*probe, "--cache-features"], ["knn", "random", "data", *network]):
+        assert f"val images of '{spoilt[0]}' can't be read" in refusal(capsys, *command, status=1)
+    assert api.pretrain("data", **NETWORK, batch_size=40, moco_k=40, epochs=1)["knn_top1"] is None
+    succeed(*probe, "--cache-features", "--max-skipped", 0.8)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -83,6 +83,8 @@ def checkpoint(content: Mapping[str, Any], path: Path) -> dict[str, Any]:
 
 def notes(found: Mapping[str, Any]) -> dict[str, Any]:
     """Of an export. Raises KeyError for anything else."""
+    if found.get("fine_tuned") and "seen" not in found:
+        found = {**found, "seen": {"hashes": "", "groups": [], "is_complete": False}}
     if "settings" in found:
         return {**found, "settings": _spec(found["settings"])}
     steps = found["preprocessing"]
@@ -160,6 +162,7 @@ def _from_format_1(old: Mapping[str, Any]) -> dict[str, Any]:
         "data": _data_record(old),
         "teacher": settings.get("teacher_digest") or None,
         "own_transform": settings.get("own_transform", False),
+        "objects": None,
         "backbone_seen": backbone_seen,
         "seen": seen,
         "temperature": 1 / old["sharpness"] if old.get("sharpness") else None,

@@ -1,0 +1,87 @@
+"""Noticing images that have changed, though their names and sizes have not."""
+
+import hashlib
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from common import seeded
+from moco.images.source import Content, Source
+from moco.images.transform import seed_all
+from moco.samples.table import Samples
+
+UNREAD = -1
+_MOST_IMAGES, _MOST_BYTES = 20_000, 2**29  # of larger data, a fixed sample is read
+_TRIED_TWICE = 16
+
+
+@dataclass(frozen=True)
+class Seeded(Source):
+    """A Dataset may augment its items."""
+
+    dataset: Source
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def read(self, index: int) -> Content:
+        seed_all(index)
+        return self.dataset.read(index)
+
+    def name(self, index: int) -> str:
+        return self.dataset.name(index)
+
+
+def checksums(source: Source) -> NDArray[np.int64]:
+    """Of each image's content, or UNREAD."""
+    column = np.full(len(source), UNREAD)
+    total = 0
+    for index in seeded.permutation(("checksums",), len(source))[:_MOST_IMAGES].tolist():
+        content = _content(source, index)
+        column[index] = zlib.crc32(content)
+        total += len(content)
+        if total > _MOST_BYTES:
+            break
+    return column
+
+
+def stamped(dataset: Samples) -> Samples:
+    """A user's Dataset. One whose items are drawn by a generator of its own is known by its length and labels alone."""
+    source = Seeded(dataset.source)
+    if any(_content(source, index) != _content(source, index) for index in range(min(_TRIED_TWICE, len(source)))):
+        return dataset
+    return dataset.with_columns(stamp=checksums(source))
+
+
+def state_of(samples: Samples) -> str:
+    """For a cache's key. It changes with any edit of any image, and may change when the data is copied."""
+    digest = hashlib.sha256(samples.digest.encode())
+    for part in _states(samples):
+        digest.update(part)
+    return digest.hexdigest()
+
+
+def _states(samples: Samples) -> Iterator[bytes]:
+    """Arrays need none: their stamps are checksums."""
+    if samples.provenance.kind == "dataset":
+        yield from (_content(Seeded(samples.source), index) for index in range(len(samples)))
+    elif samples.held is None:
+        yield checksums(samples.source).tobytes()
+        files = samples.files
+        for name in (*files.containers, *map(files.name, np.flatnonzero(files.is_loose).tolist())):
+            with suppress(OSError):
+                yield str(os.stat(os.path.join(files.root, name)).st_mtime_ns).encode()
+
+
+def _content(source: Source, index: int) -> bytes:
+    """Empty if it can't be read, which is reported when it is needed."""
+    with suppress(Exception):  # a user's Dataset may raise anything
+        content = source.read(index)
+        parts = content if isinstance(content, list) else [content]
+        return b"".join(part if isinstance(part, bytes) else part.tobytes() for part in parts)
+    return b""

@@ -1,0 +1,186 @@
+"""A run is known by what it saw, a cache by all that it was made from, and an output by our mark."""
+
+import os
+import random
+import re
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import finish, load, moco, refusal, start, succeed, summary, wait_until
+from PIL import Image
+from torch import nn
+from torchvision.transforms import v2
+
+from moco import api
+
+pytestmark = pytest.mark.slow
+
+TINY = "-a convnet --image-size 16 --precision fp32 --device cpu".split()
+SETTINGS = {"image_size": 16, "batch_size": 8, "moco_k": 8, "epochs": 1, "workers": 0, "knn_freq": 0, "device": "cpu"}
+
+
+def picture(seed):
+    coarse = np.random.default_rng(seed).integers(0, 255, (5, 5, 3), np.uint8)
+    return Image.fromarray(coarse).resize((16, 16), Image.Resampling.BICUBIC)
+
+
+def write(folder, count=24):
+    """As BMP, so that an edit keeps a file's size."""
+    folder.mkdir()
+    for number in range(count):
+        picture(number).save(folder / f"{number}.bmp")
+    (folder / "labels.csv").write_text("file,label\n" + "".join(f"{n}.bmp,{'ab'[n % 2]}\n" for n in range(count)))
+    return folder
+
+
+def edit_an_image(data, rng):
+    path = data / f"{rng.randrange(24)}.bmp"
+    before = path.stat()
+    picture(1000 + rng.randrange(1000)).save(path)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def edit_the_table(data, old, new):
+    (data / "labels.csv").write_text(re.sub(old, new, (data / "labels.csv").read_text()))
+
+
+def edit_a_label(data, rng):
+    edit_the_table(data, rf"(\n{2 * rng.randrange(12)}\.bmp),a", r"\1,b")
+
+
+def rename_a_class(data, rng):
+    edit_the_table(data, rng.choice([",a", ",b"]), ",c")
+
+
+def swap_two_names(data, rng):
+    first, second = data / f"{2 * rng.randrange(12)}.bmp", data / f"{2 * rng.randrange(12) + 1}.bmp"
+    first.rename(data / "x")
+    second.rename(first)
+    (data / "x").rename(second)
+
+
+@pytest.mark.parametrize("edit", [edit_an_image, edit_a_label, rename_a_class, swap_two_names])
+@pytest.mark.parametrize("source", ["data", "data/labels.csv"])
+def test_after_any_edit_a_command_gives_what_it_gives_afresh_or_refuses(edit, source, tmp_path, monkeypatch):
+    data = write(tmp_path / "data")
+    succeed("export", "random", *TINY[:4], "-o", "teacher.safetensors")
+    adapt = ["pretrain", source, "--config", "adapt", *TINY, "--teacher", "teacher.safetensors", "--steps", 2]
+    commands = {"probe": ["lincls", source, "--pretrained", "random", *TINY, "--cache-features"], "run": adapt}
+    for name, command in commands.items():
+        succeed(*command, "--output-dir", name)
+    edit(data, random.Random(source))
+
+    for name, command in commands.items():
+        assert moco(*command, "--output-dir", name) == 2
+    succeed(*adapt, "--output-dir", "cached")
+    monkeypatch.setenv("MOCO_CACHE", str(tmp_path / "empty"))
+    succeed(*adapt, "--output-dir", "afresh")
+    cached, afresh = (load(tmp_path / name)["state_dict"] for name in ("cached", "afresh"))
+    torch.testing.assert_close(cached, afresh, rtol=0, atol=0)
+
+
+def test_a_copy_of_the_data_is_the_same_data(tmp_path):
+    command = ["--pretrained", "random", *TINY, "--epochs", 2, "--output-dir", "probe"]
+    succeed("lincls", write(tmp_path / "data"), *command, "--max-steps", 1)
+    succeed("lincls", shutil.copytree("data", "copy", copy_function=shutil.copyfile), *command)
+    assert summary(tmp_path / "probe")["restarts"] == 1
+
+
+def test_only_the_bad_files_may_be_mended(tmp_path, capsys):
+    data = write(tmp_path / "data")
+    (data / "3.bmp").write_bytes(b"BM")
+    command = ["pretrain", data, *TINY, "-b", 8, "--moco-k", 8, "--epochs", 3, "--knn-freq", 0, "--output-dir", "run"]
+    succeed(*command, "--max-steps", 4)
+    picture(3).save(data / "3.bmp")
+    picture(99).save(data / "5.bmp")
+    assert "1 image changed, such as 5.bmp" in refusal(capsys, *command)
+    picture(5).save(data / "5.bmp")
+    succeed(*command)
+
+
+def test_a_stopped_teachers_pass_goes_on_with_time(tmp_path):
+    np.savez("d.npz", x_train=np.random.default_rng(0).integers(0, 255, (50_000, 8, 8, 3), np.uint8))
+    succeed("export", "random", *TINY[:4], "-o", "teacher.safetensors")
+    flags = "--config adapt --teacher teacher.safetensors --teacher-size 192 --time 60s --output-dir run".split()
+    cache, rows = tmp_path / "cache", []
+    for _ in range(2):
+        process = start("-m", "moco", "pretrain", "d.npz", *TINY, *flags, env={"MOCO_CACHE": str(cache)})
+
+        def written():
+            return sum(int(path.read_text().split()[0]) for path in cache.glob("teacher/*.done"))
+
+        wait_until(lambda: written() > sum(rows[-1:]), process)
+        process.send_signal(signal.SIGTERM)
+        finish(process, status=None)
+        rows.append(written())
+        shutil.rmtree("run", ignore_errors=True)
+    assert len(list(cache.glob("teacher/*.f16"))) == 1 and rows[1] > rows[0]
+
+
+def test_each_data_set_backbone_and_transform_has_a_run_of_its_own():
+    def backbone(activation=nn.ReLU, gain=1.0):
+        layers = [nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), activation(), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+        nn.init.constant_(layers[1].weight, gain)
+        return nn.Sequential(*layers)
+
+    def transform(flip):
+        steps = v2.Compose([v2.RandomResizedCrop(16), v2.RandomHorizontalFlip(flip), v2.ToImage()])
+        return lambda image: steps(image) / 255
+
+    def folder(first=0, **changes):
+        parts = {"backbone": backbone(), "transform": transform(0.5)} | changes
+        return api.pretrain([picture(first + number) for number in range(16)], **parts, **SETTINGS)["folder"]
+
+    plain = folder()
+    others = [folder(1), folder(backbone=backbone(nn.GELU)), folder(backbone=backbone(gain=0.9))]
+    assert len({plain, *others, folder(transform=transform(0.0))}) == 5
+    assert folder() == plain  # though its convolution was drawn anew
+    with pytest.raises(api.UsageError, match="another backbone or transform"):
+        folder(backbone=backbone(nn.GELU), output_dir=plain)
+
+
+def test_a_data_set_that_augments_its_items_finds_its_run():
+    class Noisy(list):
+        def __getitem__(self, index):
+            return np.array(super().__getitem__(index)) // np.uint8(np.random.randint(1, 9))
+
+    data = Noisy(picture(number) for number in range(16))
+    first, second = (api.pretrain(data, arch="convnet", max_steps=steps, **SETTINGS) for steps in (1, None))
+    assert (second["folder"], second["restarts"]) == (first["folder"], 1)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "check data --manifest out.csv",
+        "check data -o out.png",
+        "neighbours random data -a convnet --image-size 16 -o out.png",
+        "embed random data -a convnet --image-size 16 -o out.csv",
+    ],
+)
+def test_only_our_own_unedited_output_is_replaced(command, tmp_path, capsys):
+    write(tmp_path / "data")
+    *_, name = words = command.split()
+    succeed(*words)
+    succeed(*words)
+    with open(name, "ab") as file:
+        file.write(b"\n")
+    edited = Path(name).read_bytes()
+    assert "--overwrite" in refusal(capsys, *words)
+    assert Path(name).read_bytes() == edited
+    succeed(*words, "--overwrite")
+
+
+def test_two_outputs_need_two_names(tmp_path, capsys):
+    data = write(tmp_path / "data")
+    assert "x.csv" in refusal(capsys, "check", data, "--manifest", "x.csv", "--duplicates", "./x.csv")
+
+
+def test_an_exports_name_chooses_its_format(capsys):
+    succeed("export", "random", "-a", "resnet18", "-o", "a.safetensors")
+    assert Path("a.safetensors").read_bytes()[8:9] == b"{"
+    assert "a name for onnx" in refusal(capsys, "export", "random", "--format", "timm", "-o", "b.onnx")
