@@ -128,7 +128,7 @@ def _choose_network(choose: Choose, facts: Facts, is_vit: bool) -> int:
     if is_vit and size % (patch := VIT_PATCHES[stem]):
         size = choose("image_size", size + -size % patch, f"{why_size}; in whole patches of {patch} px")
     if choose("fit", SQUASH, "so that no part of an image is lost") in (PAD, SQUASH):
-        choose("centre_crop", 1.0, "")
+        choose("centre_crop", 1.0, "nothing is cropped")
     elif side <= 64:
         choose("centre_crop", 1.0, "tiny images have no margin")
     else:

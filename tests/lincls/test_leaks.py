@@ -62,7 +62,7 @@ def test_repeated_images_stay_on_one_side(solver, kind, seed):
 @pytest.mark.parametrize(("seed", "kind"), list(enumerate(["copies", "near copies", "rows", "groups"])))
 def test_pretrainings_checks_and_its_verdict_use_the_probes_split(kind, seed, capsys):
     data, flags = write(kind, seed)
-    settings = {**NETWORK, **flags, "batch_size": 50, "moco_k": 50, "epochs": 1, "lr": 0}
+    settings = {**NETWORK, **flags, "batch_size": 50, "moco_k": 50, "epochs": 1, "lr": 0, "knn_k": 1}
     start = api.pretrain(data, **settings, max_steps=0)
     run = api.pretrain(data, **settings, init_from=start["folder"])
     (its_start,) = run["comparison"]["rivals"]

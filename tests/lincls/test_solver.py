@@ -66,7 +66,7 @@ def test_each_fit_is_scikit_learns_on_its_own_rows(tags):
             want = np.stack([oracle.fit(x[rows], tag[rows]).predict_proba(x)[:, 1] for tag in y.T], 1)
         else:
             want = oracle.fit(x[rows], y[rows]).predict_proba(x)
-        np.testing.assert_allclose(scores.chances(got.logits(torch.from_numpy(x), fit), tags=tags), want, atol=0.01)
+        np.testing.assert_allclose(scores.probabilities(got.logits(torch.from_numpy(x), fit), tags=tags), want, atol=0.01)
 
 
 def test_scores_of_tags_match_scikit_learn():
@@ -129,7 +129,7 @@ def test_predictions_have_a_row_for_every_file(solved, few, capsys):
 @pytest.mark.slow
 def test_the_documented_script_gives_predicts_answers(solved, few, capsys):
     succeed("export", solved, "--format", "safetensors")
-    assert "the probe's head was left out" in capsys.readouterr().err
+    assert "the probe's head was left out" in capsys.readouterr().out
     succeed("export", solved, "--classifier")
     Image.open(few / "unlabeled/000.png").resize((90, 61)).save("wide.jpg")
     paths = ["wide.jpg", *map(str, sorted(few.glob("unlabeled/*")))]
