@@ -256,13 +256,6 @@ class Subset:
         return self.whole.file(int(self.rows[index]))
 
 
-def new_table(names: pa.Array, place: pa.Array | NDArray[np.int64], stamp: pa.Array | NDArray[np.int64]) -> pa.Table:
-    """Training images without labels, masks or groups."""
-    nothing = coded(np.full(len(names), NO_LABEL), [])
-    columns = {"name": names, "place": place, "stamp": stamp, "split": np.zeros(len(names), np.int8)}
-    return pa.table(columns | {"label": nothing, "mask": pa.nulls(len(names), pa.large_binary()), "group": nothing})
-
-
 class Checksums:
     """Of the files or arrays that gave labels, splits or groups. Shards have one such file for each image."""
 
@@ -296,11 +289,6 @@ def coded(codes: NDArray[Any], values: Iterable[str]) -> pa.DictionaryArray:
     """A column of labels or groups. A code below 0 is null."""
     dictionary = pa.array([value.encode(errors=_ANY_TEXT) for value in values], pa.large_binary())
     return pa.DictionaryArray.from_arrays(pa.array(codes, pa.int32(), mask=codes < 0), dictionary)
-
-
-def tag_column(tags: Tags) -> pa.DictionaryArray:
-    """pandas can't open a dictionary whose values are Arrow's lists, so they are JSON's."""
-    return coded(tags.set_of, (json.dumps(list(compress(tags.names, row))) for row in tags.sets))
 
 
 def _codes(column: pa.DictionaryArray) -> NDArray[np.int32]:

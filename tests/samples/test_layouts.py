@@ -19,7 +19,8 @@ from common.errors import UsageError
 from moco.images.decode import Decoder
 from moco.samples import cache
 from moco.samples.layouts import read_samples, rules
-from moco.samples.table import Split
+from moco.samples.split import divide, own_split
+from moco.samples.table import Role, Split
 
 GROUPS = fashion(3, 4, 2)
 CLASSES = sorted({name for _, name in GROUPS})
@@ -35,9 +36,10 @@ EXPECTED = sorted(
 
 def contents(path):
     data = read_samples(path)
+    train, val = own_split(data)
     return sorted(
-        (index in data.labelled.train, data.classes[data.labels[index]], Decoder().load(data.source, index).tobytes())
-        for index in (*data.labelled.train, *data.labelled.val)
+        (index in train, data.classes[data.labels[index]], Decoder().load(data.source, index).tobytes())
+        for index in (*train, *val)
     )
 
 
@@ -240,12 +242,13 @@ def test_without_a_validation_split_a_stratified_one_is_held_out(tmp_path, pretr
         tmp_path / "data",
         {("", name): images for (split, name), images in fashion(3, 30, 0).items() if split == "train"},
     )
-    first, second = read_samples("data"), read_samples("data")
-    assert np.bincount(first.labels[first.labelled.val]).tolist() == [3, 3, 3]
-    assert sorted([*first.labelled.train, *first.labelled.val]) == list(range(90))
-    assert first.labelled.val.tolist() == second.labelled.val.tolist()
+    first, second = (divide(read_samples("data"), Decoder())[0] for _ in range(2))
+    held_out = first.in_role(Role.SCORES)
+    assert np.bincount(first.labels[held_out]).tolist() == [3, 3, 3]
+    assert sorted([*first.teaching, *held_out]) == list(range(90))
+    assert first.scoring.tolist() == second.scoring.tolist()
     succeed("knn", pretrained, "data")
-    assert "9 training images are held out" in capsys.readouterr().out
+    assert f"on {len(first.scoring)} images" in capsys.readouterr().out
 
 
 def test_classes_match_by_name_when_one_is_missing_or_spelled_as_a_mac_does(root):
@@ -282,7 +285,7 @@ def test_flat_data_has_no_labels(root):
     np.save("stack.npy", stacked("train")[0])
     Path("list.txt").write_text("".join(f"{root / path}\n" for _, _, path in ENTRIES))
     for path, count in ((root / "train/trouser", 4), ("stack.npy", 12), ("list.txt", 18)):
-        assert (len(read_samples(path).train), read_samples(path).labelled) == (count, None)
+        assert (len(read_samples(path).train), read_samples(path).has_label.any()) == (count, False)
 
 
 def test_a_list_keeps_commas_and_spaces_in_paths_and_sorts_numbers_by_value(root):
@@ -301,7 +304,6 @@ def test_a_list_keeps_commas_and_spaces_in_paths_and_sorts_numbers_by_value(root
     [
         ("path,split\n{0},train\n{0},spare\n", "line 3: the split is 'spare'"),
         ("path,label,subset\n{0},a,train\n{0},b,spare\n", "line 3: the split is 'spare'"),
-        ("{0},a,b\n{0},c,d\n{0},c,b\n", "3 columns and no header"),
         ("path,label\n{0},a\n{0},b,c\n", "line 3: 3 cells, not 2"),
         ("elsewhere/1.png\nelsewhere/2.png\n", "don't exist, such as 'elsewhere/1.png'"),
         ("\n", "lists no images"),
@@ -312,6 +314,13 @@ def test_an_unclear_list_names_the_cause(root, text, cause):
     (root / "list.csv").write_text(text.format(ENTRIES[0][2]))
     with pytest.raises(UsageError, match=cause):
         read_samples(root / "list.csv")
+
+
+def test_a_list_without_heads_names_its_columns_by_number(root):
+    (root / "list.csv").write_text("{0},a,b\n{0},c,d\n{0},c,b\n".format(ENTRIES[0][2]))
+    data = read_samples(root / "list.csv")
+    assert not data.has_label.any()
+    assert "column 2, column 3: choose with --label-column" in data.warnings[0]
 
 
 @pytest.mark.parametrize("kind", ["zip", "tar", "gztar"])

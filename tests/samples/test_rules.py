@@ -235,7 +235,21 @@ def test_a_range_of_shards_with_masks_and_hidden_labels():
 
 def test_an_archive_beside_the_images_is_named():
     write(dict.fromkeys(IMAGES) | {"more.tar": tarred({"x.jpg": picture("JPEG")})})
-    assert len(read(doubt="more.tar")) == 4
+    assert len(read()) == 4
+    assert any("--include 'more.tar'" in note for note in read_samples("data").notes)
+    assert len(read(include=("*", "more.tar"), label_column=("none",))) == 5
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar", "gztar"])
+def test_an_archive_that_is_unpacked_adds_nothing(kind):
+    write(IMAGES)
+    shutil.make_archive("data/train", kind, "data", "train")
+    assert list(read()) == IMAGES
+
+
+def test_a_preview_beside_shards_is_no_sample():
+    write({"preview.png": None, "s-0.tar": tarred({"x.jpg": picture("JPEG")})})
+    assert list(read()) == ["x.jpg"]
 
 
 def test_hard_links_in_a_tar_are_images():

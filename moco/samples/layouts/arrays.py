@@ -6,7 +6,7 @@ import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,11 +17,11 @@ from common.errors import UsageError
 from moco.images.scientific import has_channels_first
 from moco.images.source import Source
 from moco.samples.files import Files, encoded
+from moco.samples.layouts.column import Column, Label
 from moco.samples.layouts.draft import Draft, split_named
 from moco.samples.layouts.listed import root_of
-from moco.samples.layouts.masks import is_mask_name
 from moco.samples.layouts.roles import as_path
-from moco.samples.table import NO_LABEL, Checksums, Samples, Split, Tags, coded, new_table, pack_others, tag_column
+from moco.samples.table import NO_LABEL, Samples, Split
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -93,38 +93,28 @@ class _Stack(NamedTuple):
 def from_arrays(path: Path, arrays: Arrays) -> Samples:
     stacks = _stacks(path, arrays)
     keys = [stack.images for stack in stacks]
+    source = None
     if all(_lists_paths(arrays[key]) for key in keys):
-        samples = _listed(path, [as_path(cell) for key in keys for cell in arrays[key].astype(str)])
+        draft = _listed(path, [as_path(cell) for key in keys for cell in arrays[key].astype(str)])
     else:
         opened = {key: f"{_axes(path, key, arrays[key])} {arrays[key].shape}" for key in keys}
         source = ArraySource(arrays, opened)
-        table = new_table(encoded(map(source.name, range(len(source)))), np.arange(len(source)), source.stamps())
-        samples = Samples("", table, held=source).with_provenance(opened=opened)
-    if not len(samples):
+        draft = Draft.named(encoded(map(source.name, range(len(source)))))
+        draft.account.opened = opened
+    if not len(draft):
         raise UsageError(f"no images in {path}")
+    draft.splits = np.repeat([stack.split for stack in stacks], [len(arrays[key]) for key in keys]).astype(np.int8)
+    _give_labels(draft, path, arrays, stacks)
 
-    names: list[str] = next((arrays[key].astype(str).tolist() for key in _CLASS_KEYS if key in arrays), [])
-    if tags := _tags([(arrays.get(stack.labels), len(arrays[stack.images])) for stack in stacks], names):
-        samples = replace(samples.with_columns(label=tag_column(tags)), tag_names=tags.names)
-    else:
-        texts = [_label_texts(path, stack.labels, arrays, len(arrays[stack.images])) for stack in stacks]
-        samples = samples.with_columns(label=coded(*number_labels(np.concatenate(texts), names)))
-    splits = np.repeat([stack.split for stack in stacks], [len(arrays[key]) for key in keys]).astype(np.int8)
-
-    used = arrays.keys() & {*keys, *(stack.labels for stack in stacks), *_CLASS_KEYS}
-    unused = sorted(arrays.keys() - used)
-    checksums = Checksums()
-    for key in sorted(used):
-        if arrays[key].ndim <= 2:
-            checksums.add(key, checksum(arrays[key]))
-    warnings = [
-        f"the array {key} {arrays[key].shape} is not used: name it like x_train, x_val or x_test, if it holds images"
-        for key in unused
-        if arrays[key].ndim >= 3 and not is_mask_name(key)
-    ]
-    notes = [f"not used: the arrays {', '.join(unused)}"] if unused and not warnings else []
-    samples = samples.with_provenance(kind="arrays", others=pack_others([encoded(arrays)], checksums))
-    return replace(samples.with_columns(split=splits), name=path.name.partition(".")[0], notes=notes, warnings=warnings)
+    used = {*keys, *(stack.labels for stack in stacks), *_CLASS_KEYS}
+    draft.account.others.append(encoded(arrays))
+    for key, values in sorted(arrays.items()):
+        if key in used and values.ndim <= 2:
+            draft.account.checksums.add(key, checksum(values))
+    if unused := [f"{key} {values.shape}" for key, values in arrays.items() if key not in used]:
+        draft.note(f"not used, as they are not named like x_train, y_train or x_val: the arrays {', '.join(unused)}")
+    samples = replace(draft.finish(), name=path.name.partition(".")[0], held=source).with_provenance(kind="arrays")
+    return samples if source is None else samples.with_columns(place=np.arange(len(source)), stamp=source.stamps())
 
 
 def _stacks(path: Path, arrays: Arrays) -> list[_Stack]:
@@ -147,42 +137,39 @@ def _lists_paths(values: NDArray[Any]) -> bool:
     return values.ndim == 1 and values.dtype.kind in "US" and bool(len(values)) and "." in str(values[0])
 
 
-def _listed(path: Path, paths: list[str]) -> Samples:
+def _listed(path: Path, paths: list[str]) -> Draft:
     if (root := root_of(path / "images" if path.is_dir() else path, paths[:200])) is None:
         raise UsageError(f"most files listed in {path} don't exist, such as {paths[0]!r}")
-    return Draft(Files.loose(root, encoded(paths))).finish()
+    return Draft(Files.loose(root, encoded(paths)))
 
 
-def _tags(splits: Sequence[tuple[NDArray[Any] | None, int]], names: Sequence[str]) -> Tags | None:
-    """From each split's labels and length, if those are columns of yes and no that are not one-hot."""
-    given = [labels for labels, _ in splits if labels is not None]
-    if not given or any(labels.ndim != 2 or labels.shape[1:] != given[0].shape[1:] for labels in given):
-        return None
-    whole = np.concatenate(given)
-    is_given = np.repeat([labels is not None for labels, _ in splits], [n for _, n in splits])
-    is_binary = whole.dtype.kind in "buif" and len(whole) == is_given.sum() and np.isin(whole, (0, 1)).all()
-    if not is_binary or whole.shape[1] == 1 or (whole.sum(1) == 1).all():
-        return None
-    sets, codes = np.unique(whole.astype(bool), axis=0, return_inverse=True)
-    set_of = np.full(len(is_given), NO_LABEL, np.int32)
-    set_of[is_given] = codes
-    return Tags(names if len(names) == whole.shape[1] else list(map(str, range(whole.shape[1]))), sets, set_of)
-
-
-def number_labels(texts: NDArray[np.str_], names: Sequence[str]) -> tuple[NDArray[np.int32], list[str]]:
-    """Labels and classes from each image's label as text. `names`, if given, names the numeric labels."""
-    distinct, inverse = np.unique(texts, return_inverse=True)
-    present = [str(text) for text in distinct if text not in ("", str(NO_LABEL))]
-    if all(text.isdecimal() for text in present):
-        present.sort(key=int)
-        if present and int(present[-1]) < len(names):
-            present = [str(number) for number in range(len(names))]
-        else:
-            names = present
+def _give_labels(draft: Draft, path: Path, arrays: Arrays, stacks: Sequence[_Stack]) -> None:
+    names: list[str] = next((arrays[key].astype(str).tolist() for key in _CLASS_KEYS if key in arrays), [])
+    given = [arrays[stack.labels] for stack in stacks if stack.labels in arrays]
+    is_given = np.repeat([stack.labels in arrays for stack in stacks], [len(arrays[stack.images]) for stack in stacks])
+    if _are_tags(given, int(is_given.sum())):
+        sets, codes = np.unique(np.concatenate(given).astype(bool), axis=0, return_inverse=True)
+        names = names if len(names) == sets.shape[1] else list(map(str, range(sets.shape[1])))
+        tags = Column[Label](codes.astype(np.int32), [tuple(compress(names, row)) for row in sets])
+        draft.labels = draft.labels.with_rows(np.flatnonzero(is_given), tags)
     else:
-        names = present
-    number = {text: label for label, text in enumerate(present)}
-    return np.array([number.get(text, NO_LABEL) for text in distinct], np.int32)[inverse], list(names)
+        texts = [_label_texts(path, stack.labels, arrays, len(arrays[stack.images])) for stack in stacks]
+        draft.labels = as_labels(np.concatenate(texts))
+        draft.name_classes(names)
+    draft.class_order = draft.class_order or names
+
+
+def _are_tags(given: Sequence[NDArray[Any]], count: int) -> bool:
+    """Columns of yes and no that are not one-hot."""
+    if not given or any(labels.ndim != 2 or labels.shape[1:] != given[0].shape[1:] for labels in given):
+        return False
+    whole = np.concatenate(given)
+    is_binary = whole.dtype.kind in "buif" and len(whole) == count and np.isin(whole, (0, 1)).all()
+    return bool(is_binary and whole.shape[1] > 1 and (whole.sum(1) != 1).any())
+
+
+def as_labels(texts: NDArray[np.str_]) -> Column[Label]:
+    return Column.of(None if text in ("", str(NO_LABEL)) else text for text in texts.tolist())
 
 
 def _meaning(key: str) -> tuple[Split, str | None]:

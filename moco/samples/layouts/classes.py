@@ -19,7 +19,6 @@ _INDIVIDUALS = frozenset(
 )
 _PORTIONS = PLAIN_WORDS | frozenset("part batch chunk shard subset fold folder dir disk volume vol".split())
 _CODE = re.compile(r"(?=.*\d)[0-9a-f-]{16,}|[\d.]{16,}|(19|20)\d\d[-_]?[01]\d[-_]?[0-3]\d", re.IGNORECASE)  # or a date
-_ROLES = frozenset("left right hr lr input target source before after gt depth thumbs thumbnails original".split())
 
 
 def classes_from_folders(draft: Draft, folders: Column[Folder]) -> None:
@@ -47,8 +46,7 @@ def classes_from_folders(draft: Draft, folders: Column[Folder]) -> None:
 
 
 def _warn_of_doubtful_classes(draft: Draft, names: list[str]) -> None:
-    roles = sum(name.lower() in _ROLES or name in ("A", "B") for name in names)
-    if 2 * roles > len(names) or ("train" in names and len(names) == 2):
+    if "train" in names and len(names) == 2:
         draft.warn(f"the folders {few(names)} are read as classes; if they are not, give --label-column none")
     tops = {name.partition("/")[0] for name in names}
     if len(tops) < len(names) and max(map(len, tops)) > 1:

@@ -1,14 +1,16 @@
 """A column of a table whose values repeat: each value once, and a code for each row."""
 
+import json
 from array import array
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
-from moco.samples.table import NO_LABEL, Tags
+from moco.samples.table import NO_LABEL, coded
 
 T = TypeVar("T", bound=Hashable)
 U = TypeVar("U", bound=Hashable)
@@ -88,8 +90,8 @@ def side_by_side(columns: Sequence[Column[T]]) -> Column[tuple[T | None, ...]]:
     return Column(codes.astype(np.int32), values)
 
 
-def numbered(labels: Column[Label], order: Sequence[str] | None) -> tuple[NDArray[np.int32], list[str], Tags | None]:
-    """As a Samples has them: labels and classes, or else tags.
+def numbered(labels: Column[Label], order: Sequence[str] | None) -> tuple[pa.DictionaryArray, list[str] | None]:
+    """As a Samples has them: the column, and the names of the tags if they are tags.
 
     The names come in `order` if that holds them all. If not, numbers sort by value; but with no order at all, they are
     folders' names, and sort as text, as in torchvision's ImageFolder.
@@ -103,8 +105,6 @@ def numbered(labels: Column[Label], order: Sequence[str] | None) -> tuple[NDArra
         names.sort(key=lambda name: (len(name.lstrip("0")), name.lstrip("0")))
     number = {name: label for label, name in enumerate(names)}
     if all(len(tags) == 1 for tags in sets):
-        return labels.spread([number[name] for (name,) in sets], NO_LABEL).astype(np.int32), names, None
-    matrix = np.zeros((len(sets), len(names)), bool)
-    for row, tags in zip(matrix, sets, strict=True):
-        row[[number[name] for name in tags]] = True
-    return np.full(len(labels.codes), NO_LABEL, np.int32), [], Tags(names, matrix, labels.codes)
+        return coded(labels.spread([number[name] for (name,) in sets], NO_LABEL), names), None
+    # pandas can't open a dictionary whose values are Arrow's lists, so they are JSON's.
+    return coded(labels.codes, (json.dumps(sorted(tags, key=number.__getitem__)) for tags in sets)), names

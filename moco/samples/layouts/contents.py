@@ -1,16 +1,13 @@
 """Which of a folder's files are its images, and which of its archives and Parquet files belong to them."""
 
 import re
-import tarfile
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from io import BufferedReader
 from pathlib import Path
 
 import numpy as np
 
-from common.errors import UsageError
 from common.text import opener
 from moco.samples import listing
 from moco.samples.cache import stamp
@@ -22,9 +19,9 @@ from moco.samples.layouts.globs import Globs
 from moco.samples.layouts.roles import interpret
 from moco.samples.layouts.splits import split_in_name
 from moco.samples.layouts.tables import Table
-from moco.samples.listing import ARRAY, IMAGE_SUFFIXES, Folder, Member, is_archive_name, is_image, suffix_of
+from moco.samples.listing import ARRAY, Folder, Member, is_archive_name, is_image, suffix_of
 
-STRAY_IMAGES = 3  # a preview picture or two beside the shards does not make a folder of images
+_STRAY_IMAGES = 3  # a preview picture or two beside the shards does not make a folder of images
 PACKED = ".path.txt"  # `moco pack` gives each sample such a member
 _DEEPEST = 4  # archives within archives
 _NUMBERED = re.compile(r"(^|[/_. -]|shard|part)\d+$")
@@ -45,7 +42,10 @@ class Listing:
         self._left_out = NamesBuilder()
         self._unwanted = Counter[Folder]()
         self._unpacked = np.empty(0, np.int64)  # the sorted hashes of the loose images' names and sizes
-        self._forget_images()
+        self._images = FilesBuilder()
+        self._folders = ColumnBuilder[Folder]()
+        self._labels = ColumnBuilder[Label]()
+        self._groups = ColumnBuilder[str]()
 
     def walk(self) -> None:
         packs = []
@@ -67,18 +67,12 @@ class Listing:
                     self._left_out.append(name)
                 else:
                     self._documents.add(name, size_of(path, otherwise=0), _LOOSE)
-        if packs and len(self._images) > STRAY_IMAGES:
-            packs = self._packs_that_belong(packs)
-        elif len(self._images) and any(map(self._holds_images, packs[:9])):
-            strays = self._images.build(self.root).names
-            self.account.notes.append(f"left out, as strays beside archives: {few(decoded(strays))}")
-            self.account.others.append(strays)
-            self._forget_images()
-        self.open_packs(packs)
+        are_strays = len(self._images) <= _STRAY_IMAGES
+        self.open_packs(packs if are_strays or not packs else self._packs_that_belong(packs))
 
     def open_packs(self, names: Sequence[str]) -> None:
         """The samples of a lone archive are named as they are inside it."""
-        is_alone = len(names) == 1 and not len(self._images)
+        is_alone = len(names) == 1 and len(self._images) <= _STRAY_IMAGES
         for name in names:
             path = self.root / name
             folder = tuple(name.split("/")[:-1])
@@ -103,14 +97,12 @@ class Listing:
         self.account.warnings += self.globs.warnings()
         self.account.watched += map(stamp, self._containers.paths)
         self.account.others += [documents.names, self._left_out.build()]
-        self._forget_images()
+        del self._images, self._folders, self._labels, self._groups  # the draft may now free what it leaves out
+        is_loose = draft.files.is_loose
+        if 0 < is_loose.sum() <= _STRAY_IMAGES and not is_loose.all():
+            draft.note(f"left out, as strays beside archives: {few(decoded(draft.names.filter(is_loose)))}")
+            draft.leave_out(is_loose)
         return draft, documents
-
-    def _forget_images(self) -> None:
-        self._images = FilesBuilder()
-        self._folders = ColumnBuilder[Folder]()
-        self._labels = ColumnBuilder[Label]()
-        self._groups = ColumnBuilder[str]()
 
     def _add_image(
         self, name: str, folder: Folder, size: int, place: Place, label: Label | None = None, group: str | None = None
@@ -124,41 +116,24 @@ class Listing:
         self._labels.append(label)
         self._groups.append(group or None)
 
-    def _holds_images(self, pack: str) -> bool:
-        return suffix_of(pack) == "parquet" or _first_image(self.root / pack) is not None
-
     def _packs_that_belong(self, packs: Sequence[str]) -> list[str]:
         """Beside loose images, those are the ones named for a split, inside a split, or like the folders near them."""
         loose = self._images.build(self.root)
         pairs = zip(decoded(loose.names), loose.sizes.tolist(), strict=True)
         self._unpacked = np.sort(np.fromiter((hash((name.rpartition("/")[2], size)) for name, size in pairs), np.int64))
-        largest_copy = int(loose.sizes.sum()) + 1024 * len(loose)  # a tar of all loose images
         shapes = {_shape("/".join(folder)) for folder in self._folders.known}
-        wanted: list[str] = []
-        copies: list[str] = []
-        strangers: list[str] = []
-        for name in packs:
+
+        def belongs(name: str) -> bool:
             parts = name.split("/")
-            size = (self.root / name).stat().st_size
-            first = None if suffix_of(name) == "parquet" else _first_image(self.root / name)
-            is_begun = first is not None and self._is_unpacked(*first)
+            if suffix_of(name) not in ("tar", "zip", "parquet") and any((self.root / _stem(name)).glob("*")):
+                return False  # it is unpacked, and listing it would take a copy in the cache
             is_of_a_split = any(split_in_name(part) is not None for part in parts)
-            if first is None and suffix_of(name) != "parquet":
-                self._documents.add(name, size, _LOOSE)
-            elif is_begun and size <= largest_copy and not name.endswith(".tar"):
-                copies.append(name)
-            elif is_begun or is_of_a_split or _shape(_stem(name)) in shapes or self.globs.asks_for(parts[-1]):
-                wanted.append(name)
-            else:
-                strangers.append(name)
-        if copies:
-            self.account.notes.append(f"left out, as unpacked already: {few(copies)}")
-        if strangers:
-            self.account.warnings.append(
-                f"the images inside {few(strangers)} are not read: add --include '*' --include "
-                f"'{strangers[0].rpartition('/')[2]}' to read them, or --exclude to say that this is right"
-            )
-        return wanted
+            return is_of_a_split or _shape(_stem(name)) in shapes or self.globs.asks_for(parts[-1])
+
+        if others := [name for name in packs if not belongs(name)]:
+            flags = f"--include '*' --include '{others[0].rpartition('/')[2]}'"
+            self.account.notes.append(f"not opened: {few(others)}; {flags} would add its images")
+        return list(filter(belongs, packs))
 
     def _is_unpacked(self, name: str, size: int) -> bool:
         if not len(self._unpacked):
@@ -230,9 +205,7 @@ class Listing:
         note = ", ".join([f"images from {column}", *meaning.account(), *(f"{other} left out" for other in others)])
         if note not in self.account.notes:
             self.account.notes.append(note)
-        warnings = meaning.warnings("the Parquet data")
-        if meaning.candidates:
-            warnings.append(meaning.ask_for_labels("the Parquet data"))
+        warnings = [*meaning.warnings, *meaning.label_warnings]
         self.account.warnings += [warning for warning in warnings if warning not in self.account.warnings]
 
 
@@ -257,25 +230,3 @@ def _sample_key(path: str) -> str:
     """WebDataset groups the members that agree up to the first dot of their file name."""
     folder, slash, name = path.rpartition("/")
     return folder + slash + name.partition(".")[0]
-
-
-def _first_image(path: Path) -> tuple[str, int] | None:
-    """The name and size of an archive's first image, or of an archive inside it. Nothing is copied to find it."""
-
-    def first(members: Iterator[Member], *, is_plain_tar: bool) -> tuple[str, int] | None:
-        for member in members:
-            name = member.name.replace("\\", "/").rpartition("/")[2]
-            if is_plain_tar and suffix_of(name) == "tar":
-                with tarfile.open(fileobj=member.open()) as inner:
-                    return first(listing.tar_members(inner), is_plain_tar=True)
-            if (suffix_of(name) in IMAGE_SUFFIXES or is_archive_name(name)) and not listing.is_hidden(name):
-                return name, member.full_size
-        return None
-
-    try:
-        if not tarfile.is_tarfile(path):
-            return first(listing.zip_members(path), is_plain_tar=False)
-        with tarfile.open(path) as archive:
-            return first(listing.tar_members(archive), is_plain_tar=isinstance(archive.fileobj, BufferedReader))
-    except (*listing.DAMAGE, UsageError):
-        return path.name, 0  # it may hold images; if it belongs to the data, reading it will say what is wrong

@@ -19,7 +19,7 @@ from moco.samples.cache import stamp
 from moco.samples.files import Files, decoded
 from moco.samples.layouts.column import Column, Label, numbered, side_by_side
 from moco.samples.listing import Folder, absolute, checksum
-from moco.samples.table import Checksums, Provenance, Samples, Split, Stamp, coded, new_table, pack_others, tag_column
+from moco.samples.table import Checksums, Provenance, Samples, Split, Stamp, coded, pack_others
 
 NONE = "none"  # as the value of a flag, it turns a rule off
 _WATCHED_FILES = 1000  # folders show a file added, removed or renamed; this many files are watched for rewriting
@@ -63,6 +63,11 @@ class Draft:
         self.class_order: Sequence[str] | None = None  # see `numbered`
         self.class_folders: Sequence[str] = ()  # where the classes are folders
         self.packed_bands: tuple[int, ...] | None = None
+
+    @classmethod
+    def named(cls, names: pa.Array) -> "Draft":
+        """Of images that lie elsewhere. The caller gives the finished table their places and stamps."""
+        return cls(Files.loose("", names, np.zeros(len(names), np.int64)))
 
     def __len__(self) -> int:
         return len(self.names)
@@ -109,6 +114,12 @@ class Draft:
         chosen = self.folders.take(rows)
         return by_folder(Counter(dict(zip(chosen.values, np.bincount(chosen.codes).tolist(), strict=True))))
 
+    def name_classes(self, names: Sequence[str]) -> None:
+        """Of labels that are numbers from 0."""
+        named: dict[Label, str] = {str(number): name for number, name in enumerate(names)}
+        self.labels = self.labels.map(lambda label: named.get(label, label))
+        self.class_order = names or self.class_order
+
     def apply_levels(self, options: LayoutOptions) -> None:
         """Where a flag names a level of folders as its column."""
         if levels := [self._level(name) for name in options.label_column if is_level(name)]:
@@ -144,22 +155,25 @@ class Draft:
             label_tables=account.label_tables,
             others=pack_others(account.others, account.checksums),
         )
-        labels, classes, tags = numbered(self.labels, self.class_order)
+        labels, tag_names = numbered(self.labels, self.class_order)
         groups = self.groups.take(np.arange(len(self)))
-        table = new_table(self.names, **self.files.as_columns(self.width))
-        samples = Samples(
+        columns = {
+            "name": self.names,
+            **self.files.as_columns(self.width),
+            "split": self.splits,
+            "label": labels,
+            "mask": pa.nulls(len(self), pa.large_binary()) if self.masks is None else self.masks,
+            "group": coded(groups.codes, groups.values),
+        }
+        return Samples(
             "",
-            table,
+            pa.table(columns),
             provenance,
-            tag_names=tags.names if tags else None,
+            tag_names=tag_names,
             notes=account.notes,
             warnings=account.warnings,
             packed_bands=self.packed_bands,
         )
-        if self.masks is not None:
-            samples = samples.with_columns(mask=self.masks)
-        label = tag_column(tags) if tags else coded(labels, classes)
-        return samples.with_columns(split=self.splits, label=label, group=coded(groups.codes, groups.values))
 
 
 def as_paths(levels: Sequence[Column[str]]) -> Column[Label]:

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -31,7 +31,7 @@ from moco.samples.table import Split
 TABLE_SUFFIXES = TEXT_SUFFIXES | JSON_SUFFIXES | {"parquet"}
 _UNREAD_SUFFIXES = frozenset("xlsx xls ods mat pkl pickle h5 hdf5 npy npz feather".split())
 _OUTPUT_WORDS = frozenset("submission submissions prediction predictions preds features duplicates".split())
-_TELLING_WORDS = frozenset("label labels annotation annotations annos truth metadata".split())
+_TELLING_WORDS = frozenset("label labels annotation annotations truth metadata".split())
 _MOST_TABLES = 2000
 _LARGEST_JSON = 2**26
 
@@ -41,23 +41,25 @@ class Joined:
     table: Table
     meaning: Meaning
     pairs: Pairs
-    warnings: list[str]
-    documents: Sequence[int] = field(default_factory=list)  # that it was found in
-    is_used: bool = False
-    moves_to: Split | None = None  # the split that it lists, if that is news
+    documents: Sequence[int] = ()  # that it was found in
+    listed_split: Split | None = None  # the one in its name, if it has no column of splits
 
     @property
     def name(self) -> str:
         return self.table.name
 
     @property
-    def repeats_folders(self) -> bool:
-        """Then its rows are some of their images."""
-        return self.pairs.by_folder and len(self.meaning.images.unique()) < len(self.meaning.images)
+    def is_unused(self) -> bool:
+        is_mentioned = self.account() or self.meaning.warnings or self.meaning.label_warnings
+        return len(self.table.heads) > 1 and not is_mentioned
 
-    def labels(self, column: Column[Label]) -> tuple[NDArray[np.int64], Column[Label]]:
-        """An image whose rows have different labels has them all, as tags."""
-        samples, labels, several = by_sample(column, self.pairs)
+    def account(self) -> list[str]:
+        listed = [] if self.listed_split is None else [f"the {self.listed_split.name.lower()} split"]
+        return [*self.meaning.account(), *listed]
+
+    def labels(self) -> tuple[NDArray[np.int64], Column[Label]]:
+        """The samples that it labels, and how. An image whose rows have different labels has them all, as tags."""
+        samples, labels, several = by_sample(self.meaning.labels or Column.empty(len(self.meaning.images)), self.pairs)
         merged: Column[Label] = Column.of(
             tuple(sorted({tag for label in values for tag in (label if isinstance(label, tuple) else [label])}))
             for values in several.values()
@@ -88,30 +90,24 @@ def join_table(table: Table, finder: Finder, options: LayoutOptions) -> Joined |
     pairs = finder.join(meaning.images, tuple(beside), split)
     if not len(pairs.rows) and not pairs.ambiguous:
         return None
-    joined = Joined(table, meaning, pairs, meaning.warnings(table.name))
-    if joined.repeats_folders:
-        _drop_what_differs_within_folders(joined)
-    return joined
+    if pairs.by_folder and len(meaning.images.unique()) < len(meaning.images):
+        _drop_what_differs_within_folders(table, meaning)
+        return Joined(table, meaning, pairs)
+    splits = set(map(split_in_name, words_of(name))) - {None}  # trainval.txt and train_test_split.txt list several
+    lists_one = len(splits) == 1 and "trainval" not in words_of(name) and not meaning.warnings
+    is_wanted = meaning.splits is None and not options.split_column
+    return Joined(table, meaning, pairs, listed_split=splits.pop() if lists_one and is_wanted else None)
 
 
-def _drop_what_differs_within_folders(joined: Joined) -> None:
-    meaning = joined.meaning
+def _drop_what_differs_within_folders(table: Table, meaning: Meaning) -> None:
     folders = Column.of(decoded(meaning.images))
-    dropped = []
-    for role in ("labels", "splits", "groups"):
-        column = getattr(meaning, role)
-        if column is not None and len(side_by_side([folders, column]).values) > len(folders.values):
-            setattr(meaning, role, None)
-            del meaning.sources[role]
-            dropped.append(role)
-    if meaning.candidates:
-        meaning.candidates = {}
-        dropped.append("labels")
-    if dropped:
-        joined.warnings.append(
-            f"the {' and '.join(dropped)} of {joined.name} are not used: its rows name only folders, such as "
-            f"{folders.values[0]}, and differ within them. Add a column of paths, or give --labels none"
-        )
+    for role in list(meaning.sources):
+        if len(side_by_side([folders, getattr(meaning, role)]).values) > len(folders.values):
+            meaning.drop(role)
+            meaning.warnings.append(
+                f"the {role} of {table.name} are not used: its rows name only folders, such as {folders.values[0]}, "
+                "and differ within them. Add a column of paths, or give --labels none"
+            )
 
 
 def label_from_tables(draft: Draft, documents: Files, options: LayoutOptions, columns_seen: Sequence[Table]) -> None:
@@ -129,21 +125,25 @@ def label_from_tables(draft: Draft, documents: Files, options: LayoutOptions, co
     is_asked = bool(options.labels or options.label_column)
     # A table of the class folders, such as one of their full names, labels nothing.
     by_class = not is_asked and draft.labels.values and not draft.groups.values
-    _give_labels(draft, [each for each in joined if not (by_class and each.pairs.by_folder)], overrules=is_asked)
-    if options.split_column != NONE:
-        _give_splits(draft, joined, is_asked=bool(options.split_column))
+    for each in joined:
+        if by_class and each.pairs.by_folder:
+            each.meaning.drop("labels")
+        for number in each.documents if each.account() else ():
+            name = documents.name(number)
+            draft.account.checksums.add(name, checksum(name, partial(documents.open, number)))
+    apply_tables(draft, joined, gives_labels=is_asked, gives_splits=bool(options.split_column))
+    _account_for_unused(draft, [*unread, *(each.name for each in joined if each.is_unused)])
+
+
+def apply_tables(draft: Draft, joined: Sequence[Joined], *, gives_labels: bool, gives_splits: bool) -> None:
+    """The last two say that the tables overrule the folders."""
+    _give_labels(draft, joined, overrules=gives_labels)
+    _give_splits(draft, joined, overrules=gives_splits)
     for each in joined:
         if each.meaning.groups is not None:
             rows, groups, _ = by_sample(each.meaning.groups, each.pairs)
             draft.groups = draft.groups.with_rows(rows, groups)
-            each.is_used = True
-        if each.is_used:
-            for number in each.documents:
-                name = documents.name(number)
-                draft.account.checksums.add(name, checksum(name, partial(documents.open, number)))
     _account(draft, joined)
-    unused = [each for each in joined if not each.is_used and not each.meaning.numbered_splits]
-    _account_for_unused(draft, [*unread, *(each.name for each in unused if len(each.table.heads) > 1)])
 
 
 def _named_table(name: str, draft: Draft, documents: Files, finder: Finder, options: LayoutOptions) -> Joined:
@@ -249,151 +249,103 @@ def _join_sidecars(documents: Files, numbers: Sequence[int], finder: Finder, opt
 
 def _give_labels(draft: Draft, joined: Sequence[Joined], *, overrules: bool) -> None:
     """A table may rename the folders' classes, and so label further images."""
-    if overrules and any(each.meaning.labels for each in joined):
+    givers = [each for each in joined if each.meaning.labels]
+    if overrules and givers:
         draft.class_folders = ()
         draft.labels = Column.empty(len(draft))
     known = draft.labels
-    renamed: dict[Label, Label] = {}
-    givers = []
     for each in joined:
-        if (column := each.meaning.labels or _candidate_that_fits(each, known)) is None:
-            is_needed = not any(other.meaning.labels for other in joined) and not known.filled[each.pairs.samples].all()
-            if each.meaning.candidates and is_needed:
-                draft.warn(each.meaning.ask_for_labels(each.name))
-                each.is_used = True
-            continue
-        each.is_used = True
-        rows, labels = each.labels(column)
-        if (renaming := _renaming(known, rows, labels)) is None:
-            draft.warn(
-                f"{each.name} has other labels than the folders, which are used: for its, give --labels '{each.name}'; "
-                "to say that this is right, --labels none"
-            )
-        else:
-            renamed |= renaming
-            givers.append((each, rows, labels))
+        if not givers and not known.filled[each.pairs.samples].all():
+            draft.account.warnings += each.meaning.label_warnings
 
+    given = [(each, *each.labels()) for each in givers]
+    renamed: dict[Label, Label] = {}
+    for _, rows, labels in given:
+        renamed |= _renaming(known, rows, labels)
     result = known
-    first_giver = np.full(len(draft), -1, np.int32)
-    for number, (each, rows, labels) in enumerate(givers):
+    for each, rows, labels in given:
         labels = labels.map(lambda label: renamed.get(label, label))
-        if known.values and labels.values and set(labels.values).isdisjoint(known.values):
-            draft.warn(
-                f"{each.name} is not used, as its labels ({few(map(str, labels.values))}) are not the folders' "
-                f"({few(map(str, known.values))}): give tables for all splits with --labels"
-            )
-            continue
         before = result
         result = before.with_rows(rows, labels)
-        if len(clashes := rows[before.filled[rows] & (before.codes[rows] != result.codes[rows])]):
-            other = givers[first_giver[clashes[0]]][0].name
+        clashes = rows[before.filled[rows] & (before.codes[rows] != result.codes[rows])]
+        if len(clashes) or (known.values and labels.values and set(labels.values).isdisjoint(known.values)):
             draft.warn(
-                f"{other} and {each.name} give {draft.name(clashes[0])} different labels, so no table's are used: "
-                "choose with --labels"
+                f"{each.name} has other labels than {'the folders' if known.values else 'the other tables'}, as for "
+                f"{draft.name(clashes[0] if len(clashes) else rows[0])}, so no table's are used: for its, give "
+                f"--labels '{each.name}', and likewise for each other table that counts; or else --labels none"
             )
             return
-        first_giver[rows] = number
         if not known.values:
             draft.class_order = draft.class_order or each.meaning.class_order
     draft.labels = result
 
 
-def _candidate_that_fits(joined: Joined, known: Column[Label]) -> Column[Label] | None:
-    """One that renames the known classes, or else one that holds only their names."""
-    candidates = joined.meaning.candidates.values()
-    fitting = [column for column in candidates if _renaming(known, *joined.labels(column))]
-    fitting += [column for column in candidates if set(column.values) <= set(known.values)]
-    return next(iter(fitting), None)
-
-
-def _renaming(known: Column[Label], rows: NDArray[np.int64], labels: Column[Label]) -> dict[Label, Label] | None:
-    """From a table's labels to the known ones of the same images. None unless that is one to one."""
+def _renaming(known: Column[Label], rows: NDArray[np.int64], labels: Column[Label]) -> dict[Label, Label]:
+    """From a table's labels to the known ones of the same images. Empty unless that is one to one."""
     both = known.filled[rows] & labels.filled
     pairs = np.unique(labels.codes[both] * np.int64(len(known.values)) + known.codes[rows[both]])
     theirs, ours = np.divmod(pairs, max(1, len(known.values)))
     if len(np.unique(theirs)) < len(pairs) or len(np.unique(ours)) < len(pairs):
-        return None
+        return {}
     return {labels.values[their]: known.values[our] for their, our in zip(theirs, ours, strict=True)}
 
 
-def _give_splits(draft: Draft, joined: Sequence[Joined], *, is_asked: bool) -> None:
-    """A column of splits, or else the table's name. Unless asked to, neither moves an image out of val/ or test/."""
+def _give_splits(draft: Draft, joined: Sequence[Joined], *, overrules: bool) -> None:
+    """What any row holds out never trains. Unless asked to, no table moves an image out of val/ or test/."""
     splits = np.full(len(draft), -1, np.int8)
-    first_giver = np.zeros(len(draft), np.int32)
-    for number, each in enumerate(joined):
-        listed = None
-        if each.meaning.splits is not None:
-            rows, column, several = by_sample(each.meaning.splits, each.pairs)
-            given = column.spread(column.values, Split.TRAIN)
-            given[[*several]] = [max(values) for values in several.values()]  # what validates never trains
-        elif not is_asked and (listed := _split_of_list(each)) is not None:
-            rows = each.pairs.samples
-            given = np.full(len(rows), listed)
+    for each in joined:
+        if (column := each.meaning.splits) is not None:
+            given = column.spread(column.values, -1).astype(np.int8)[each.pairs.rows]
+        elif each.listed_split is not None:
+            given = np.full(len(each.pairs.rows), each.listed_split, np.int8)
         else:
             continue
-        if len(clashes := rows[(splits[rows] >= 0) & (splits[rows] != given)]):
+        before = splits[each.pairs.samples]
+        clashes = (np.minimum(before, given) == Split.TRAIN) & (before != given)
+        if 2 * clashes.sum() > max(2, len(given)):  # as the lists of several folds do
             draft.warn(
-                f"{joined[first_giver[clashes[0]]].name} and {each.name} put {draft.name(clashes[0])} in different "
-                "splits, so no table's are used: choose with --labels, once for each table"
+                f"{each.name} and another table put most of its images in different splits, so no table's are used: "
+                "choose with --labels, once for each table"
             )
-            for other in joined:
-                other.is_used = True
             return
-        splits[rows] = given
-        first_giver[rows] = number
-        each.is_used = True
-        if (draft.splits[rows] != given).any():
-            each.moves_to = listed
-    is_free = (draft.splits == Split.TRAIN) | (draft.splits == Split.UNUSED) | is_asked
+        np.maximum.at(splits, each.pairs.samples, given)
+    is_free = (draft.splits == Split.TRAIN) | (draft.splits == Split.UNUSED) | overrules
     draft.splits = np.where((splits >= 0) & is_free, splits, draft.splits).astype(np.int8)
-
-
-def _split_of_list(joined: Joined) -> Split | None:
-    """trainval.txt and train_test_split.txt list several splits."""
-    words = words_of(joined.name.rpartition("/")[2])
-    splits = set(map(split_in_name, words)) - {None}
-    if len(splits) != 1 or "trainval" in words or joined.repeats_folders or joined.meaning.numbered_splits:
-        return None
-    return splits.pop()
 
 
 def _account(draft: Draft, joined: Sequence[Joined]) -> None:
     notes = []
     for each in joined:
         draft.account.notes += each.table.notes
-        draft.account.warnings += each.warnings
+        draft.account.warnings += each.meaning.warnings
         if each.pairs.ambiguous:
             draft.warn(
                 f"{each.pairs.ambiguous:,} rows of {each.name} fit several images, and are not used: give them more "
                 "of their paths, or leave out the other images with --exclude"
             )
-        given = each.meaning.account()
-        if each.moves_to is not None:
-            given.append(f"the {each.moves_to.name.lower()} split")
-        if each.is_used and given:
+        if each.account():
             rows = len(each.meaning.images)
-            absent = 0 if each.repeats_folders else rows - each.pairs.rows_found() - each.pairs.ambiguous
+            absent = 0 if each.pairs.by_folder else rows - each.pairs.rows_found() - each.pairs.ambiguous
             but = f"; {absent:,} of its {rows:,} rows name no image that is here" if absent else ""
-            notes.append(f"{each.name}: {', '.join(given)}{but}")
+            notes.append(f"{each.name}: {', '.join(each.account())}{but}")
     draft.account.notes += notes[:6]
     if len(notes) > 6:
         draft.note(f"and {len(notes) - 6:,} more tables")
 
 
-def _account_for_unused(draft: Draft, names: Sequence[str]) -> None:
-    has_splits = (draft.splits != Split.TRAIN).any()
-
-    def may_matter(name: str) -> bool:
-        base = name.rpartition("/")[2]
-        words = set(words_of(base))
-        if words & {"split", "splits", "setid"} or split_in_name(base) is not None:
-            return not (has_splits and draft.labels.values)
-        return not draft.labels.values and (suffix_of(name) not in ("txt", "json") or bool(words & _TELLING_WORDS))
-
-    if doubtful := list(filter(may_matter, names)):
+def _account_for_unused(draft: Draft, unused: Sequence[str]) -> None:
+    if doubtful := [name for name in unused if _may_matter(draft, name)]:
         draft.warn(
             f"no labels or splits were read from {few(doubtful)}: if they hold any, name the table with --labels, and "
             "its --label-column or --split-column; to go without, give --labels none"
         )
-    elif names:
-        draft.note(f"not used: {few(names)}")
+    elif unused:
+        draft.note(f"not used: {few(unused)}")
+
+
+def _may_matter(draft: Draft, name: str) -> bool:
+    base = name.rpartition("/")[2]
+    words = set(words_of(base))
+    if words & {"split", "splits"} or split_in_name(base) is not None:
+        return not (draft.labels.values and draft.splits.any())
+    return not draft.labels.values and (suffix_of(name) not in ("txt", "json") or bool(words & _TELLING_WORDS))

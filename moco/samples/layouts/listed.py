@@ -16,13 +16,12 @@ from moco.config.options import LAYOUT_SETTINGS, LayoutOptions
 from moco.samples.cache import cached, stamp
 from moco.samples.files import Files, decoded
 from moco.samples.layouts.channels import join_channel_files
-from moco.samples.layouts.column import Column, Label
 from moco.samples.layouts.draft import NONE, Draft, few
 from moco.samples.layouts.globs import Globs
 from moco.samples.layouts.joins import Finder, Pairs
-from moco.samples.layouts.labelling import Joined, join_table, read_table
+from moco.samples.layouts.labelling import Joined, apply_tables, join_table, read_table
 from moco.samples.layouts.manifest import INSIDE
-from moco.samples.layouts.roles import Meaning, as_path, check_columns, image_columns, interpret
+from moco.samples.layouts.roles import as_path, check_columns, image_columns, interpret
 from moco.samples.layouts.tables import PATH_HEADS, Table, has_image_suffix, plain_head
 from moco.samples.listing import checksum
 from moco.samples.table import Samples, Split
@@ -72,14 +71,13 @@ def _follow(path: Path, table: Table, column: int, root: Path, options: LayoutOp
     if not len(meaning.images):
         raise UsageError(f"no images of {path} are left by --include and --exclude")
     draft = Draft(Files.loose(root, meaning.images))
-    _fill(draft, Joined(table, meaning, _first_mentions(meaning.images), meaning.warnings(path.name)), options)
+    _fill(draft, Joined(replace(table, name=path.name), meaning, _first_mentions(meaning.images)), options)
     if skipped:
         draft.note(f"left out, as they name no image: the lines {few(skipped)}")
     if options.channel_files:
         join_channel_files(draft, options.channel_files)
     draft.account.warnings += globs.warnings()
     draft.account.watched = [stamp(path), stamp(root)]
-    draft.apply_levels(options)
     return draft.finish().with_provenance(listed_in=checksum(path.name, opener(path)))
 
 
@@ -100,17 +98,13 @@ def _look_around(path: Path, first: list[str], options: LayoutOptions, read_samp
         whole = read_samples(around, plain)
     except UsageError as error:
         raise UsageError(f"{missing} ({error})") from None
-    draft = Draft(Files.loose(around, whole.names(), whole.table["stamp"].to_numpy()))
+    draft = Draft.named(whole.names())
     draft.splits = np.where(whole.splits == Split.UNUSED, Split.TRAIN, whole.splits).astype(np.int8)
     finder = Finder(draft)
     table = replace(read_table(str(path), opener(path), finder.names_image), name=path.name)
     if (joined := join_table(table, finder, options)) is None or not len(joined.pairs.rows):
         raise UsageError(f"{missing}, and no images in {around} have their names")
-    if absent := len(joined.meaning.images) - joined.pairs.rows_found():
-        why = "fit no image, or several," if joined.pairs.ambiguous else "name no image"
-        draft.warn(f"{absent:,} rows of {path.name} {why} in {around}, and are left out")
     rows = _fill(draft, joined, options)
-    draft.apply_levels(options)
     found = draft.finish()
     found = found.with_columns(**{name: whole.table[name].take(rows) for name in ("place", "stamp", "mask")})
     found = replace(
@@ -124,40 +118,13 @@ def _fill(draft: Draft, joined: Joined, options: LayoutOptions) -> NDArray[np.in
     """Keep a sample for each row, or one for each image if its rows have different labels. Returns those kept."""
     meaning = joined.meaning
     check_columns([joined.table], options)
-    _check_labels(draft, joined.table, meaning)
-    draft.account.warnings += joined.warnings
-    draft.account.notes += joined.table.notes
-    order = np.lexsort((joined.pairs.samples, joined.pairs.rows))
-    rows = joined.pairs.rows[order]
-    kept = joined.pairs.samples[order]
-    labels = meaning.labels.take(rows) if meaning.labels else Column.empty(len(rows))
-    if meaning.labels and np.bincount(kept).max() > 1:
-        owners, merged = joined.labels(meaning.labels)
-        if len(merged.values) > len(meaning.labels.values):
-            firsts = np.sort(np.unique(kept, return_index=True)[1])
-            rows = rows[firsts]
-            kept = kept[firsts]
-            labels = Column[Label].empty(len(draft)).with_rows(owners, merged).take(kept)
-    if len(kept) != len(draft) or (kept != np.arange(len(kept))).any():
-        draft.keep(kept)
-    draft.labels = labels
-    draft.class_order = meaning.class_order
-    if meaning.splits is not None:
-        draft.splits = meaning.splits.spread(meaning.splits.values, Split.TRAIN).astype(np.int8)[rows]
-    if meaning.groups is not None:
-        draft.groups = meaning.groups.take(rows)
-    if meaning.sources:
-        draft.note(", ".join(meaning.account()))
-    return kept
-
-
-def _check_labels(draft: Draft, table: Table, meaning: Meaning) -> None:
-    if meaning.candidates and not any(table.heads):
-        raise UsageError(
-            f"{table.name} has {len(table.heads)} columns and no header: add one that names 'path' and 'label', or "
-            "give the labels' number with --label-column"
-        )
-    if meaning.candidates:
-        draft.warn(meaning.ask_for_labels(table.name))
-    elif meaning.labels is None and len(table.heads) > 1 + len(meaning.sources):
+    apply_tables(draft, [replace(joined, listed_split=None)], gives_labels=True, gives_splits=True)
+    if meaning.labels is None and len(joined.table.heads) > 1 + len(meaning.sources):
         draft.note("no column is read as labels; --label-column names one")
+    kept = joined.pairs.samples[np.lexsort((joined.pairs.samples, joined.pairs.rows))]
+    if meaning.labels and not set(draft.labels.values) <= set(meaning.labels.values):
+        kept = kept[np.sort(np.unique(kept, return_index=True)[1])]
+    if not np.array_equal(kept, np.arange(len(draft))):
+        draft.keep(kept)
+    draft.apply_levels(options)
+    return kept

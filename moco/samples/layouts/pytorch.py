@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,9 @@ from torch import Tensor
 from common.errors import UsageError
 from moco.images.source import Content, Source
 from moco.samples.files import encoded
-from moco.samples.layouts.arrays import checksum, number_labels
-from moco.samples.table import Checksums, Provenance, Samples, Split, coded, new_table, pack_others
+from moco.samples.layouts.arrays import as_labels, checksum
+from moco.samples.layouts.draft import Draft
+from moco.samples.table import Samples, Split
 
 
 class _OwnSource(Source):
@@ -52,17 +54,16 @@ def from_torch(train: Any, val: Any = None) -> Samples:
         raise UsageError("the data must be a path, or a data set with a length above 0 and items by number")
     # Each split may number its classes differently, so labels are matched by name.
     texts = [_label_names(split, getattr(train, "classes", ())) for split in splits.values()]
-    labels, classes = number_labels(np.concatenate(texts), ())
-    parts = np.concatenate([np.full(len(split), part, np.int8) for part, split in splits.items()])
-    # Its items may be random, so only its length and labels identify it.
     source = _OwnSource(*splits.values())
     rows = np.arange(len(source))
-    table = new_table(encoded(map(source.name, rows.tolist())), rows, np.zeros_like(rows))
-    checksums = Checksums()
-    for part, names in zip(splits, texts, strict=True):
-        checksums.add(f"the {part.name.lower()} set's list of targets", checksum(names))
-    samples = Samples(type(train).__name__, table, Provenance("dataset", others=pack_others([], checksums)), source)
-    return samples.with_columns(split=parts, label=coded(labels, classes))
+    draft = Draft.named(encoded(map(source.name, rows.tolist())))
+    draft.labels = as_labels(np.concatenate(texts))
+    draft.class_order = ()
+    draft.splits = np.concatenate([np.full(len(split), part, np.int8) for part, split in splits.items()])
+    for part, names in zip(splits, texts, strict=True):  # items may be random, so only their labels identify them
+        draft.account.checksums.add(f"the {part.name.lower()} set's list of targets", checksum(names))
+    samples = draft.finish().with_columns(place=rows).with_provenance(kind="dataset")
+    return replace(samples, name=type(train).__name__, held=source)
 
 
 def _label_names(split: Any, default_classes: Sequence[Any]) -> NDArray[np.str_]:

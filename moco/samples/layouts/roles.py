@@ -17,7 +17,7 @@ from common.text import from_cell
 from moco.config.options import LayoutOptions
 from moco.samples.files import NamesBuilder
 from moco.samples.layouts.column import EMPTY, Column, ColumnBuilder, Label, side_by_side
-from moco.samples.layouts.draft import NONE, as_paths, few, is_level, split_named, words_of
+from moco.samples.layouts.draft import NONE, as_paths, few, is_level, split_named
 from moco.samples.layouts.masks import is_mask_name
 from moco.samples.layouts.splits import split_in_name
 from moco.samples.layouts.tables import PATH_HEADS, TAG_SEPARATOR, Table, has_image_suffix, plain_head
@@ -54,22 +54,15 @@ class Meaning:
     groups: Column[str] | None = None
     class_order: Sequence[str] = ()
     sources: dict[str, str] = field(default_factory=dict)  # the titles of the columns of labels, splits and groups
-    candidates: dict[str, Column[Label]] = field(default_factory=dict)  # columns of which any might be the label
-    numbered_splits: str = ""  # the title of a column whose numbers may be splits, folds or classes
+    warnings: list[str] = field(default_factory=list)
+    label_warnings: list[str] = field(default_factory=list)  # which matter only if nothing else labels the images
+
+    def drop(self, role: str) -> None:
+        setattr(self, role, None)
+        self.sources.pop(role, None)
 
     def account(self) -> list[str]:
         return [f"{role} from {titles}" for role, titles in self.sources.items()]
-
-    def warnings(self, table: str) -> list[str]:
-        if not (title := self.numbered_splits):
-            return []
-        return [
-            f"the numbers under {title} in {table} are not used: if 0, 1 and 2 are train, val and test, give "
-            f"--split-column {title}; if they are classes, --label-column {title}; and else --split-column none"
-        ]
-
-    def ask_for_labels(self, table: str) -> str:
-        return f"{table} may have labels in {few(self.candidates, 6)}: choose with --label-column"
 
 
 def as_path(cell: str) -> str:
@@ -115,13 +108,17 @@ def interpret(
     def headed(*heads: str) -> list[int]:
         return [number for head in heads for number in free if plain_head(table.heads[number]) == head]
 
+    numbered = [number for number, column in columns.items() if _numbers_splits(table.heads[number], column)]
+    for number in numbered:
+        del free[number]
     if not options.split_column:
-        splits = [number for number, column in free.items() if _names_splits(_head(table, number), column)]
-    for number, column in columns.items():
-        if number not in labels and _numbers_splits(_head(table, number), column):
-            del free[number]
-            if not splits and not options.split_column:
-                meaning.numbered_splits = _head(table, number)
+        splits = [number for number, column in free.items() if _names_splits(table.heads[number], column)]
+    if numbered and not splits and not options.split_column and numbered[0] not in labels:
+        head = table.heads[numbered[0]]
+        meaning.warnings.append(
+            f"the numbers under {head} in {table.name} are not used: if 0, 1 and 2 are train, val and test, give "
+            f"--split-column {head}; if they are classes, --label-column {head}; and else --split-column none"
+        )
     if splits:
         meaning.splits = _splits(table, splits[0], *take("splits", splits[:1]))
     if not options.group_column:
@@ -139,8 +136,9 @@ def interpret(
         meaning.labels = _from_binary(take("labels", labels), meaning.class_order)
     elif labels and options.label_column:
         meaning.labels = as_paths(take("labels", labels))
-    else:
-        meaning.candidates = {_title(table, number): _labels(table, number, columns[number]) for number in labels}
+    elif labels:
+        titles = few((_title(table, number) for number in labels), 6)
+        meaning.label_warnings.append(f"{table.name} may have labels in {titles}: choose with --label-column")
     if labels and not groups and not options.group_column and headed("group"):  # alone, it may be the label
         (meaning.groups,) = take("groups", headed("group")[:1])
     return meaning
@@ -158,17 +156,9 @@ def check_columns(tables: Sequence[Table], options: LayoutOptions) -> None:
 
 def _numbers(table: Table, names: Iterable[str]) -> list[int]:
     """A column is named by its head, in any case, or by its number from 1."""
-    numbers = range(len(table.heads))
-    known = {str(number + 1): number for number in numbers}
-    known |= {_head(table, number).casefold(): number for number in numbers if _head(table, number)}
+    known = {str(number + 1): number for number in range(len(table.heads))}
+    known |= {head.casefold(): number for number, head in enumerate(table.heads) if head}
     return [known[name.casefold()] for name in names if name.casefold() in known]
-
-
-def _head(table: Table, number: int) -> str:
-    """Without a header, a second and last column may have its head in the table's name, as in split.txt."""
-    if number == 1 and table.heads == ["", ""]:
-        return min({"partition", "split"}.intersection(words_of(table.name.rpartition("/")[2])), default="")
-    return table.heads[number]
 
 
 def _title(table: Table, number: int) -> str:
@@ -224,9 +214,8 @@ def _names_splits(head: str, column: Column[str]) -> bool:
     if plain in _SPLIT_HEADS:
         return any(split_in_name(value) is not None for value in column.values)
     is_flag = plain.startswith("is") or plain in ("test", "val", "valid", "validation", "training")
-    if is_flag and split_in_name(head) is not None and _is_binary(column):
-        return bool(column.values)
-    return bool(column.values) and all(split_named(value) is not None for value in column.values)
+    is_flag &= split_in_name(head) is not None and _is_binary(column)
+    return bool(column.values) and (is_flag or all(split_named(value) is not None for value in column.values))
 
 
 def _numbers_splits(head: str, column: Column[str]) -> bool:

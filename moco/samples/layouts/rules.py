@@ -1,7 +1,6 @@
 """The rules, in order, that take a folder or an archive to its table of samples."""
 
 import json
-from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -25,7 +24,7 @@ from moco.samples.layouts.masks import leave_out_masks
 from moco.samples.layouts.splits import check_training, split_by_folders
 from moco.samples.layouts.tables import encoding_notes
 from moco.samples.listing import ARRAY, is_dicom, suffix_of
-from moco.samples.table import Samples, Split
+from moco.samples.table import Samples
 
 CLASS_NAMES = "classes.txt"  # beside shards: line n names the class that a .cls member calls n
 _NAME_LISTS = (CLASS_NAMES, "classnames.txt", "class_names.txt")
@@ -102,9 +101,7 @@ def _name_numbered_classes(draft: Draft, documents: Files, *, is_packed: bool) -
         encoding = encoding_of(opener(path), path)
         draft.account.notes += encoding_notes(path.name, opener(path), encoding)
         names = path.read_text(encoding).splitlines()
-    named: dict[object, str] = {str(number): name for number, name in enumerate(names)}
-    draft.labels = draft.labels.map(lambda label: named.get(label, label))
-    draft.class_order = names or draft.class_order
+    draft.name_classes(names)
     is_other = [name not in (*_NAME_LISTS, PACK_RECORD) for name in decoded(documents.names)]
     return documents.take(np.flatnonzero(is_other))
 
@@ -133,12 +130,6 @@ def _group_by_patient(draft: Draft) -> None:
 
 def _warn_of_unread(draft: Draft, documents: Files) -> None:
     """Files that may hold images in a format that is not read, and that outweigh a tenth of those that are."""
-    sizes = Counter[str]()
-    for name, size in zip(decoded(documents.names), documents.sizes.tolist(), strict=True):
-        sizes[suffix_of(name)] += size
-    used = int(draft.files.sizes.sum()) if (draft.splits != Split.UNUSED).any() else 0
-    if heavy := [f"*.{suffix}" for suffix, size in sizes.items() if suffix in _UNREAD_IMAGES and 10 * size > used]:
-        draft.warn(
-            f"the files {few(heavy)} can't be read: unpack or convert them, or say that this is right with "
-            f"--exclude '{heavy[0]}'"
-        )
+    is_unread = np.fromiter((suffix_of(name) in _UNREAD_IMAGES for name in decoded(documents.names)), bool)
+    if 10 * documents.sizes[is_unread].sum() > draft.files.sizes.sum():
+        draft.warn(f"{few(decoded(documents.names.filter(is_unread)))} can't be read: convert or --exclude them")

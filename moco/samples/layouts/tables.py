@@ -143,7 +143,10 @@ def from_text(name: str, open_: Open, names_image: NamesImage) -> Table:
                     )
                 yield row
 
-    return Table(name, header + [""] * (width - len(header)), rows, notes=encoding_notes(name, open_, encoding))
+    heads = header + [""] * (width - len(header))
+    if heads == ["", ""] and (word := re.search("split|partition", name.rpartition("/")[2])):
+        heads[1] = word[0]  # the table's name says what its one column holds
+    return Table(name, heads, rows, notes=encoding_notes(name, open_, encoding))
 
 
 def encoding_notes(name: str, open_: Open, encoding: str) -> list[str]:
