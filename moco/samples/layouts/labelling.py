@@ -268,7 +268,7 @@ def _give_labels(draft: Draft, joined: Sequence[Joined], *, overrules: bool) -> 
         before = result
         result = before.with_rows(rows, labels)
         clashes = rows[before.filled[rows] & (before.codes[rows] != result.codes[rows])]
-        if len(clashes) or (known.values and labels.values and set(labels.values).isdisjoint(known.values)):
+        if len(clashes) or (known.values and len(rows) and set(labels.values).isdisjoint(known.values)):
             draft.warn(
                 f"{each.name} has other labels than {'the folders' if known.values else 'the other tables'}, as for "
                 f"{draft.name(clashes[0] if len(clashes) else rows[0])}, so no table's are used: for its, give "
