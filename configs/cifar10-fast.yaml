@@ -1,4 +1,4 @@
-# The cifar10 recipe's network, in 30 epochs instead of 200. docs/recipes.md has the reasons, and the limits.
+# The cifar10 recipe's network, in 30 epochs instead of 200. docs/results.md has the reasons, and the limits.
 arch: resnet18
 stem: small
 image_size: 32

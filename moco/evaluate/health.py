@@ -1,4 +1,4 @@
-"""Whether pretraining is going well, told without labels. docs/evaluation.md says how the thresholds were set."""
+"""Whether pretraining is going well, told without labels. docs/results.md says how the thresholds were set."""
 
 from collections.abc import Mapping, Sequence
 
