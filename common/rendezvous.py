@@ -124,9 +124,11 @@ class Rendezvous:
             raise UsageError(f"--dist-url {url}: expected tcp://HOST:PORT, file://PATH or env://")
         timeout = timedelta(seconds=self.timeout)
         if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and str(port) == os.environ.get("MASTER_PORT"):
-            # torchrun serves the store, and keeps it across restarts.
+            # torchrun serves the store, and keeps it across restarts and across the calls of one script.
             attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-            return PrefixStore(f"attempt{attempt}", TCPStore(host, port, timeout=timeout))
+            store = PrefixStore(f"attempt{attempt}", TCPStore(host, port, timeout=timeout))
+            call = store.add(f"calls/{self.rank}", 1)
+            return PrefixStore(f"call{call}", store)
         if self.rank != 0:
             self._await_server(host, port)
             return TCPStore(host, port, timeout=timeout)
