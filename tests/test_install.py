@@ -53,6 +53,10 @@ sys.exit(moco.cli.main(["demo", "--epochs", "1"]))
     assert "before   after" in output
 
 
+def test_the_example_methods_need_only_the_wheel(site):
+    with_only(site, "sys.path.append(sys.argv[1]); import byol, dino", ROOT / "docs/examples")
+
+
 @pytest.mark.parametrize("kind", OWN_COMMON)
 def test_the_wheel_and_a_projects_own_common_leave_each_other_alone(site, kind):
     name, check = OWN_COMMON[kind]

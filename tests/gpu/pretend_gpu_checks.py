@@ -37,6 +37,8 @@ from torch import nn
 from common import dist, hardware
 from common.ranks import Placement
 from moco import demo
+from moco.config.resolve import Settings
+from moco.config.spec import EncoderSpec
 from moco.engine import graph
 from moco.engine.executor import Executor
 from moco.engine.optim import optimizers
@@ -46,7 +48,7 @@ from moco.images import routing
 from moco.images.order import Order
 from moco.kernels import choose, norm_triton, views, views_triton
 from moco.methods.queue import MoCoQueue
-from moco.methods.table import PretrainOptions
+from moco.methods.table import QueueOptions
 from moco.pretrain import memory
 from moco.pretrain.monitor import Monitor
 from moco.samples.data import open_data
@@ -350,11 +352,12 @@ def test_the_feed_holds_less_with_micro_batches_and_makes_the_same_views(tmp_pat
     peaks, seen, begun, submit = {}, {}, weakref.WeakSet(), ThreadPoolExecutor.submit
     monkeypatch.setattr(ThreadPoolExecutor, "submit", lambda *args: begun.add(future := submit(*args)) or future)
     for parts in (1, 4):
-        options = PretrainOptions(data="large.npz", image_size=32, keep_decoded=0, precision="fp32")
-        data = open_data(options)
+        options = QueueOptions(data="large.npz", image_size=32, keep_decoded=0, precision="fp32")
+        settings = Settings(options, EncoderSpec.of(vars(options)))
+        data = open_data(settings)
         gc.collect()
         gpu.peak, gpu.peak_pinned, before = gpu.allocated, 0, gpu.allocated
-        with routing.open_feed(data, options, parts=parts) as feed:
+        with data.feed(settings, reused=True, parts=parts) as feed:
             seen[parts] = []
             for batch in feed.training(Order(data.samples.train, 16, 0, True), range(5), MoCoQueue.view_plans(options)):
                 seen[parts].append([*(view.cpu() for view in batch.views), batch.indices, batch.shuffle])

@@ -12,7 +12,7 @@ from common import seeded
 from moco.images.pixels import table_of
 from moco.images.views import Augmentation, centre_crops
 from moco.kernels.views import Canvas, Colour, Images, render
-from moco.methods.table import METHODS, PretrainOptions
+from moco.methods.table import METHODS
 
 CANVAS = Canvas(24, (0.5, 0.4, 0.3), (0.2, 0.25, 0.3), torch.device("cpu"))
 OPERATIONS = {
@@ -24,9 +24,9 @@ OPERATIONS = {
 }
 
 
-def augmentation(view, **settings):
-    options = PretrainOptions(**settings)
-    return METHODS[options.method].load().view_plans(options)[view].augmentation
+def augmentation(view, method="queue", **settings):
+    entry = METHODS[method]
+    return entry.load().view_plans(entry.options(**settings))[view].augmentation
 
 
 RECIPES = {

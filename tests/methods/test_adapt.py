@@ -19,7 +19,7 @@ from moco.engine.optim.optimizers import make_optimizer
 from moco.evaluate.features import Extractor
 from moco.methods.adapt import Adapt
 from moco.methods.method import Inputs
-from moco.methods.table import PretrainOptions
+from moco.methods.table import AdaptOptions
 from moco.models.backbones import ConvNet
 
 RUN = (
@@ -38,8 +38,8 @@ def compare_with_an_oracle():
         torch.manual_seed(0)
         targets, batch = F.normalize(torch.randn(12, 6, dtype=torch.float64)), torch.tensor([3, 11, 0, 7, 5, 1, 9, 4])
         settings = {"teacher": "some weights", "teacher_t": 0.05, "contrast": contrast, "fast_path": fast}
-        model = Adapt(PretrainOptions(moco_dim=8, moco_t=0.2, **settings), ConvNet)
-        model.take_teacher(targets[:banked], torch.arange(banked))
+        model = Adapt(AdaptOptions(moco_dim=8, moco_t=0.2, **settings), ConvNet)
+        model.take_teacher(lambda most, bank=targets[:banked]: (bank, torch.arange(len(bank))))
         plain, (x1, x2) = copy.deepcopy(model.double()), torch.randn(2, 8, 3, 16, 16, dtype=torch.float64)
 
         features, want = plain.student.features(x1).mean((2, 3)), 0
@@ -128,7 +128,7 @@ def test_what_a_teacher_cant_go_with(images, pretrained, capsys):
     shutil.copy(pretrained / "last.pth.tar", "teacher.pth")
     succeed(*command, "--teacher", "teacher.pth", "--max-steps", 1, "--output-dir", "run")
     os.replace(shutil.copy(pretrained / "checkpoint_0000.pth.tar", "other.pth"), "teacher.pth")
-    assert "--teacher-digest" in refusal(capsys, "pretrain", "--resume", "run")
+    assert "trained with another --teacher" in refusal(capsys, "pretrain", "--resume", "run")
 
 
 @pytest.mark.parametrize("method", ["queue", "v3", "adapt"])
@@ -136,7 +136,7 @@ def test_frozen_batch_norm_keeps_its_statistics_and_the_warm_up_spares_the_backb
     images, pretrained, tmp_path, capsys, method
 ):
     command = ("pretrain", images, *TINY, "-b", 7, "--method", method, "--init-from", pretrained, "--output-dir", "run")
-    command += ("--freeze-bn", "--head-warmup", 2, "--moco-mlp-dim", 16, "--knn-freq", 0)
+    command += ("--freeze-bn", "--head-warmup", 2, "--knn-freq", 0, *(("--moco-mlp-dim", 16) if method == "v3" else ()))
 
     def changed(steps):
         succeed(*command, "--max-steps", steps)

@@ -6,7 +6,6 @@ import torch
 from moco.methods.method import Inputs
 from moco.methods.queue import MoCoQueue
 from moco.methods.sce import SCE
-from moco.methods.table import PretrainOptions
 from moco.models.backbones import ConvNet
 
 MODES = {
@@ -23,7 +22,7 @@ each_mode = pytest.mark.parametrize(("method", "settings"), MODES.values(), ids=
 def first_step(method, settings):
     """The model and its loss, prepared as a run prepares it."""
     torch.manual_seed(0)
-    model = method(PretrainOptions(moco_dim=6, moco_k=20, moco_t=0.2, batch_size=8, **settings), ConvNet).double()
+    model = method(method.Options(moco_dim=6, moco_k=20, moco_t=0.2, batch_size=8, **settings), ConvNet).double()
     model.group_norms()
     model.before_training()
     views = [torch.randn(8, 3, size, size, dtype=torch.float64) for size in (16, 16, *model.options.extra_crops)]

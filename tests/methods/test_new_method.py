@@ -1,23 +1,35 @@
-"""A method takes one file and one line, as docs/architecture.md says."""
+"""Methods from outside the package, as docs/extending.md describes them."""
 
-import re
-import shutil
+import copy
+import random
+import sys
+from contextlib import chdir
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import PROBE, ROOT, TINY, assert_same_run, finish, load, losses, rows, start, summary
+import torch
+import torch.nn.functional as F
+from byol import Byol
+from helpers import PROBE, assert_same_run, load, losses, refusal, rows, succeed, summary
+from outside import on_two_processes
+
+from common import dist
+from moco import api
+from moco.methods.method import Method, momentum_update
+from moco.models.backbones import ConvNet
 
 pytestmark = pytest.mark.slow
 
-# Three views of two sizes, of which a small one is shuffled, and a key encoder that is no momentum copy.
-TEACHER = """
-import torch.nn.functional as F
-from dataclasses import replace
-from common import dist
-from moco.methods.method import Method
-from moco.models.backbones import ConvNet
+TINY = {"arch": "convnet", "image_size": 16, "batch_size": 8, "moco_dim": 128, "moco_m": 0.9, "epochs": 2}
+TINY |= {"print_freq": 1, "precision": "fp32", "device": "cpu"}
+BYOL = TINY | {"hidden_dim": 32, "lr": 3}
 
-class Taught(Method):
+
+class ThreeViews(Method):
+    """Views of two sizes, of which a small one is shuffled, and a key encoder that is no momentum copy."""
+
     encoder_name = "student"
 
     def __init__(self, options, new_encoder):
@@ -37,17 +49,12 @@ class Taught(Method):
         mine = dist.share(len(targets))
         pairs = ((small, targets[mine]), (shuffled, targets[inputs.shuffle][mine]))
         return {"loss": sum(F.mse_loss(self.encode(self.student, view), target) for view, target in pairs)}
-"""
 
-# It draws from every global generator in its step, and exports its key encoder.
-MASKED = """
-import copy, random
-import numpy as np, torch, torch.nn.functional as F
-from moco.methods.method import Method, momentum_update
 
 class Masked(Method):
+    """It draws from every global generator in its step."""
+
     encoder_name = "student"
-    exported_name = "average"
 
     def __init__(self, options, new_encoder):
         super().__init__(options, new_encoder)
@@ -59,76 +66,78 @@ class Masked(Method):
         momentum_update(self.average, self.student, inputs.schedules["momentum"])
         mask = torch.rand_like(first) < (random.random() + np.random.rand()) / 2
         loss = F.mse_loss(F.dropout(self.student(first * mask)), self.average(second))
-        return {"loss": loss, "kept": mask.float().mean()}
-"""
+        kept = mask.float().mean()
+        return {"loss": loss, "kept": kept, "between_ranks": dist.all_gather(kept[None]).var(correction=0).sqrt()}
 
 
-@pytest.fixture
-def extended(tmp_path):
-    """Adds a method to a copy of the checkout, and returns a function that runs commands there."""
-
-    def extend(name, source, line):
-        for part in ("moco", "common", "configs"):
-            shutil.copytree(ROOT / part, tmp_path / "copy" / part)
-        (tmp_path / f"copy/moco/methods/{name}.py").write_text(source)
-        table = tmp_path / "copy/moco/methods/table.py"
-        table.write_text(table.read_text().replace("METHODS = {\n", f"METHODS = {{\n    {line}\n"))
-
-        def run(*commands):
-            lists = [list(map(str, command)) for command in commands]
-            (tmp_path / "go.py").write_text(
-                f"from moco import cli\nif __name__ == '__main__':\n    assert not any(map(cli.main, {lists}))"
-            )
-            return finish(start("go.py", env={"PYTHONPATH": str(tmp_path / "copy")}))
-
-        return run
-
-    return extend
+def train(images):
+    api.pretrain(images, method=ThreeViews, output_dir="three", **TINY)
+    api.pretrain(images, method=Byol, output_dir="byol", **BYOL)
+    api.pretrain(images, method=Masked, output_dir="masked", **TINY)
+    for steps in (5, None):
+        api.pretrain(images, method=Byol, output_dir="byol-broken", max_steps=steps, **BYOL)
+        api.pretrain(images, method=Masked, output_dir="masked-broken", max_steps=steps, **TINY)
 
 
-def test_the_docs_example_trains_resumes_probes_and_exports(extended, images, tmp_path):
-    (line,) = re.findall(r'^"byol": .*', (ROOT / "docs/architecture.md").read_text(), re.M)
-    run = extended("byol", (ROOT / "docs/examples/byol.py").read_text(), line)
-    command = ("pretrain", images, *TINY, "--method", "byol", "--moco-mlp-dim", 32, "--lr", 3, "--output-dir")
-    log = run(
-        (*command, "whole"),
-        (*command, "broken", "--max-steps", 5),
-        (*command, "broken"),
-        (*command, "two", "--nprocs", 2, "--max-steps", 3),
-        ("pretrain", images, "--config", "auto", "--method", "byol", "--epochs", 1, "--output-dir", "auto"),
-        ("lincls", "--pretrained", "whole", *PROBE, "--output-dir", "probe"),
-        ("export", "whole", "--format", "safetensors"),
-        ("embed", "whole", "-o", "ours.npz", "--precision", "fp32"),
-        ("embed", "backbone.safetensors", images, "--image-size", 16, "-o", "exported.npz", "--precision", "fp32"),
-        ("check", images, "--method", "byol"),
-        ("report", "whole"),
-    )
-    assert "--moco-k has no effect with --method byol" in log
-    assert_same_run(tmp_path / "broken", tmp_path / "whole")
-    assert losses(tmp_path / "whole")[-1] < 0.8 * losses(tmp_path / "whole")[0]
-    assert losses(tmp_path / "two") == pytest.approx(losses(tmp_path / "whole")[:3], rel=1e-4)
-    assert sum("cosine" in row for row in rows(tmp_path / "whole")) == 12
-    assert summary(tmp_path / "probe")["top1"] > 50
-    np.testing.assert_array_equal(np.load("ours.npz")["features"], np.load("exported.npz")["features"])
-    trained, probed = (load(tmp_path / run)["state_dict"] for run in ("whole", "probe"))
-    assert probed["module.features.0.weight"].equal(trained["module.online.features.0.weight"])
+@pytest.fixture(scope="module")
+def one(images, tmp_path_factory):
+    with chdir(folder := tmp_path_factory.mktemp("one")):
+        train(images)
+    return folder
 
 
-def test_there_is_room_for_more_views_of_other_sizes_and_a_frozen_key_encoder(extended, images, tmp_path):
-    run = extended("taught", TEACHER, '"taught": Entry("taught.Taught"),')
-    command = ("pretrain", images, *TINY, "--method", "taught", "--output-dir")
-    run((*command, "start", "--max-steps", 0), (*command, "one"), (*command, "two", "--nprocs", 2))
-    assert losses(tmp_path / "two") == pytest.approx(losses(tmp_path / "one"), rel=1e-3)
-    before, after = (load(tmp_path / run)["state_dict"] for run in ("start", "one"))
+@pytest.fixture(scope="module")
+def two(images, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("two")
+    on_two_processes(__file__, images, cwd=folder)
+    return folder
+
+
+@pytest.mark.parametrize("method", ["byol", "masked"])
+def test_a_stopped_run_resumes_exactly(one, two, method):
+    for runs in (one, two):
+        assert load(runs / f"{method}-broken")["restarts"] == 1
+        assert_same_run(runs / f"{method}-broken", runs / method)
+
+
+def test_each_step_and_each_rank_draws_other_numbers(one, two):
+    assert len({row["kept"] for row in rows(one / "masked") if "kept" in row}) == 12
+    assert min(row["between_ranks"] for row in rows(two / "masked") if "kept" in row) > 0
+
+
+def test_two_processes_agree_with_one(one, two):
+    assert losses(two / "byol")[:3] == pytest.approx(losses(one / "byol")[:3], rel=1e-4)
+    assert losses(two / "three") == pytest.approx(losses(one / "three"), rel=1e-3)
+
+
+def test_a_frozen_key_encoder_stays_as_it_was(one, images, tmp_path):
+    api.pretrain(images, method=ThreeViews, output_dir="start", max_steps=0, **TINY)
+    before, after = (load(run)["state_dict"] for run in (tmp_path / "start", one / "three"))
     assert before["module.teacher.fc.weight"].equal(after["module.teacher.fc.weight"])
     assert not before["module.student.fc.weight"].equal(after["module.student.fc.weight"])
 
 
-@pytest.mark.parametrize("processes", [1, 2])
-def test_a_method_that_draws_random_numbers_resumes_exactly(extended, images, tmp_path, processes):
-    run = extended("masked", MASKED, '"masked": Entry("masked.Masked"),')
-    command = ("pretrain", images, *TINY, "--method", "masked", "--nprocs", processes, "--output-dir")
-    run((*command, "whole"), (*command, "broken", "--max-steps", 5), (*command, "broken"))
-    assert_same_run(tmp_path / "broken", tmp_path / "whole")
-    assert len({row["kept"] for row in rows(tmp_path / "whole") if "kept" in row}) == 12
-    assert load(tmp_path / "whole")["encoder"] == "average"
+def test_byol_learns_and_the_commands_take_its_run_without_its_class(one, images, tmp_path, capsys):
+    run = one / "byol"
+    assert losses(run)[-1] < 0.8 * losses(run)[0]
+    assert sum("cosine" in row for row in rows(run)) == 12
+    succeed("lincls", "--pretrained", run, *PROBE, "--output-dir", "probe")
+    succeed("export", run, "--format", "safetensors")
+    succeed("embed", run, "-o", "ours.npz", "--precision", "fp32")
+    succeed("embed", "backbone.safetensors", images, "--image-size", 16, "-o", "exported.npz", "--precision", "fp32")
+    succeed("report", run)
+    assert summary(tmp_path / "probe")["top1"] > 50
+    np.testing.assert_array_equal(np.load("ours.npz")["features"], np.load("exported.npz")["features"])
+    probed = load(tmp_path / "probe")["state_dict"]
+    assert probed["module.features.0.weight"].equal(load(run)["state_dict"]["module.online.features.0.weight"])
+    assert "pass a method of your own as `method`" in refusal(capsys, "pretrain", "--resume", run)
+
+
+def test_auto_chooses_the_shared_settings_for_it(images):
+    result = api.pretrain(images, method=Byol, config="auto", epochs=1, hidden_dim=32, device="cpu", output_dir="run")
+    assert result["finished"]
+    assert load(Path("run"))["settings"]["optimizer"] == "adamw"
+
+
+if __name__ == "__main__":
+    train(sys.argv[1])

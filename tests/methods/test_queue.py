@@ -16,13 +16,14 @@ from common import dist
 from moco import loader
 from moco.builder import MoCo
 from moco.config.groups import default_groups
+from moco.config.spec import EncoderSpec
 from moco.engine.executor import Executor
 from moco.engine.optim.optimizers import make_optimizer
 from moco.methods.method import Inputs
 from moco.methods.queue import MoCoQueue
-from moco.methods.table import PretrainOptions
+from moco.methods.table import QueueOptions
 from moco.models import norm
-from moco.models.backbones import Architecture, ConvNet, place
+from moco.models.backbones import ConvNet, build, place
 from moco.models.heads import without_head
 
 # Five steps of facebookresearch/moco on 2 ranks, in float64.
@@ -65,7 +66,7 @@ def test_five_steps_match_the_reference(processes):
 @pytest.mark.parametrize("arch", ["resnet18", "resnext50_32x4d", "regnet_y_400mf", "shufflenet_v2_x0_5", "convnet"])
 def test_a_grouped_network_computes_what_separate_devices_would(arch):
     torch.manual_seed(0)
-    plain = Architecture(arch).build(5).double()
+    plain = build(EncoderSpec(arch), 5).double()
     grouped, x = copy.deepcopy(plain), torch.randn(8, 3, 32, 32, dtype=torch.float64)
     norm.group_batch_norms(grouped)
     norm.set_groups(grouped, 2)
@@ -88,7 +89,7 @@ def test_a_grouped_network_computes_what_separate_devices_would(arch):
 def test_the_small_stem_keeps_resolution(arch, reduction):
     sides = []
     for stem in ("standard", "small"):
-        network = without_head(Architecture(arch, stem).build(1)).eval()
+        network = without_head(build(EncoderSpec(arch, stem), 1)).eval()
         last = [layer for layer in network.modules() if isinstance(layer, nn.BatchNorm2d)][-1]
         last.register_forward_hook(lambda layer, inputs, output: sides.append(output.shape[-1]))
         network(torch.zeros(1, 3, 32, 32))
@@ -139,7 +140,7 @@ def test_the_symmetric_loss_sums_both_directions_against_the_old_queue():
 
 
 def test_an_images_own_earlier_keys_are_masked():
-    model = MoCoQueue(PretrainOptions(moco_dim=4, moco_k=8, mask_own_keys=True), ConvNet)
+    model = MoCoQueue(QueueOptions(moco_dim=4, moco_k=8, mask_own_keys=True), ConvNet)
     views = list(torch.randn(2, 4, 3, 8, 8))
     model.loss(Inputs(views, {"momentum": 0.9}, torch.tensor([2, 0, 3, 1]), torch.tensor([10, 11, 12, 13])))
     (pair,), _ = model.encode_views(Inputs(views, {}, torch.arange(4), torch.tensor([12, 99, 98, 10])))

@@ -11,13 +11,12 @@ from helpers import TINY, assert_same_run, finish, losses, rows, start, succeed,
 from torch import nn
 
 from common import dist
-from common.options import find_config, read_config
-from moco.config.options import RECIPES
+from moco.checkpoints.migration import RECIPES
 from moco.engine.executor import Executor
 from moco.engine.optim.optimizers import make_optimizer
 from moco.methods.method import Inputs, Progress
 from moco.methods.sce import SCE
-from moco.methods.table import PretrainOptions
+from moco.methods.table import SceOptions
 from moco.models.backbones import ConvNet
 
 SMALL = {
@@ -48,7 +47,7 @@ def compare_with_an_oracle():
         torch.manual_seed(0)
         settings = {"predictor": False, "bn_groups": 2} if grouped else {"symmetric": True}
         model = SCE(
-            PretrainOptions(soft_share=0.5, extra_crops=crops, fast_path=fast, **SMALL, **settings), ConvNet
+            SceOptions(soft_share=0.5, extra_crops=crops, fast_path=fast, **SMALL, **settings), ConvNet
         ).double()
         plain, shuffle = copy.deepcopy(model), torch.randperm(8)
         views = [torch.randn(8, 3, size, size, dtype=torch.float64) for size in (16, 16, *crops)]
@@ -89,7 +88,7 @@ def test_loss_and_gradients_match_an_oracle(processes):
 @pytest.mark.parametrize(("share", "crops"), [(0, ()), (0, (8,)), (0.5, ()), (0.5, (8,))])
 def test_the_lean_twin_is_the_plain_loss(symmetric, share, crops):
     settings = {"symmetric": symmetric, "soft_share": share, "extra_crops": crops, "mask_own_keys": True}
-    plain = SCE(PretrainOptions(bn_groups=2, **settings, **SMALL), ConvNet).double()
+    plain = SCE(SceOptions(bn_groups=2, **settings, **SMALL), ConvNet).double()
     plain.group_norms()
     lean = copy.deepcopy(plain)
     lean.before_training()
@@ -106,7 +105,7 @@ def test_the_lean_twin_is_the_plain_loss(symmetric, share, crops):
 
 
 def test_no_matrix_of_batch_by_queue_waits_for_the_backward_pass():
-    model, saved = SCE(PretrainOptions(soft_share=0.5, **SMALL | {"moco_k": 777}), ConvNet), []
+    model, saved = SCE(SceOptions(soft_share=0.5, **SMALL | {"moco_k": 777}), ConvNet), []
     model.before_training()
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.shape) or tensor, lambda x: x):
         model.loss(Inputs([*torch.randn(2, 8, 3, 16, 16)], {"momentum": 0.9}))
@@ -116,9 +115,7 @@ def test_no_matrix_of_batch_by_queue_waits_for_the_backward_pass():
 
 def test_the_recipes_build_the_published_heads_and_views():
     def method(name):
-        return SCE(
-            PretrainOptions(**read_config(PretrainOptions, find_config(PretrainOptions, name, RECIPES))), ConvNet
-        )
+        return SCE(SceOptions(**RECIPES.read(name, [SceOptions])), ConvNet)
 
     def layers(head):
         return [

@@ -15,12 +15,14 @@ from torch import nn
 
 from common import dist
 from moco.checkpoints import files
+from moco.checkpoints.importers import weights_in
+from moco.config.spec import EncoderSpec
 from moco.engine.executor import Executor
 from moco.engine.optim.optimizers import make_optimizer, set_lrs
 from moco.methods.method import Inputs
-from moco.methods.table import PretrainOptions
+from moco.methods.table import V3Options
 from moco.methods.v3 import MoCoV3
-from moco.models.backbones import Architecture, ConvNet
+from moco.models.backbones import ConvNet, build
 from moco.models.heads import without_head
 from moco.models.norm import synchronise_batch_norms
 from moco.models.vit import VisionTransformer, sine_cosine_positions
@@ -29,7 +31,7 @@ V3 = (
     "--config mocov3 -a convnet --image-size 16 -b 8 --moco-mlp-dim 32 --epochs 3 --warmup-epochs 1 -p 1 "
     "--precision fp32 --device cpu"
 ).split()
-OPTIONS = PretrainOptions(method="v3", moco_dim=8, moco_mlp_dim=16, moco_t=0.2)
+OPTIONS = V3Options(method="v3", moco_dim=8, moco_mlp_dim=16, moco_t=0.2)
 SMALL_VIT = partial(VisionTransformer, 16, 2, 16, 4, depth=2)
 
 
@@ -142,7 +144,7 @@ def test_muon_flattens_the_singular_values_and_leaves_vectors_to_adamw(layout, p
 
 
 def test_the_vit_is_timms_given_the_head_count():
-    ours, x = without_head(Architecture("vit_small", image_size=32).build(1)), torch.randn(2, 3, 32, 32)
+    ours, x = without_head(build(EncoderSpec("vit_small", image_size=32), 1)), torch.randn(2, 3, 32, 32)
     outputs = {}
     for heads in (6, 12):
         theirs = timm.create_model("vit_small_patch16_224", num_classes=0, img_size=32, num_heads=heads)
@@ -233,7 +235,7 @@ def test_a_vit_keeps_its_patch_projection_and_its_checkpoint_serves_the_probe(im
         f"predictor.{n}.weight" for n in (0, 1, 3)
     }
     torch.save({"epoch": 1, "arch": "vit_small", "state_dict": states[1]}, "theirs.pth.tar")
-    assert files.load("theirs.pth.tar").settings["image_size"] == 32
+    assert weights_in(files.load("theirs.pth.tar"), {}).spec.image_size == 32
     succeed(
         "lincls",
         images,
