@@ -30,7 +30,7 @@ _NO_MEASUREMENT = "A rehearsal on the CPU, with tiny runs: these figures are no 
 
 
 @dataclass(frozen=True)
-class Split:
+class Part:
     name: str
     work: str  # for the table
     seconds: int
@@ -43,7 +43,9 @@ class Plan:
     """The parts, in order. Speeds are compared with those of earlier parts."""
 
     def __init__(self, photos: Path, cifar: Path | None, scratch: Path, *, rehearse: bool) -> None:
-        self.cifar, self.scratch, self.rehearse = cifar, scratch, rehearse
+        self.cifar = cifar
+        self.scratch = scratch
+        self.rehearse = rehearse
         self.timings: dict[str, Timing] = {}
         if rehearse:
             self.main = self.small = Work("resnet18", size=32, batch=4, warm_up=2, steps=1, windows=1)
@@ -54,7 +56,7 @@ class Plan:
             self.small = Work("resnet18", size=32, batch=256, warm_up=10, steps=40, windows=3)
         self.images = training.link_tree(photos, scratch / "images", max(self.main.images, self.small.images))
 
-    def parts(self) -> Iterator[Split]:
+    def parts(self) -> Iterator[Part]:
         v2 = f"{self.main.arch}, MoCo v2, batch {self.main.batch}, from JPEGs"
         fast = f"`cifar10-fast` on {self.small.size} px photos"
         yield self._tests()
@@ -77,16 +79,16 @@ class Plan:
         work = "MoCo v2 the stock way, with compiled blocks"
         yield self._speed("compiled", work, 150, "compiled", self.rival, beside="ours")
 
-    def _tests(self) -> Split:
+    def _tests(self) -> Part:
         tests = ["tests/gpu/test_gpu.py", "tests/kernels/kernel_checks.py", _JPEG_TEST]
         if self.rehearse:
             tests += ["-p", "pretend_gpu.plugin", "-k", "no-fast-path or second_gradient or jpeg"]
         command = ["-m", "pytest", "-q", "-p", "no:cacheprovider", f"--basetemp={self.scratch / 'tests'}", *tests]
-        return Split("tests", "the GPU tests", 150, command, lambda output: output.strip().splitlines()[-1])
+        return Part("tests", "the GPU tests", 150, command, lambda output: output.strip().splitlines()[-1])
 
     def _speed(
         self, name: str, title: str, seconds: int, way: str, work: Work, *, beside: str = "", without: str = ""
-    ) -> Split:
+    ) -> Part:
         def read(output: str) -> str:
             timing = self.timings[name] = Timing.parse(output)
             result = f"{timing.speed:,.0f} images/s ({timing.spread}), {timing.peak / 2**30:.1f} GiB"
@@ -98,9 +100,9 @@ class Plan:
 
         # Compiling takes minutes on a CPU too, so a rehearsal only wraps the blocks.
         env = {choose.WITHOUT: without} | ({"TORCHDYNAMO_DISABLE": "1"} if self.rehearse else {})
-        return Split(name, title, seconds, work.command(way, self.images), read, env)
+        return Part(name, title, seconds, work.command(way, self.images), read, env)
 
-    def _accuracy(self, recipe: str, seconds: int) -> Split:
+    def _accuracy(self, recipe: str, seconds: int) -> Part:
         folder = self.scratch / recipe
         flags = ["--config", recipe, str(self.cifar), "--output-dir", str(folder), "-p", "500"]
         if self.rehearse:
@@ -110,9 +112,9 @@ class Plan:
             summary = run_folder.read_summary(folder)
             return f"kNN {summary['knn_top1']:.1f} after {summary['step']:,} steps"
 
-        return Split(recipe, f"`--config {recipe}`", seconds, ["-m", "moco", "pretrain", *flags], read)
+        return Part(recipe, f"`--config {recipe}`", seconds, ["-m", "moco", "pretrain", *flags], read)
 
-    def _linear(self, recipe: str) -> Split:
+    def _linear(self, recipe: str) -> Part:
         """Of the run that the part of that recipe made."""
         folder = self.scratch / f"{recipe}-linear"
         flags = ["--pretrained", str(self.scratch / recipe), "--cache-features", "--output-dir", str(folder)]
@@ -120,10 +122,10 @@ class Plan:
         def read(output: str) -> str:
             return f"linear {run_folder.read_summary(folder)['top1']:.1f}"
 
-        return Split(folder.name, f"the solved probe of `{recipe}`", 60, ["-m", "moco", "lincls", *flags], read)
+        return Part(folder.name, f"the solved probe of `{recipe}`", 60, ["-m", "moco", "lincls", *flags], read)
 
 
-def run(part: Split, seconds: float, log: Path, env: dict[str, str]) -> tuple[bool, str]:
+def run(part: Part, seconds: float, log: Path, env: dict[str, str]) -> tuple[bool, str]:
     """Whether it ended well, and its result or what went wrong."""
     with log.open("w") as file:
         process = subprocess.Popen(

@@ -65,7 +65,7 @@ def test_gpu_check_needs_a_gpu_unless_it_rehearses(images, tmp_path):
 
 def test_a_part_that_hangs_or_fails_is_cut_off_and_named(tmp_path):
     def outcome(code):
-        return gpu_check.run(gpu_check.Split("", "", 0, ["-c", code], str.strip), 3, tmp_path / "part.log", {})
+        return gpu_check.run(gpu_check.Part("", "", 0, ["-c", code], str.strip), 3, tmp_path / "part.log", {})
 
     assert outcome("print('fine')") == (True, "fine")
     assert outcome("raise SystemExit('why')") == (False, "failed (see part.log): why")
