@@ -60,11 +60,11 @@ def pretrain(
 
     with open_run(request, new_settings) as run, closing(run):
         method_type = method_class(vars(run.options), own_method)
-        describe_data(run.data, run.settings)
-        log_derived(run.settings)
         shortage = memory.advice(run.options)
         warnings = [*check_recipe(method_type, run.options, facts_for(request, run.data, memory)), shortage]
         memory.check(run.options)
+        describe_data(run.data, run.settings)
+        log_derived(run.settings)
         for warning in filter(None, [*warnings_about(request.given, run.settings), *warnings]):
             dist.rank_zero_warn(warning)
 
