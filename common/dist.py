@@ -20,7 +20,7 @@ import torch
 import torch.distributed as c10d
 from torch import Tensor
 
-from common import console, hardware, spawn, stop, torch_private
+from common import console, hardware, network, spawn, stop, torch_private
 from common.errors import CommandError, LostPeerError, Stopped, UsageError
 from common.launch_options import LaunchOptions
 from common.ranks import SPAWNED, Placement, find_address, find_placement
@@ -159,13 +159,13 @@ def _joined(options: LaunchOptions, url: str, placement: Placement) -> Iterator[
             stack.enter_context(_print_suppressed())
         if placement.world_size > 1:
             backend = _choose_backend(options.dist_backend, job.device)
-            if is_loopback(url) or placement.local_size == placement.world_size:
-                for variable in {"GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"} - os.environ.keys():
-                    os.environ[variable] = "lo0" if sys.platform == "darwin" else "lo"
-                    stack.callback(os.environ.pop, variable)
             job.rendezvous = Rendezvous(url, placement, options.dist_timeout)
             stack.callback(job.rendezvous.close)
             job.rendezvous.join()
+            for variable, interface in _interfaces(job.rendezvous, placement).items():
+                if interface and variable not in os.environ:
+                    os.environ[variable] = interface
+                    stack.callback(os.environ.pop, variable)
             timeout = timedelta(seconds=options.dist_timeout)
             with job.rendezvous.waiting("to connect"):
                 c10d.init_process_group(
@@ -182,6 +182,14 @@ def _joined(options: LaunchOptions, url: str, placement: Placement) -> Iterator[
             yield
         finally:
             _job = job.host_group = None
+
+
+def _interfaces(rendezvous: Rendezvous, placement: Placement) -> dict[str, str]:
+    """For the backends' variables. NCCL finds its way to other nodes alone, and may know a faster one."""
+    interface = rendezvous.interface_for_gloo()  # on every rank, since not all may know that they share one node
+    if is_loopback(rendezvous.url) or placement.local_size == placement.world_size:
+        return dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), network.LOOPBACK_INTERFACE)
+    return {"GLOO_SOCKET_IFNAME": interface}
 
 
 def _finish() -> None:

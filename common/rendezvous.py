@@ -6,13 +6,14 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from urllib.parse import urlparse
 
-from torch.distributed import DistError, FileStore, PrefixStore, Store, TCPStore
+from torch.distributed import DistError, DistNetworkError, FileStore, PrefixStore, Store, TCPStore
 
+from common import network
 from common.errors import LostPeerError, UsageError
 from common.ranks import LOOPBACK, Placement
 
@@ -30,12 +31,22 @@ def is_loopback(url: str) -> bool:
 
 
 class Rendezvous:
-    """The job's key-value store, and a thread that reports who is late."""
+    """The job's key-value store, and a thread that reports who is late.
+
+    A store may outlive a job: torchrun keeps its own across restarts, and across the calls of one script. So rank 0
+    opens a new round of keys each time, and the others follow it. They can't go by torchrun's count of restarts, since
+    each agent keeps its own.
+    """
 
     def __init__(self, url: str, placement: Placement, timeout: float) -> None:
-        self.rank, self.world_size, self.timeout = placement.rank, placement.world_size, timeout
+        self.url = url
+        self.rank = placement.rank
+        self.world_size = placement.world_size
+        self.timeout = timeout
         self.patience = min(15.0, timeout / 3)  # seconds of waiting before a rank speaks up
-        self.store = self._open_store(url)
+        self._all_rounds = self._open_store(url)
+        self._round = 0  # none yet
+        self.store = PrefixStore("round0", self._all_rounds)
         self._meetings = 0  # every rank enters the same waits in the same order, so a count names a wait
         self._current: tuple[int, str, float] | None = None
         self._late: list[int] = []
@@ -45,13 +56,53 @@ class Rendezvous:
 
     def join(self) -> None:
         """Return once every rank has arrived."""
-        deadline = time.monotonic() + self.timeout
         with self.waiting("to join"):
-            self.store.add("joined", 1)
-            while self.store.add("joined", 0) < self.world_size:
-                if time.monotonic() > deadline:
-                    raise RuntimeError("Timed out")
-                time.sleep(0.02)
+            if self.rank == 0:
+                self.store = PrefixStore(f"round{self._all_rounds.add('rounds', 1)}", self._all_rounds)
+                _poll(lambda: self._all_have("joined", first=1), self.timeout)
+                self.store.set("begun", "yes")
+            else:
+                _poll(self._follow, self.timeout)
+
+    def _follow(self) -> bool:
+        """Join the newest round, unless it began without this process. True once the one that it joined has begun."""
+        try:
+            if self._round and self.store.check(["begun"]):
+                return True
+            newest = self._all_rounds.add("rounds", 0)
+            store = PrefixStore(f"round{newest}", self._all_rounds)
+            if newest != self._round and not store.check(["begun"]):
+                store.set(f"joined/{self.rank}", "yes")
+                self._round = newest
+                self.store = store
+        except DistNetworkError:
+            if self._round:
+                raise
+            self._all_rounds = self._open_store(self.url)  # that was the store of rank 0's last call, now closed
+        return False
+
+    def _all_have(self, key: str, first: int = 0) -> bool:
+        return self.store.check([f"{key}/{rank}" for rank in range(first, self.world_size)])
+
+    def interface_for_gloo(self) -> str:
+        """Empty where gloo's own choice will do. All ranks must call this together.
+
+        Gloo listens where the machine's name resolves to, and many systems map that name to loopback. Such a node takes
+        the interface that leads to rank 0. Rank 0's node has to learn its own address from the others.
+        """
+        with self.waiting("to connect"):
+            if self.rank == 0:
+                self.store.set("host", socket.gethostname())
+            host = urlparse(self.url).hostname if self.url.startswith("tcp://") else None
+            if address := network.outside_address(host or self.store.get("host").decode()):
+                self.store.set("address", address)
+            self.store.set(f"looked/{self.rank}", "yes")
+            _poll(lambda: self._all_have("looked"), self.timeout)
+            if not address and self.store.check(["address"]):
+                address = self.store.get("address").decode()
+        if not address or network.outside_address(socket.gethostname()):
+            return ""
+        return network.interface_towards(address)
 
     @contextmanager
     def waiting(self, purpose: str) -> Iterator[None]:
@@ -76,13 +127,11 @@ class Rendezvous:
         """True on one of the ranks that fail with this message, so that it is shown once."""
         try:
             first = self.store.add(f"said/{message}", 1) == 1
-            deadline = time.monotonic() + 2  # the store ends with rank 0, which lingers for the others
-            while self.rank == 0 and time.monotonic() < deadline:
-                if self.store.add(f"said/{message}", 0) == self.world_size:
-                    break
-                time.sleep(0.02)
         except RuntimeError:
             return True
+        if self.rank == 0:  # the store ends with it, so it lingers for the others
+            with suppress(RuntimeError):
+                _poll(lambda: self.store.add(f"said/{message}", 0) == self.world_size, 2)
         return first
 
     def close(self) -> None:
@@ -90,15 +139,15 @@ class Rendezvous:
         self._watcher.join(1)
 
     def _watch(self) -> None:
-        published, reported_at = 0, 0.0
+        reported_at = 0.0
         while not self._closed.wait(self.patience / 8):
             if (current := self._current) is None:
                 continue
             meeting, purpose, start = current
             waited = time.monotonic() - start
             with suppress(RuntimeError):  # a store that is gone fails the wait itself
-                if waited > self.patience / 4 and published < meeting:
-                    published = self.store.add(f"at/{self.rank}", meeting - published)
+                if waited > self.patience / 4:
+                    self.store.set(f"at/{self.rank}", str(meeting))
                 if waited < self.patience:
                     continue
                 if self.rank != 0 and not self._late:
@@ -124,11 +173,7 @@ class Rendezvous:
             raise UsageError(f"--dist-url {url}: expected tcp://HOST:PORT, file://PATH or env://")
         timeout = timedelta(seconds=self.timeout)
         if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and str(port) == os.environ.get("MASTER_PORT"):
-            # torchrun serves the store, and keeps it across restarts and across the calls of one script.
-            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-            store = PrefixStore(f"attempt{attempt}", TCPStore(host, port, timeout=timeout))
-            call = store.add(f"calls/{self.rank}", 1)
-            return PrefixStore(f"call{call}", store)
+            return TCPStore(host, port, timeout=timeout)  # torchrun serves it
         if self.rank != 0:
             self._await_server(host, port)
             return TCPStore(host, port, timeout=timeout)
@@ -162,6 +207,15 @@ class Rendezvous:
 
     def _gave_up(self, whom: str) -> LostPeerError:
         return LostPeerError(f"timed out after {self.timeout:g} s waiting for {whom}; --dist-timeout sets the limit")
+
+
+def _poll(is_done: Callable[[], bool], seconds: float) -> None:
+    """A blocking call of the store would hold up the watcher, which shares its connection, and signals too."""
+    deadline = time.monotonic() + seconds
+    while not is_done():
+        if time.monotonic() > deadline:
+            raise RuntimeError("Timed out")
+        time.sleep(0.02)
 
 
 def _name(ranks: Sequence[int]) -> str:
