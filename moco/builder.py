@@ -13,6 +13,7 @@ from moco.methods.method import Inputs, Metrics, momentum_update
 from moco.methods.queue import Keys, MoCoQueue
 from moco.methods.table import QueueOptions
 from moco.models import norm
+from moco.models.heads import without_head
 
 
 class MoCo(MoCoQueue):
@@ -38,6 +39,7 @@ class MoCo(MoCoQueue):
         self.m = m
         self.T = T
         self.bn_groups = bn_groups
+        self._norms_are_checked = False
         norm.group_batch_norms(self)
 
     def forward(self, im_q: Tensor, im_k: Tensor) -> tuple[Tensor, Tensor]:
@@ -63,7 +65,11 @@ class MoCo(MoCoQueue):
             batch_size = len(inputs.views[0]) * devices
             groups = self.bn_groups or default_groups(batch_size, devices)
             check_groups(batch_size, groups, devices)
-            norm.set_groups(self, groups // (devices * self.micro_batches))
+            at_once = groups // (devices * self.micro_batches)
+            norm.set_groups(self, at_once)
+            if at_once > 1 and not self._norms_are_checked:
+                norm.check_separable(without_head(self.encoder_q), inputs.views[0].shape[1:])
+                self._norms_are_checked = True
         return super().encode_views(inputs)
 
 

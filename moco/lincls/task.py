@@ -83,6 +83,8 @@ class Probing:
             self.lrs = SWEEPS[len(_sweep_of(resumed).heads) // 2] if resumed is not None else lrs_that_fit(head, rows)
 
         norm_groups = norm.synchronise_batch_norms(backbone) if options.finetune else ""
+        if options.finetune and dist.world_size() > 1:
+            norm.check_separable(backbone, run.settings.spec.image_shape)
         self.probe = Probe(backbone, head, self.lrs, rows, finetune=options.finetune)
         self.probe.skips_backbone = options.cache_features
         place(self.probe, extractor.feed.precision)

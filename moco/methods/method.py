@@ -10,11 +10,12 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from common import torch_private
+from common import dist, torch_private
 from common.errors import UsageError
 from moco.config.pretrain import PretrainOptions
 from moco.config.resolve import Derived, Facts
 from moco.config.schedules import half_cosine, lr_factor
+from moco.config.spec import EncoderSpec
 from moco.images.views import Augmentation, ViewPlan
 from moco.models import norm
 from moco.models.backbones import encode
@@ -173,7 +174,15 @@ class Method(nn.Module):
 
     def group_norms(self) -> str:
         """Say over which images BatchNorm takes its statistics. Called once; returns words for the log."""
-        return norm.synchronise_batch_norms(self)
+        words = norm.synchronise_batch_norms(self)
+        if dist.world_size() > 1:
+            self.check_norms()
+        return words
+
+    def check_norms(self) -> None:
+        """For when BatchNorm's statistics are not simply those of this device's batch."""
+        if not self.options.freeze_bn:
+            norm.check_separable(without_head(self.encoder), EncoderSpec.of(vars(self.options)).image_shape)
 
     def take_teacher(self, draw_bank: Callable[[int], tuple[Tensor, Tensor]]) -> None:
         """With --teacher, before training. `draw_bank(n)` gives its features of up to n images, and their numbers."""
@@ -187,8 +196,8 @@ class Method(nn.Module):
         return {f"anchor.{number}": weight for number, weight in enumerate(self._anchors)}
 
     @classmethod
-    def derive(cls, options: Any, devices: int) -> dict[str, Derived]:
-        """Settings that a new run takes from its devices."""
+    def derive(cls, options: Any, fixed: Mapping[str, Any], facts: Facts) -> dict[str, Derived]:
+        """Settings that a new run takes from its data and its devices, other than those that are `fixed`."""
         return {}
 
     @classmethod

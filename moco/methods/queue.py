@@ -2,9 +2,9 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +14,7 @@ from common import dist
 from common.errors import UsageError
 from common.log import log_row
 from moco.config.groups import check_groups, default_groups
-from moco.config.resolve import Derived
+from moco.config.resolve import Derived, Facts
 from moco.images.views import ViewPlan
 from moco.kernels.choose import choose_contrast
 from moco.kernels.contrast import LeanContrast, Pair
@@ -206,7 +206,10 @@ class MoCoQueue(Method):
         if (groups := self.options.bn_groups) is None:  # frozen
             return super().group_norms()
         norm.group_batch_norms(self)
-        norm.set_groups(self, groups // (dist.world_size() * self.micro_batches))
+        at_once = groups // (dist.world_size() * self.micro_batches)
+        norm.set_groups(self, at_once)
+        if at_once > 1:
+            self.check_norms()
         return f"{groups} groups of {self.options.batch_size // groups}"
 
     def describe(self) -> list[str]:
@@ -229,15 +232,11 @@ class MoCoQueue(Method):
         return own | super().extra_state()
 
     @classmethod
-    def derive(cls, options: QueueOptions, devices: int) -> dict[str, Derived]:
-        if options.bn_groups is not None or options.freeze_bn:
-            return {}
-        usual = default_groups(options.batch_size, 1)
-        groups = default_groups(options.batch_size, devices * options.micro_batches)
-        if groups != usual:
-            why = f"{usual} BatchNorm groups can't be shared out equally here, so this run has {groups}"
-            return {"bn_groups": Derived(groups, why)}
-        return {"bn_groups": Derived(groups, "about 32 images each, and at least 2 groups" if options.auto else "")}
+    def derive(cls, options: QueueOptions, fixed: Mapping[str, Any], facts: Facts) -> dict[str, Derived]:
+        derived = masking(options, fixed, facts)
+        if options.bn_groups is None and not options.freeze_bn:
+            derived["bn_groups"] = _groups(options, facts.devices)
+        return derived
 
     @classmethod
     def auto(cls, choose: Choose, situation: Situation) -> float:
@@ -265,11 +264,6 @@ class MoCoQueue(Method):
             check_groups(options.batch_size, options.bn_groups, devices)
             if (mine := options.bn_groups // devices) % (parts := options.micro_batches):
                 raise UsageError(f"--micro-batches {parts} must divide a device's {mine} BatchNorm groups")
-        if options.moco_k > images:
-            yield (
-                f"the queue ({options.moco_k:,}) is longer than the data ({images:,} images), so it holds each image "
-                "several times over: lower --moco-k, or try --config auto"
-            )
         if options.bn_groups == 1 and not options.freeze_bn:
             yield "with --bn-groups 1, the network can cheat through BatchNorm"
 
@@ -277,6 +271,23 @@ class MoCoQueue(Method):
     def cost_of_an_image(cls, options: QueueOptions) -> tuple[float, int]:
         crops = sum((size / options.image_size) ** 2 for size in options.extra_crops)
         return (2 if options.symmetric else 1) + crops, options.moco_k
+
+
+def masking(options: QueueOptions, fixed: Mapping[str, Any], facts: Facts) -> dict[str, Derived]:
+    """A queue that is longer than the data always holds earlier keys of the batch's own images."""
+    images = min(facts.images, options.train_images or facts.images)
+    if "mask_own_keys" in fixed or options.moco_k <= images:
+        return {}
+    why = f"the queue ({options.moco_k:,}) is longer than the data ({images:,} images)"
+    return {"mask_own_keys": Derived(True, why)}
+
+
+def _groups(options: QueueOptions, devices: int) -> Derived:
+    usual = default_groups(options.batch_size, 1)
+    groups = default_groups(options.batch_size, devices * options.micro_batches)
+    if groups != usual:
+        return Derived(groups, f"{usual} BatchNorm groups can't be shared out equally here, so this run has {groups}")
+    return Derived(groups, "about 32 images each, and at least 2 groups" if options.auto else "")
 
 
 def with_extra_crops(options: QueueOptions, query: ViewPlan, key: ViewPlan) -> list[ViewPlan]:

@@ -1,15 +1,16 @@
 """SCE (arXiv 2111.14585): MoCo with a soft target, as the queue's flags give it, and with heads that have BatchNorm."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor, nn
 
-from moco.config.resolve import Derived
+from moco.config.resolve import Derived, Facts
 from moco.images.views import ViewPlan
 from moco.methods.method import Choose, Inputs, Method, Metrics, NewEncoder, Progress, Situation
-from moco.methods.queue import MoCoQueue, with_extra_crops
+from moco.methods.queue import MoCoQueue, masking, with_extra_crops
 from moco.methods.table import QueueOptions, SceOptions
 from moco.models.heads import mlp, set_head
 
@@ -54,17 +55,14 @@ class SCE(MoCoQueue):
         return [f"SCE, with {first}", *rest]
 
     @classmethod
-    def derive(cls, options: QueueOptions, devices: int) -> dict[str, Derived]:
-        return {}
+    def derive(cls, options: QueueOptions, fixed: Mapping[str, Any], facts: Facts) -> dict[str, Derived]:
+        derived = masking(options, fixed, facts)
+        if "soft_share" not in fixed:
+            derived["soft_share"] = Derived(0.5, "as in SCE's paper")
+        return derived
 
     @classmethod
     def auto(cls, choose: Choose, situation: Situation) -> float:
-        for name, value in {"soft_share": 0.5, "weak_keys": True, "predictor": False, "projector": (512,)}.items():
+        for name, value in {"weak_keys": True, "predictor": False, "projector": (512,)}.items():
             choose(name, value, "as in cifar10-sce")
         return super().auto(choose, situation)
-
-    @classmethod
-    def check(cls, options: QueueOptions, images: int, devices: int) -> Iterator[str]:
-        yield from super().check(options, images, devices)
-        if not options.soft_share:
-            yield "with --soft-share 0 the target is MoCo's: SCE's has 0.5, as in --config sce"

@@ -21,9 +21,11 @@ class QueueOptions(PretrainOptions):
     mlp: bool = option(False, "give the head a hidden layer, as v2 does")
     aug_plus: bool = option(False, "v2's views: milder hue, jitter for 4 in 5, and blur")
     symmetric: bool = option(False, "let each view be the other's query too (v3 always does)")
-    mask_own_keys: bool = option(False, "leave an image's own earlier keys out of its negatives")
+    mask_own_keys: bool = option(
+        False, "leave an image's earlier keys out of its negatives (default: if the queue is longer than the data)"
+    )
     bn_groups: int | None = option(None, "BatchNorm groups in the global batch (default: about 32 images each)", low=1)
-    soft_share: float = option(0.0, "share of the target that is the key's own similarities, as in SCE", low=0, high=1)
+    soft_share: float = option(0.0, "share of the target that is the key's similarities; 0.5 for sce", low=0, high=1)
     key_t: float = option(0.07, "temperature of those similarities", low=1e-6)
     weak_keys: bool = option(False, "only crop and flip the keys")
     extra_crops: tuple[int, ...] = option((), "sizes of further queries, in pixels", low=4, high=4096)

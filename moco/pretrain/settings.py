@@ -74,7 +74,7 @@ def decide(given: Given, weights: Pretrained | None, facts: Facts, own: type[Met
     def derive(options: PretrainOptions, fixed: Mapping[str, Any], facts: Facts) -> dict[str, Derived]:
         derived = auto.derive(method, options, fixed, facts) if options.auto else {}
         options = replace(options, **{name: choice.value for name, choice in derived.items()})
-        return derived | method.derive(options, facts.devices)
+        return derived | method.derive(options, {**fixed, **derived}, facts)
 
     settings = resolve(method.Options, given, weights, facts, derive)
     return replace(settings, reasons={**reasons, **settings.reasons})

@@ -98,6 +98,19 @@ def test_fused_blocks_give_torchvisions_gradients_in_micro_batches_too():
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
 
 
+def test_norm_serves_a_subclass_that_has_its_own_forward():
+    class Activating(nn.BatchNorm2d):
+        def forward(self, x):
+            return super().forward(x).tanh()
+
+    plain, x = Activating(5).to(DEVICE), torch.randn(4, 5, 3, 3, device=DEVICE)
+    fused = copy.deepcopy(plain)
+    group_batch_norms(fused)
+    fused.groups, fused.kernel = 2, norm_triton.grouped_norm
+    torch.testing.assert_close(fused(x), torch.cat([plain(x[:2]), copy.deepcopy(plain)(x[2:])]))
+    torch.testing.assert_close(fused.state_dict(), plain.state_dict())
+
+
 def test_views_match_their_twin():
     assert 255 * render_error(views_triton.render, replace(CANVAS, device=DEVICE), 512 if ON_GPU else 8) < 0.1
 
