@@ -139,8 +139,8 @@ def _report(error: BaseException, placement: Placement) -> int:
     if not isinstance(error, CommandError):
         sys.stderr.write(prefix + "".join(traceback.format_exception(error)))
         return 1
-    shared = _job and _job.rendezvous and not isinstance(error, LostPeerError)
-    if not shared or (_job and _job.rendezvous and _job.rendezvous.first_to_say(str(error))):
+    rendezvous = _job.rendezvous if _job else None
+    if rendezvous is None or isinstance(error, LostPeerError) or rendezvous.first_to_say(str(error)):
         console.error(str(error) if isinstance(error, UsageError) else f"{prefix}{error}")
     return error.status
 
@@ -360,7 +360,8 @@ def once_per_node_first(work: Callable[[], T], purpose: str) -> T:
     for my_turn in (local_rank() == 0, local_rank() != 0):
         failure = None
         try:
-            results += [work()] if my_turn else []
+            if my_turn:
+                results.append(work())
         except CommandError as error:
             failure = error
         for failure_of_rank in all_gather_objects(failure, purpose):

@@ -17,7 +17,8 @@ from common.ranks import Placement
 from common.text import counted
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
+_M_TRIM_THRESHOLD = -1  # these two are from malloc.h
+_M_MMAP_MAX = -4
 
 
 def device_kind(wanted: str, gpu: int | None, alone: bool) -> str:

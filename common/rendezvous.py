@@ -59,10 +59,10 @@ class Rendezvous:
         with self.waiting("to join"):
             if self.rank == 0:
                 self.store = PrefixStore(f"round{self._all_rounds.add('rounds', 1)}", self._all_rounds)
-                _poll(lambda: self._all_have("joined", first=1), self.timeout)
+                self._await(lambda: self._all_have("joined", first=1))
                 self.store.set("begun", "yes")
             else:
-                _poll(self._follow, self.timeout)
+                self._await(self._follow)
 
     def _follow(self) -> bool:
         """Join the newest round, unless it began without this process. True once the one that it joined has begun."""
@@ -81,6 +81,10 @@ class Rendezvous:
             self._all_rounds = self._open_store(self.url)  # that was the store of rank 0's last call, now closed
         return False
 
+    def _await(self, is_done: Callable[[], bool]) -> None:
+        if not _poll(is_done, self.timeout):
+            raise DistError("Timed out")
+
     def _all_have(self, key: str, first: int = 0) -> bool:
         return self.store.check([f"{key}/{rank}" for rank in range(first, self.world_size)])
 
@@ -97,7 +101,7 @@ class Rendezvous:
             if address := network.outside_address(host or self.store.get("host").decode()):
                 self.store.set("address", address)
             self.store.set(f"looked/{self.rank}", "yes")
-            _poll(lambda: self._all_have("looked"), self.timeout)
+            self._await(lambda: self._all_have("looked"))
             if not address and self.store.check(["address"]):
                 address = self.store.get("address").decode()
         if not address or network.outside_address(socket.gethostname()):
@@ -109,7 +113,8 @@ class Rendezvous:
         """Wrap a call that blocks on other ranks. It costs no traffic unless the wait drags on."""
         self._meetings += 1
         start = time.monotonic()
-        self._late, self._current = [], (self._meetings, purpose, start)
+        self._late = []
+        self._current = (self._meetings, purpose, start)
         try:
             yield
         except RuntimeError as error:
@@ -166,7 +171,8 @@ class Rendezvous:
             return FileStore(path, self.world_size)
         try:
             parts = urlparse(url)
-            host, port = parts.hostname, parts.port
+            host = parts.hostname
+            port = parts.port
         except ValueError:
             host = port = None
         if not url.startswith("tcp://") or not host or not port:
@@ -190,17 +196,16 @@ class Rendezvous:
         )
 
     def _await_server(self, host: str, port: int) -> None:
-        whom, start, said = f"rank 0 to listen at {host}:{port}", time.monotonic(), False
-        while time.monotonic() - start < self.timeout:
-            try:
-                socket.create_connection((host, port), timeout=self.patience).close()
-                return
-            except OSError:
-                time.sleep(0.05)
-            if not said and time.monotonic() - start > self.patience:
-                said = True
-                self._say_waiting(whom)
-        raise self._gave_up(whom)
+        def answers() -> bool:
+            with suppress(OSError), socket.create_connection((host, port), timeout=self.patience):
+                return True
+            return False
+
+        whom = f"rank 0 to listen at {host}:{port}"
+        if not _poll(answers, self.patience):
+            self._say_waiting(whom)
+            if not _poll(answers, self.timeout - self.patience):
+                raise self._gave_up(whom)
 
     def _say_waiting(self, whom: str) -> None:
         sys.stderr.write(f"rank {self.rank} is waiting for {whom} (for up to {self.timeout:g} s)\n")
@@ -209,13 +214,14 @@ class Rendezvous:
         return LostPeerError(f"timed out after {self.timeout:g} s waiting for {whom}; --dist-timeout sets the limit")
 
 
-def _poll(is_done: Callable[[], bool], seconds: float) -> None:
-    """A blocking call of the store would hold up the watcher, which shares its connection, and signals too."""
+def _poll(is_done: Callable[[], bool], seconds: float) -> bool:
+    """False if the time ran out. A blocking call of the store would hold up the watcher, and signals too."""
     deadline = time.monotonic() + seconds
     while not is_done():
         if time.monotonic() > deadline:
-            raise RuntimeError("Timed out")
+            return False
         time.sleep(0.02)
+    return True
 
 
 def _name(ranks: Sequence[int]) -> str:

@@ -62,8 +62,10 @@ def _enter(main: Callable[[], int], place: Placement, parent: int) -> None:
 
 
 def _supervise(ranks: dict[int, BaseProcess]) -> int:
-    running, statuses = dict(ranks), list[int]()
-    forwarded, deadline = False, float("inf")
+    running = dict(ranks)
+    statuses = list[int]()
+    forwarded = False
+    deadline = float("inf")
     while running and time.monotonic() < deadline:
         wait([process.sentinel for process in running.values()], timeout=0.05)
         if stop.requested() and not forwarded:

@@ -26,7 +26,8 @@ def requested() -> int:
 def deferred() -> Iterator[None]:
     """Inside, a signal only shows in `requested()`."""
     global _deferred
-    before, _deferred = _deferred, True
+    before = _deferred
+    _deferred = True
     try:
         yield
     finally:
@@ -46,7 +47,8 @@ def handled(on_second_interrupt: Callable[[], None]) -> Iterator[None]:
         global _requested
         nonlocal first_time
         if not _requested:
-            _requested, first_time = number, time.monotonic()
+            _requested = number
+            first_time = time.monotonic()
             if not _deferred:
                 raise Stopped(number)
         elif number == signal.SIGINT and time.monotonic() - first_time > _ECHO_SECONDS:

@@ -9,13 +9,20 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import _pytree
 
 BatchNorm = _BatchNorm  # the base of BatchNorm1d, 2d and 3d
-tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+tree_leaves = _pytree.tree_leaves
+tree_map_only = _pytree.tree_map_only
 
 # One launch for a whole list of tensors.
-foreach_add, foreach_add_, foreach_copy_ = torch._foreach_add, torch._foreach_add_, torch._foreach_copy_
-foreach_sub, foreach_sub_, foreach_norm = torch._foreach_sub, torch._foreach_sub_, torch._foreach_norm
-foreach_mul, foreach_mul_ = torch._foreach_mul, torch._foreach_mul_
-foreach_lerp, foreach_lerp_ = torch._foreach_lerp, torch._foreach_lerp_
+foreach_add = torch._foreach_add
+foreach_add_ = torch._foreach_add_
+foreach_copy_ = torch._foreach_copy_
+foreach_sub = torch._foreach_sub
+foreach_sub_ = torch._foreach_sub_
+foreach_norm = torch._foreach_norm
+foreach_mul = torch._foreach_mul
+foreach_mul_ = torch._foreach_mul_
+foreach_lerp = torch._foreach_lerp
+foreach_lerp_ = torch._foreach_lerp_
 
 
 def with_child(module: nn.Module, name: str, child: nn.Module) -> nn.Module:

@@ -15,7 +15,8 @@ from moco.kernels.contrast import Contrast, LeanContrast, Pair
 from moco.kernels.views import COLOUR_SLOTS, VIEW, Canvas, Colour, Images
 
 Kernel = Callable[..., Tensor]
-_MOST_VIEWS, _MOST_PIXELS = 256, 2**24
+_MOST_VIEWS = 256
+_MOST_PIXELS = 2**24
 
 
 def is_interpreted() -> bool:
@@ -53,7 +54,8 @@ def norm_error(
     cases = [(False, True)] if pool else [(True, True)]
     if not (pool or fork):
         cases += [(False, False), (False, True)]
-    got, want = [], []
+    got = []
+    want = []
     for with_skip, relu in cases:
         got += results(kernel, dtype, with_skip, relu)
         want += results(norm.grouped_norm, torch.float32, with_skip, relu)
@@ -62,7 +64,9 @@ def norm_error(
 
 def conv_error(kernel: Kernel, device: torch.device, dtype: torch.dtype) -> float:
     """Relative, over outputs and gradients: for a ResNet's stem, and for maps of each size that is treated apart."""
-    generator, got, want = torch.Generator().manual_seed(0), list[Tensor](), list[Tensor]()
+    generator = torch.Generator().manual_seed(0)
+    got = list[Tensor]()
+    want = list[Tensor]()
     for channels, side, size, stride in ((3, 12, 7, 2), (64, 2, 3, 1), (64, 7, 3, 1)):
         layer = nn.Conv2d(channels, 8, size, stride, size // 2, bias=False, device="meta")
         layer.weight = nn.Parameter(torch.randn(layer.weight.shape, generator=generator).to(device))
@@ -146,7 +150,8 @@ def render_error(kernel: Kernel, canvas: Canvas, count: int = 0) -> float:
     plain = replace(canvas, device=torch.device("cpu"), dtype=torch.float32)
     # From floats, the twin does not round its resized pixels to bytes.
     stored = (pixels * ((2**15 - 1) / 255)).round().short() if canvas.is_deep else pixels
-    ours, theirs = Images(stored.to(canvas.device), table), Images(pixels.float(), table)
+    ours = Images(stored.to(canvas.device), table)
+    theirs = Images(pixels.float(), table)
     errors = []
     for half in (np.arange(0, count, 2), np.arange(1, count, 2)):  # a batch without blur takes other kernels
         got = kernel(ours[half], rows[half], canvas).cpu()

@@ -17,8 +17,12 @@ from moco.kernels.views import Canvas, Images, Views
 Render = Callable[[Images, Views, Canvas], Tensor]
 
 WITHOUT = "MOCO_WITHOUT"  # for benchmarks: this variable lists the speed-ups to leave out, with commas between them
-RESIDUAL_GRADIENT, STEM_POOL, SPACE_TO_DEPTH = "residual-gradient", "stem-pool", "space-to-depth"
-BATCHED_MUON, SMALL_MAPS, FROZEN_NORM = "batched-muon", "small-maps", "frozen-norm"
+RESIDUAL_GRADIENT = "residual-gradient"
+STEM_POOL = "stem-pool"
+SPACE_TO_DEPTH = "space-to-depth"
+BATCHED_MUON = "batched-muon"
+SMALL_MAPS = "small-maps"
+FROZEN_NORM = "frozen-norm"
 LEAN_LOSS = "lean-loss"
 
 

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_MASKED = -1e30  # as a logit. With -inf, a soft target's 0 would make the cross-entropy NaN
+
 
 class Pair(NamedTuple):
     """Queries, and the key that each must find."""
@@ -18,6 +20,11 @@ class Pair(NamedTuple):
     q: Tensor  # [N, dim]
     k: Tensor  # [N, dim], unit rows
     masked: Tensor | None  # [N, K]: each image's own entries in the queue, which are no negatives
+
+    def negatives(self, x: Tensor, queue: Tensor) -> Tensor:
+        """[N, K]: x @ queue, where an image's own entries get no share of a softmax."""
+        products = x @ queue
+        return products if self.masked is None else products.masked_fill_(self.masked, _MASKED)
 
 
 # From a pair and a queue of [dim, K]: the loss, and the percentage of queries whose own key is the nearest.
@@ -69,9 +76,7 @@ class _Softmax(NamedTuple):
 
 def _softmax(x: Tensor, own: Tensor, pair: Pair, queue: Tensor) -> _Softmax:
     """Of the logits [own, x @ queue]."""
-    logits = x @ queue  # the one [N, K] matrix, which is changed in place
-    if pair.masked is not None:
-        logits.masked_fill_(pair.masked, -torch.inf)
+    logits = pair.negatives(x, queue)  # the one [N, K] matrix, which is changed in place
     hardest = logits.amax(1, keepdim=True)
     top = torch.maximum(own, hardest)
     weights = logits.sub_(top).exp_()

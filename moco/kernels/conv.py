@@ -9,7 +9,9 @@ from torch import Tensor, nn
 _TILE = 4  # outputs along a side that Winograd's algorithm makes at a time, from 6 products instead of 12
 _POINTS = (0, 1, -1, 2, -0.5)  # and infinity: where it evaluates its polynomials. These keep fp32 within 2e-6
 # Outside these bounds, the transforms cost more than the products that they save.
-_LARGEST_SIDE, _FEWEST_CHANNELS, _FEWEST_TILES = 16, 64, 32
+_LARGEST_SIDE = 16
+_FEWEST_CHANNELS = 64
+_FEWEST_TILES = 32
 
 
 def convolve(x: Tensor, layer: nn.Conv2d) -> Tensor:
@@ -54,7 +56,8 @@ def _is_plain(layer: nn.Conv2d, kernel: int) -> bool:
 
 def _dense(x: Tensor, weight: Tensor) -> Tensor:
     """Every output pixel sees every input pixel, so this is a linear layer, without the products by padding."""
-    (count, channels, side, _), outputs = x.shape, len(weight)
+    count, channels, side, _ = x.shape
+    outputs = len(weight)
     tap = torch.arange(side) - torch.arange(side)[:, None] + 1  # [output pixel, input pixel], along one side
     taps = 3 * tap[:, None, :, None] + tap[None, :, None, :]
     matrix = weight.permute(0, 2, 3, 1).reshape(outputs, 9, channels).index_select(1, taps.flatten())
@@ -64,7 +67,10 @@ def _dense(x: Tensor, weight: Tensor) -> Tensor:
 
 def _winograd(x: Tensor, weight: Tensor) -> Tensor:
     """F(4x4, 3x3) of Lavin and Gray (arXiv 1509.09308): a quarter of the products, between linear transforms."""
-    (count, channels, side, _), outputs, tiles, points = x.shape, len(weight), _tiles(x.shape[2]), len(_POINTS) + 1
+    count, channels, side, _ = x.shape
+    outputs = len(weight)
+    tiles = _tiles(x.shape[2])
+    points = len(_POINTS) + 1
     from_map, from_kernel, to_map = _transforms(side, x.dtype)
     maps = _along_both_sides(from_map, x.permute(2, 3, 0, 1))  # [points * tiles, points * tiles, N, C]
     kernels = (from_kernel @ weight.permute(2, 3, 0, 1).reshape(9, -1)).view(points, 1, points, outputs, channels)
@@ -92,7 +98,8 @@ def _transforms(side: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
         powers = torch.tensor(_POINTS, dtype=torch.float64)[:, None] ** torch.arange(coefficients)
         return torch.cat([powers, torch.eye(coefficients)[-1:]])
 
-    points, tiles = len(_POINTS) + 1, _tiles(side)
+    points = len(_POINTS) + 1
+    tiles = _tiles(side)
     from_map = torch.zeros(points, tiles, _TILE * tiles + 2, dtype=torch.float64)
     to_map = torch.zeros(tiles, _TILE, points, tiles, dtype=torch.float64)
     for tile in range(tiles):

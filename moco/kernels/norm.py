@@ -66,7 +66,8 @@ class _GlobalNorm(torch.autograd.Function):
         mine = torch.stack([mean, variance, torch.full_like(mean, count), (variance + layer.eps).rsqrt()])
         means, variances, *_ = dist.all_gather(mine[None]).unbind(1)  # each [ranks, channels]
         between_ranks, mean = torch.var_mean(means, 0, correction=0)
-        variance, count = variances.mean(0) + between_ranks, count * dist.world_size()
+        variance = variances.mean(0) + between_ranks
+        count = count * dist.world_size()
         if layer.running_mean is not None and layer.running_var is not None and layer.num_batches_tracked is not None:
             layer.num_batches_tracked.add_(1)
             share = layer.momentum if layer.momentum is not None else 1 / layer.num_batches_tracked.to(mean.dtype)
@@ -80,7 +81,8 @@ class _GlobalNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         x, weight, mean, scale = ctx.saved_tensors
         by_channel = (-1, *[1] * (x.ndim - 2))
-        grad, unit = _widened(grad), (x - mean.view(by_channel)) * scale.view(by_channel)
+        grad = _widened(grad)
+        unit = (x - mean.view(by_channel)) * scale.view(by_channel)
         sums = torch.stack([grad.sum(_other_axes(x)), (grad * unit).sum(_other_axes(x))])
         mean_grad, mean_weighted = (dist.all_sum(sums) / ctx.count).view(2, *by_channel)
         gain = scale if weight is None else scale * weight

@@ -38,9 +38,11 @@ class _Tiling(NamedTuple):
 
     @classmethod
     def of(cls, x: Tensor, groups: int) -> "_Tiling":
-        groups, channels = 1 if groups in (norm.GLOBAL, norm.FROZEN) else groups, x.shape[1]
+        groups = 1 if groups in (norm.GLOBAL, norm.FROZEN) else groups
+        channels = x.shape[1]
         rows = x.numel() // (groups * channels)
-        across, down = -(-channels // CHANNELS.value), -(-rows // ROWS.value)
+        across = -(-channels // CHANNELS.value)
+        down = -(-rows // ROWS.value)
         wanted = max(1, min(_MAX_STRIPS, _PROGRAMS // (groups * across)))
         strip_tiles = -(-down // wanted)
         return cls(groups, rows, channels, across, down, -(-down // strip_tiles), strip_tiles * ROWS.value)
@@ -71,15 +73,18 @@ class _GroupedNorm(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         x = _channels_last(x)
         skip = None if skip is None else _channels_last(skip.to(x.dtype))
-        tiling, moments = _Tiling.of(x, groups), _moments(x, layer, groups)
+        tiling = _Tiling.of(x, groups)
+        moments = _moments(x, layer, groups)
         shared = (moments, weight, bias, tiling.rows, tiling.channels)
-        peaks, taps = x, None  # the inputs that reached y, and where in their windows they lay
+        peaks = x  # the inputs that reached y
+        taps = None  # and where in their windows they lay
         if pool:
             count, channels, height, width = x.shape
             y = x.new_empty(count, (height + 1) // 2, (width + 1) // 2, channels).permute(0, 3, 1, 2)
             pooled = _Tiling.of(y, groups)
             if for_backward := any(ctx.needs_input_grad):
-                peaks, taps = torch.empty_like(y), torch.empty_like(y, dtype=torch.int8)
+                peaks = torch.empty_like(y)
+                taps = torch.empty_like(y, dtype=torch.int8)
             programs.norm_apply_and_pool[pooled.tile_grid](
                 x, y, peaks, taps, *shared, pooled.rows, height, width, for_backward
             )
@@ -89,18 +94,23 @@ class _GroupedNorm(torch.autograd.Function):
         # Without a residual or a pool, the ReLU's gate follows from x, which spares the backward pass a read of y.
         gate = y if relu and (pool or skip is not None) else None
         ctx.save_for_backward(x, peaks, taps, gate, moments, weight, bias)
-        ctx.groups, ctx.relu, ctx.has_skip = groups, relu, skip is not None
+        ctx.groups = groups
+        ctx.relu = relu
+        ctx.has_skip = skip is not None
         ctx.set_materialize_grads(False)
         return y, y.detach()
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         x, peaks, taps, y, moments, weight, bias = ctx.saved_tensors
-        inputs, outputs = _Tiling.of(x, ctx.groups), _Tiling.of(peaks, ctx.groups)
-        gate_by_y, gate_by_x = y is not None, ctx.relu and y is None
+        inputs = _Tiling.of(x, ctx.groups)
+        outputs = _Tiling.of(peaks, ctx.groups)
+        gate_by_y = y is not None
+        gate_by_x = ctx.relu and y is None
         grad_y, *others = (_channels_last(grad) for grad in grads if grad is not None)
         grad_fork = others[0] if others else None
-        gated, grad_x = torch.empty_like(peaks) if gate_by_y else grad_y, torch.empty_like(x)
+        gated = torch.empty_like(peaks) if gate_by_y else grad_y
+        grad_x = torch.empty_like(x)
         partial = weight.new_empty(outputs.groups, outputs.strips, 2, outputs.channels)
         programs.norm_strip_gradients[outputs.strip_grid](
             *(peaks, y, grad_y, grad_fork, gated, partial, moments, weight, bias),
@@ -121,7 +131,8 @@ class _GroupedNorm(torch.autograd.Function):
 def _moments(x: Tensor, layer: BatchNorm, groups: int) -> Tensor:
     """[groups, MOMENTS, channels]. Updates the layer's running statistics."""
     if groups == norm.FROZEN:
-        mean, variance = layer.running_mean, layer.running_var
+        mean = layer.running_mean
+        variance = layer.running_var
         assert mean is not None and variance is not None
         # As if from endless rows: the terms of the gradient that pass through the statistics then vanish.
         return torch.stack([mean, variance, torch.full_like(mean, torch.inf), (variance + layer.eps).rsqrt()])[None]

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-_QUINTIC, _ROUNDS = (3.4445, -4.7750, 2.0315), 5
+_QUINTIC = (3.4445, -4.7750, 2.0315)
+_ROUNDS = 5
 
 
 def one_by_one(matrices: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:

@@ -17,7 +17,7 @@ from common.log import log_row
 from moco.images.views import ViewPlan
 from moco.kernels.choose import choose_contrast
 from moco.kernels.contrast import LeanContrast, Pair
-from moco.methods.losses import MASKED, in_batch_contrast, positive_top1
+from moco.methods.losses import in_batch_contrast, positive_top1
 from moco.methods.method import Choose, Inputs, Method, Metrics, NewEncoder, Situation, augmentation, momentum_update
 from moco.methods.table import AdaptOptions
 from moco.models.heads import get_head, mlp, set_head, without_head
@@ -78,10 +78,7 @@ class Adapt(Method):
         """The student's softmax over the image itself and a bank of [width, K], against the teacher's."""
 
         def products(x: Tensor) -> Tensor:
-            others = x @ bank  # [N, K]
-            if pair.masked is not None:
-                others = others.masked_fill(pair.masked, MASKED)
-            return torch.cat([(x * pair.k).sum(1, keepdim=True), others], 1)
+            return torch.cat([(x * pair.k).sum(1, keepdim=True), pair.negatives(x, bank)], 1)
 
         logits = products(F.normalize(pair.q, dim=1) / self.student_t)
         target = products(pair.k / self.options.teacher_t).softmax(1)

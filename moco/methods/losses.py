@@ -6,8 +6,6 @@ from torch import Tensor
 
 from common import dist
 
-MASKED = -1e30  # as a logit. With -inf, a soft target's 0 would make the cross-entropy NaN
-
 
 def in_batch_contrast(q: Tensor, k: Tensor, T: float) -> tuple[Tensor, Tensor]:
     """InfoNCE against the keys of the global batch, and the percentage of queries whose own key is the nearest."""

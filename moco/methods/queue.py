@@ -18,7 +18,7 @@ from moco.config.resolve import Derived, Facts
 from moco.images.views import ViewPlan
 from moco.kernels.choose import choose_contrast
 from moco.kernels.contrast import LeanContrast, Pair
-from moco.methods.losses import MASKED, positive_top1
+from moco.methods.losses import positive_top1
 from moco.methods.method import (
     Choose,
     Inputs,
@@ -104,9 +104,7 @@ class MoCoQueue(Method):
         """[N, 1 + K]: cosines / T, with the positive in column 0."""
         q = F.normalize(pair.q, dim=1) / self.T  # [N, dim]; cheaper than dividing the logits
         l_pos = (q * pair.k).sum(1, keepdim=True)  # [N, 1]
-        l_neg = q @ queue  # [N, K]
-        if pair.masked is not None:
-            l_neg = l_neg.masked_fill(pair.masked, MASKED)
+        l_neg = pair.negatives(q, queue)  # [N, K]
         return torch.cat([l_pos, l_neg], 1)
 
     def target(self, pair: Pair, queue: Tensor) -> Tensor:
@@ -114,9 +112,7 @@ class MoCoQueue(Method):
         share = self.options.soft_share
         if not share:
             return pair.k.new_zeros(len(pair.k), dtype=torch.long)
-        similarities = pair.k @ queue / self.options.key_t  # [N, K]
-        if pair.masked is not None:
-            similarities = similarities.masked_fill(pair.masked, MASKED)
+        similarities = pair.negatives(pair.k, queue) / self.options.key_t  # [N, K]
         target = share * F.pad(similarities, (1, 0)).softmax(1)  # a key's similarity to itself counts as 0
         target[:, 0] += 1 - share
         return target

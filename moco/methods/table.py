@@ -35,7 +35,8 @@ class QueueOptions(PretrainOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        lows, highs = self.extra_areas[::2], self.extra_areas[1::2]
+        lows = self.extra_areas[::2]
+        highs = self.extra_areas[1::2]
         if self.extra_areas and (
             len(self.extra_areas) != 2 * len(self.extra_crops) or any(map(operator.gt, lows, highs))
         ):
