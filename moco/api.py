@@ -98,18 +98,22 @@ def load(checkpoint: Location, *, backbone: nn.Module | None = None, **settings:
 class Preprocess:
     """From a path, a Pillow image, encoded bytes or a [height, width, channels] array to [channels, size, size].
 
-    An image with a file for each band is a list of those.
+    An image with a file for each band is a list of those in the network's order, or a dict by the bands' names.
     """
 
     decoder: Decoder
     canvas: Canvas
     centre_crop: float
 
-    def __call__(self, image: Location | Image.Image | bytes | np.ndarray[Any, Any] | list[Any]) -> Tensor:
+    def __call__(
+        self, image: Location | Image.Image | bytes | np.ndarray[Any, Any] | list[Any] | dict[str, Any]
+    ) -> Tensor:
         def read(item: Any) -> Any:
             return Path(item).read_bytes() if isinstance(item, str | os.PathLike) else item
 
         content = [read(band) for band in image] if isinstance(image, list) else read(image)
+        if isinstance(image, dict):
+            content = {name: read(band) for name, band in image.items()}
         with warnings.catch_warnings():
             hide_pillow_warnings()
             images = alone(self.decoder.pixels(self.decoder.open(content)))

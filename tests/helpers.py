@@ -1,5 +1,6 @@
 """Running the product as users do, and reading what it wrote."""
 
+import io
 import json
 import os
 import subprocess
@@ -40,6 +41,18 @@ def write_folder(root, groups):
         for number, image in enumerate(images):
             Image.fromarray(image).save(root / split / name / f"{number:03d}.png")
     return root
+
+
+def dicom_file(stored, tagged=(), **elements):
+    """Of 12 bits."""
+    import pydicom
+
+    image = pydicom.Dataset()
+    image.set_pixel_data(stored.astype(np.uint16), "MONOCHROME2", 12)
+    image.SOPClassUID = pydicom.uid.CTImageStorage
+    image.update(dict(tagged) | elements)
+    image.save_as(file := io.BytesIO(), enforce_file_format=True)
+    return file.getvalue()
 
 
 def moco(*args):

@@ -19,6 +19,7 @@ from common.extras import require
 from moco.checkpoints import loaders, migration
 from moco.checkpoints.format import Tensors
 from moco.config.spec import VIT_WIDTHS, EncoderSpec
+from moco.images import levels
 from moco.models.backbones import Headed
 
 NOTES = "written by moco export"  # the notes' key inside each file
@@ -61,6 +62,10 @@ class Export:
             "channels": f"{f'{spec.channels} bands' if spec.channels else 'RGB'}, scaled to 0..1",
             **{name: getattr(spec, name) for name in ("mean", "std", "value_range", "bands")},
         }
+        if spec.value_tails:
+            preprocessing |= {"value_tails": spec.value_tails, "value_formula": levels.FORMULA}
+        if spec.band_names:
+            preprocessing["band_names"] = spec.band_names
         notes: Notes = {"format": kind, "arch": spec.arch, "preprocessing": preprocessing, "stem": spec.stem}
         if self.classifier:
             notes |= {"class_names": self.classifier.names, "multi_label": self.classifier.has_tags}

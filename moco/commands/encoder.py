@@ -20,7 +20,6 @@ from moco.evaluate.features import Extractor
 from moco.images.skipped import Skipped
 from moco.models.backbones import place
 from moco.samples.data import Data, describe_data, open_data
-from moco.samples.table import Samples
 
 E = TypeVar("E", bound=EncoderOptions)
 
@@ -54,8 +53,9 @@ class Asked(Generic[E]):
         return frozen_backbone(self.weights, spec, self.custom)
 
     @contextmanager
-    def open(self, samples: Samples | None = None) -> Iterator[tuple[nn.Module, Extractor, Data]]:
-        data = open_data(self.settings(), samples)
+    def open(self, *, trains: bool = False) -> Iterator[tuple[nn.Module, Extractor, Data]]:
+        """A kNN bank `trains`: its queries are read as its own images are."""
+        data = open_data(self.settings(), trains=trains)
         settings = self.settings(data.facts)
         backbone = self.backbone(settings.spec)
         describe_data(data, settings)

@@ -15,7 +15,7 @@ from moco.samples.table import Role
 def run(given: Given) -> None:
     asked = Asked.of(KnnOptions, given)
     options = asked.settings().options
-    with asked.open() as (backbone, extractor, data):
+    with asked.open(trains=True) as (backbone, extractor, data):
         if data.samples.tags is not None:
             raise UsageError(
                 "kNN needs one class for each image, and these have tags: use moco lincls --cache-features"

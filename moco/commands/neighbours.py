@@ -31,14 +31,14 @@ def run(given: Given) -> None:
     outputs.check_outside(options.output, options.data)
     outputs.check(options, options.output, outputs.is_sheet, asked.inputs(*options.query))
     own = of_files(options.query) if options.query else None
-    with asked.open() as (backbone, extractor, data):
+    with asked.open(trains=True) as (backbone, extractor, data):
         features = extractor.extract(backbone, sample(data.samples.train, options.knn_images, "kNN"), "embedding")
         bank = Shown(features, data.samples, extractor.feed.store)
         if own is None:
             picture = neighbour_sheet(spread_queries(bank, options.queries), bank, options.neighbours)
         else:
             settings = asked.settings(data.facts)
-            with open_data(settings, own).feed(settings, quiet=True) as feed:
+            with open_data(settings, own, trains=False).feed(settings, quiet=True) as feed:
                 theirs = Extractor(feed, Skipped(own.source, 1), options.batch_size)
                 queries = theirs.extract(backbone, np.arange(len(own.source)), "queries")
                 picture = neighbour_sheet(Shown(queries, own, feed.store), bank, options.neighbours)

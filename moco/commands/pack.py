@@ -19,7 +19,7 @@ from common.options import Given
 from moco.commands import outputs
 from moco.commands.table import PackOptions
 from moco.config.resolve import resolve
-from moco.images.decode import Decoder, as_picture
+from moco.images.decode import Decoder
 from moco.images.raw import Raw, UnreadableImage
 from moco.samples.data import describe_data, open_data
 from moco.samples.hashing import for_each_image
@@ -42,7 +42,7 @@ def run(given: Given) -> None:
         raise UsageError("this command runs in one process, on all cores: start it without a launcher or --nprocs")
     data = open_data(asked)
     describe_data(data, resolve(PackOptions, given, facts=data.facts))
-    decoder = replace(data.decoder(asked), least_side=options.shorter_side, channels=data.survey.channels)
+    decoder = replace(data.survey.decoder, least_side=options.shorter_side)
     partial = out.with_name(f".{out.name}{PARTIAL}")
     try:
         shutil.rmtree(partial, ignore_errors=True)
@@ -109,7 +109,8 @@ def _shrunk(image: Image.Image, side: int, how: Image.Resampling) -> Image.Image
 
 
 def _as_picture(raw: Raw, decoder: Decoder, options: PackOptions) -> dict[str, bytes]:
-    image, file = _shrunk(as_picture(decoder.pixels(raw)), options.shorter_side, Image.Resampling.LANCZOS), io.BytesIO()
+    image = _shrunk(decoder.picture(decoder.pixels(raw)), options.shorter_side, Image.Resampling.LANCZOS)
+    file = io.BytesIO()
     suffix = "png" if min(image.size) <= _LOSSLESS_SIDE else "jpg"
     image.save(file, "PNG" if suffix == "png" else "JPEG", quality=options.quality)
     return {suffix: file.getvalue()}
@@ -118,15 +119,14 @@ def _as_picture(raw: Raw, decoder: Decoder, options: PackOptions) -> dict[str, b
 def _as_tiff(raw: Raw, decoder: Decoder, options: PackOptions) -> dict[str, bytes]:
     """In the original's units, so that one --value-range serves both. A page for each band, unless they are colours."""
     values, file = decoder.chosen(raw), io.BytesIO()
-    if raw.nodata is not None and raw.is_deep:
-        values = np.where(values == raw.nodata, np.nan, values).astype(np.float32)
     planes = values.transpose(2, 0, 1)
     if min(values.shape[:2]) > options.shorter_side:
         images = (Image.fromarray(plane.astype(np.float32)) for plane in planes)
         planes = np.array([_shrunk(image, options.shorter_side, Image.Resampling.BILINEAR) for image in images])
         planes = (planes if values.dtype.kind == "f" else planes.round()).astype(values.dtype)
     if decoder.channels or len(planes) == 1:
-        tifffile.imwrite(file, planes, photometric="minisblack", metadata={"axes": "CYX"}, compression="zlib")
+        metadata = {"axes": "CYX", "band_names": decoder.band_names}
+        tifffile.imwrite(file, planes, photometric="minisblack", metadata=metadata, compression="zlib")
     else:
         tifffile.imwrite(file, planes.transpose(1, 2, 0), photometric="rgb", compression="zlib")
     return {"tif": file.getvalue()}

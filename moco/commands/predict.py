@@ -14,6 +14,7 @@ from common.errors import RunError
 from common.files import creating
 from common.options import Given
 from common.text import counted, csv_rows
+from moco.checkpoints.migration.pixels import check_probe
 from moco.commands import outputs
 from moco.commands.encoder import Asked
 from moco.commands.table import PredictOptions
@@ -21,7 +22,7 @@ from moco.evaluate.classifier import Classifier
 from moco.evaluate.features import Extractor
 from moco.images.skipped import Skipped
 from moco.models.backbones import place
-from moco.samples.data import describe_data, open_data
+from moco.samples.data import Data, describe_data, list_samples
 from moco.samples.layouts import of_files
 from moco.samples.table import Samples
 
@@ -55,8 +56,10 @@ def predictions(asked: Asked[PredictOptions], samples: Samples | None = None) ->
     options = asked.settings().options
     if options.files:
         samples = of_files([options.data or "", *options.files])
-    data = open_data(asked.settings(), samples, may_be_unreadable=True)
-    settings, samples = asked.settings(data.facts_for_trained), data.samples
+    samples = list_samples(options, samples)
+    check_probe(asked.weights, samples.source)
+    data = Data.of(samples, asked.settings(), trains=False, may_be_unreadable=True)
+    settings = asked.settings(data.facts_for_trained)
     classifier = Classifier(asked.weights, settings.spec, asked.custom)
     describe_data(data, settings)
     indices = np.arange(len(samples.source))

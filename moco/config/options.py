@@ -88,9 +88,13 @@ class InputOptions(LayoutOptions):
     mean: tuple[float, ...] = option(EncoderSpec.mean, "of each channel, on a scale of 0 to 1", count=3, low=-1, high=1)
     std: tuple[float, ...] = option(EncoderSpec.std, "of each channel", count=3, low=1e-6, high=2)
     value_range: tuple[float, ...] | None = option(
-        None, "black and white in deep images, for all bands or for each (default: from the data)", count=2
+        None, "black and white in deep images, for all bands or for each (default: training measures it)", count=2
+    )
+    value_tails: tuple[float, ...] | None = option(
+        None, "room below black and above white; without any, a range clips", count=2, low=0
     )
     bands: tuple[int, ...] | None = option(None, "the bands to use, from 1; three are RGB (default: all)", low=1)
+    band_names: tuple[str, ...] | None = option(None, "the same by name, where band files or a stack name them")
     channels: int | None = option(
         None, "images have this many bands, which are no colours (default: seen)", low=1, high=4096
     )
@@ -100,13 +104,18 @@ class InputOptions(LayoutOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.bands is not None and (not self.bands or self.channels not in (None, len(self.bands))):
-            raise UsageError(
-                f"--bands names {len(self.bands)} bands, but the network takes {self.channels or '1 or more'}"
-            )
+        for name, bands in {"--bands": self.bands, "--band-names": self.band_names}.items():
+            if bands is not None and (not bands or self.channels not in (None, len(bands))):
+                raise UsageError(
+                    f"{name} names {len(bands)} bands, but the network takes {self.channels or '1 or more'}"
+                )
         lows, highs = (self.value_range or ())[::2], (self.value_range or ())[1::2]
         if self.value_range == () or len(lows) != len(highs) or any(map(operator.ge, lows, highs)):
             raise UsageError("--value-range takes the value for black and then a higher one for white")
+        if self.value_tails is not None and not (
+            self.value_range and len(self.value_tails) == 2 and all(self.value_tails)
+        ):
+            raise UsageError("--value-tails takes two numbers above 0, and goes with --value-range")
 
     def least_side(self, image_size: int) -> int:
         """A large image may be shrunk until its shorter side has this much, so that no crop is enlarged."""

@@ -28,6 +28,7 @@ class Origin(StrEnum):
 
 
 GIVEN = (Origin.RECIPE, Origin.TYPED)
+_FOLLOWERS = {"value_range": "value_tails", "bands": "band_names"}  # each holds only for that value of its leader
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,8 @@ class Facts:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     value_range: tuple[float, ...] | None = None
+    value_tails: tuple[float, ...] | None = None
+    band_names: tuple[str, ...] | None = None
     channels: int | None = None
     device: str = "cpu"
     devices: int = 1
@@ -101,7 +104,7 @@ def resolve(
     values, origins = stated(cls, given, weights, has_bands=bool(facts and facts.channels))
     derived: dict[str, Derived] = {}
     if facts is not None:
-        measured = {"value_range": facts.value_range, "channels": facts.channels}
+        measured = {name: getattr(facts, name) for name in ("value_range", "value_tails", "band_names", "channels")}
         if facts.channels:
             measured |= {"mean": facts.mean, "std": facts.std}
         values = {name: value for name, value in measured.items() if value is not None} | values
@@ -176,9 +179,14 @@ def stated(
         Origin.RECIPE: given.recipe,
         Origin.TYPED: given.typed,
     }
-    values, origins = {}, {}
+    values: dict[str, Any] = {}
+    origins: dict[str, Origin] = {}
     for origin, layer in layers.items():
         is_for_rgb = origin != Origin.TYPED and len(layer.get("mean") or ()) != layer.get("channels")
+        for name, follower in _FOLLOWERS.items():
+            if layer.get(name) is not None and list(layer[name]) != list(values.get(name, ())):
+                values.pop(follower, None)
+                origins.pop(follower, None)
         for name, value in layer.items():
             if value is not None and not (has_bands and is_for_rgb and name in ("mean", "std")):
                 values[name] = value
@@ -194,6 +202,6 @@ def _inherited(cls: type[InputOptions], given: Given, weights: Pretrained) -> di
     is_their_data = "data" in names if data is None else abspath(expanduser(data)) == theirs.get("data")
     if is_their_data:
         names.update(LAYOUT_SETTINGS)
-        if given.settings.keys().isdisjoint(("bands", "channels")):
+        if given.settings.keys().isdisjoint(("bands", "band_names", "channels")):
             names.update(PIXEL_SETTINGS)
     return {name: theirs.get(name) for name in names}

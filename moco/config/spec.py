@@ -27,7 +27,9 @@ class EncoderSpec:
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     value_range: tuple[float, ...] | None = None
+    value_tails: tuple[float, ...] | None = None
     bands: tuple[int, ...] | None = None
+    band_names: tuple[str, ...] | None = None
     channels: int | None = None  # None is RGB
     bits: int = 15  # that `value_range` is scaled to
 
@@ -35,6 +37,8 @@ class EncoderSpec:
     def of(cls, settings: Mapping[str, Any]) -> "EncoderSpec":
         known = {name: value for name, value in pick(cls, settings).items() if value is not None}
         known |= {name: tuple(value) for name, value in known.items() if isinstance(value, list)}
+        count = known.get("channels", 3)
+        known |= {name: known[name] * count for name in ("mean", "std") if len(known.get(name, ())) == 1}
         return cls(**known)
 
     def stored(self) -> dict[str, Any]:
@@ -65,9 +69,11 @@ class EncoderSpec:
                 raise UsageError(f"{name} takes {count} values, not {len(values)}")
         if self.value_range and len(self.value_range) not in (2, 2 * count):
             raise UsageError(f"--value-range takes 2 values, or {2 * count}, not {len(self.value_range)}")
-        if self.bands and not self.channels and len(self.bands) not in (1, 3):
-            raise UsageError(f"these weights take RGB, so --bands takes 3 bands, or 1 for grey, not {len(self.bands)}")
+        for name, bands in {"--bands": self.bands, "--band-names": self.band_names}.items():
+            if bands and not self.channels and len(bands) not in (1, 3):
+                raise UsageError(f"these weights take RGB, so {name} takes 3 bands, or 1 for grey, not {len(bands)}")
 
 
 ENCODER_SETTINGS = tuple(spec.name for spec in fields(EncoderSpec))
-PIXEL_SETTINGS = ("value_range", "bands", "channels", "bits")  # how a file's numbers become pixels
+# How a file's numbers become pixels.
+PIXEL_SETTINGS = ("value_range", "value_tails", "bands", "band_names", "channels", "bits")

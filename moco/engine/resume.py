@@ -14,6 +14,7 @@ from moco.checkpoints import files
 from moco.checkpoints.format import KINDS, LINCLS, PRETRAIN, Checkpoint, DataRecord, Lineage
 from moco.checkpoints.importers import checkpoint_in
 from moco.checkpoints.migration.data import Match, compare, with_its_split
+from moco.checkpoints.migration.pixels import misread_image
 from moco.config.options import TrainingOptions
 from moco.config.resolve import Settings, differences, go_on, resolve
 from moco.config.spec import CUSTOM
@@ -86,6 +87,12 @@ def _begun_run(request: Request, folder: Path, begun: Checkpoint, lineage: Linea
         raise _other_data(
             begun, settings.options, f"is not the data that {begun.path} was trained on ({change})"
         ) from None
+    if name := misread_image(lineage.data, begun.spec, samples.source):
+        if begun.kind == LINCLS:
+            raise UsageError(
+                f"{begun.path} was begun by a release that misread files such as {name}: give a new --output-dir"
+            )
+        dist.rank_zero_warn(f"files such as {name} were misread when this run began: it goes on by today's reading")
     lineage = lineage._replace(data=DataRecord.of(samples))
     return Run(request.kind, folder, settings, Data.of(samples, settings), lineage, begun)
 

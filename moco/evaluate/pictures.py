@@ -19,7 +19,7 @@ from common.console import as_text
 from moco.config.options import InputOptions
 from moco.evaluate.features import Features
 from moco.evaluate.knn import nearest
-from moco.images.decode import Pixels, as_picture
+from moco.images.decode import Decoder, Pixels
 from moco.images.feed import Feed, TrainingFeed
 from moco.images.order import Order
 from moco.images.pixels import PixelStore, table_of
@@ -53,16 +53,16 @@ def pair_sheet(feed: TrainingFeed, order: Order, plans: Sequence[ViewPlan], opti
 
 def view_sheet(feed: Feed, samples: Samples, order: Order, plans: Sequence[ViewPlan]) -> Image.Image:
     """Each image of a batch under its name: the whole of it, and then its views as the first epoch has them."""
-    plain, mean, std = [replace(plan, shuffled=False) for plan in plans], feed.canvas.mean, feed.canvas.std
+    plain = [replace(plan, shuffled=False) for plan in plans]
     (batch,) = feed.training(order, range(1), plain)
     images = batch.indices[:_PAIRS]
-    views = [to_bytes(view[:_PAIRS], mean, std) for view in batch.views]
+    views = [_shown(view[:_PAIRS], feed.canvas, feed.store.decoder) for view in batch.views]
     cell = ((_PREVIEW + 4) * (1 + len(views)) + 20, _PREVIEW + 24)
     columns = max(1, 1300 // cell[0])
     page = Image.new("RGB", (cell[0] * columns, cell[1] * -(-len(images) // columns)), "white")
     for number, index in enumerate(images.tolist()):
         left, top = cell[0] * (number % columns), cell[1] * (number // columns)
-        whole = _whole(feed.store.decoder.load(samples.source, index))
+        whole = _whole(feed.store.decoder.load(samples.source, index), feed.store.decoder)
         shown = [whole, *(Image.fromarray(view[number].permute(1, 2, 0).contiguous().numpy()) for view in views)]
         for place, picture in enumerate(shown):
             page.paste(
@@ -73,9 +73,14 @@ def view_sheet(feed: Feed, samples: Samples, order: Order, plans: Sequence[ViewP
     return page
 
 
-def _whole(pixels: Pixels) -> Image.Image:
+def _shown(views: Tensor, canvas: Canvas, decoder: Decoder) -> Tensor:
+    black, span = decoder.black_and_span
+    return to_bytes(views, [(mean - black) / span for mean in canvas.mean], [std / span for std in canvas.std])
+
+
+def _whole(pixels: Pixels, decoder: Decoder) -> Image.Image:
     colours = composite(torch.from_numpy(pixels.astype(np.float32)).permute(2, 0, 1)[None])[0].permute(1, 2, 0)
-    return as_picture(colours.round().numpy().astype(pixels.dtype))
+    return decoder.picture(colours.round().numpy().astype(pixels.dtype))
 
 
 def thumbnails(store: PixelStore, indices: NDArray[np.int64], size: int) -> Tensor:
@@ -89,7 +94,7 @@ def thumbnails(store: PixelStore, indices: NDArray[np.int64], size: int) -> Tens
             spans = [images.pixels[offset : offset + stored * h * w] for offset, h, w in images.table.tolist()]
             images = Images(torch.cat(spans).cpu(), table_of(images.sizes.tolist(), channels=channels))
         views = render_any(render, images, centre_crops(images.sizes, size, 1.0), canvas)
-        parts.append(to_bytes(views, canvas.mean, canvas.std))
+        parts.append(_shown(views, canvas, store.decoder))
     return torch.cat(parts)
 
 

@@ -15,8 +15,8 @@ from common.errors import CommandError, UsageError
 from moco.config.options import InputOptions
 from moco.config.resolve import Settings
 from moco.config.spec import EncoderSpec
-from moco.images import scientific
-from moco.images.raw import NeedsAdvice, Raw, UnreadableImage, check_size, top_of, upright
+from moco.images import dicom, levels, scientific, tiff
+from moco.images.raw import NeedsAdvice, Raw, UnreadableImage, check_size, is_present, top_of, upright
 from moco.images.source import Content, Source
 
 try:
@@ -32,10 +32,9 @@ Image.init()
 # Pillow's other formats are rare, and one of them runs Ghostscript.
 _FORMATS: list[str] = [
     name
-    for name in ("JPEG", "PNG", "TIFF", "WEBP", "GIF", "BMP", "PPM", "JPEG2000", "AVIF", "HEIF", "TGA")
+    for name in ("JPEG", "PNG", "WEBP", "GIF", "BMP", "PPM", "JPEG2000", "AVIF", "HEIF", "TGA")
     if name in Image.OPEN
 ]
-_TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 DEEP_TOP = 2**15 - 1  # white in pixels of int16, which PyTorch supports better than uint16
 WINDOWS = (0.0, 1.0)  # as the value range of DICOM files: each one's own window
@@ -53,7 +52,9 @@ class Decoder:
     least_side: int | None = None  # halve an image for as long as its shorter side keeps this many pixels
     max_pixels: int = 150_000_000
     value_range: tuple[float, ...] | None = None  # black and white of all bands or of each, in deep images
+    value_tails: tuple[float, ...] | None = None  # see `levels`
     bands: tuple[int, ...] | None = None  # from 1
+    band_names: tuple[str, ...] | None = None  # these choose in place of `bands`, where a file names its own
     channels: int | None = None  # None makes RGB
     bits: int = EncoderSpec.bits
 
@@ -69,14 +70,22 @@ class Decoder:
             least_side=settings.options.least_side(spec.image_size),
             max_pixels=settings.options.max_pixels,
             value_range=spec.value_range,
+            value_tails=spec.value_tails,
             bands=bands,
+            band_names=spec.band_names,
             channels=spec.channels,
             bits=spec.bits,
         )
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype(np.int16 if self.value_range is not None and self.bits > 8 else np.uint8)
+        return np.dtype(np.int16 if self.value_tails or (self.value_range and self.bits > 8) else np.uint8)
+
+    @property
+    def black_and_span(self) -> tuple[float, float]:
+        """Where the range lies among the pixels' levels, as fractions. Its tails take the rest."""
+        below, above = self.value_tails or (0, 0)
+        return below / (below + 1 + above), 1 / (below + 1 + above)
 
     def load(self, source: Source, index: int) -> Pixels:
         return self.pixels(self.load_raw(source, index))
@@ -87,11 +96,13 @@ class Decoder:
         except (UnreadableImage, CommandError, MemoryError):
             raise
         except Exception as error:  # decoders raise nearly every type there is
-            raise UnreadableImage(getattr(error, "strerror", None) or str(error) or type(error).__name__) from error
+            reason = getattr(error, "strerror", None) or " ".join(str(error).split())
+            raise UnreadableImage(reason or type(error).__name__) from error
 
     def open(self, content: Content) -> Raw:
-        if isinstance(content, list):
-            return scientific.from_band_files([replace(self, least_side=None).open(band) for band in content])
+        if isinstance(content, list | dict):
+            names, files = (list(content), content.values()) if isinstance(content, dict) else ([], content)
+            return scientific.from_band_files([replace(self, least_side=None).open(file) for file in files], names)
         if isinstance(content, np.ndarray):
             raw = Raw.of(content, "array")
             return replace(raw, has_alpha=raw.bands == 4 and self._is_alpha(raw.samples))
@@ -99,14 +110,10 @@ class Decoder:
             return self._from_pillow(content, b"")
         if content.startswith(b"\x93NUMPY"):
             return self.open(scientific.from_npy(content))
-        if content[128:132] == b"DICM":
-            raw = scientific.from_dicom(content, self.max_pixels, windowed=self.value_range in (None, WINDOWS))
-            if self.value_range == WINDOWS and raw.is_deep and not raw.is_windowed:
-                return replace(raw, samples=(raw.samples - raw.samples.min()) / max(np.ptp(raw.samples), 1e-6))
-            return raw
-        if content.startswith(_TIFF_SIGNATURES) and not self._suits_pillow(content):
-            raw, may_have_alpha = scientific.from_tiff(content, self.max_pixels)
-            return replace(raw, has_alpha=may_have_alpha and self._is_alpha(raw.samples))
+        if content.startswith(*dicom.SIGNATURE):
+            return dicom.read(content, self.max_pixels, windowed=self.value_range in (None, WINDOWS))
+        if content.startswith(tiff.SIGNATURES):
+            return tiff.read(content, self.max_pixels, self._is_alpha)
         return self._from_pillow(self.header(content), content)
 
     def header(self, content: bytes) -> Image.Image:
@@ -128,6 +135,17 @@ class Decoder:
     def chosen(self, raw: Raw) -> NDArray[Any]:
         """The samples of the bands that are used."""
         count, wanted = raw.bands, (self.channels,) if self.channels else (1, 3)
+        if self.band_names and raw.names:
+            if any(name.lower() not in raw.names for name in self.band_names):
+                raise NeedsAdvice(
+                    f"it has the bands {', '.join(raw.names)}, where the network takes {', '.join(self.band_names)}: "
+                    "choose with --band-names, or by their places with --bands"
+                )
+            return raw.samples[..., [raw.names.index(name.lower()) for name in self.band_names]]
+        if self.band_names and count == 1 < len(self.band_names):
+            raise NeedsAdvice(
+                f"it has 1 band: if each band has a file of its own, give --channel-files {','.join(self.band_names)}"
+            )
         if self.bands is not None and count > 1:
             if count < max(self.bands):
                 raise NeedsAdvice(f"it has {count} bands, and --bands asks for band {max(self.bands)}")
@@ -144,19 +162,38 @@ class Decoder:
     def pixels(self, raw: Raw) -> Pixels:
         values, top = self.chosen(raw), 255 if self.dtype == np.uint8 else DEEP_TOP
         if raw.is_deep or top != 255:
-            ends = self.value_range if raw.is_deep and self.value_range else (0, top_of(values.dtype))
-            low, span = np.array(ends[::2], np.float32), np.subtract(ends[1::2], ends[::2])
-            scaled = np.nan_to_num(values.astype(np.float32) - low, copy=False).clip(0, np.float32(span))
-            scaled *= np.float32(top / span)
-            if raw.nodata is not None and raw.is_deep:
-                scaled[values == raw.nodata] = 0
-            values = scaled.round().astype(self.dtype)
+            ends = self._range(raw, values) if raw.is_deep else (0, 255)
+            values = levels.scaled(values, ends, self.value_tails, top).round().astype(self.dtype)
         if raw.has_alpha:  # over white: what lies under a transparent pixel is often garbage
             alpha = (raw.samples[..., -1:] / np.float32(top_of(raw.samples.dtype))).clip(0, 1)
-            values = (top + alpha * (values - np.float32(top))).round().astype(self.dtype)
+            white = np.float32(top * sum(self.black_and_span))
+            values = (white + alpha * (values - white)).round().astype(self.dtype)
         if values.shape[2] == 1 and not self.channels:
             values = values.repeat(3, axis=2)
         return _reduced(values, self.shrink_factor(*values.shape[:2]))
+
+    def fractions(self, pixels: Pixels) -> NDArray[Any]:
+        """As a network sees them: 0 is black and 1 white."""
+        black, span = self.black_and_span
+        return (pixels / np.float32(top_of(pixels.dtype)) - black) / span
+
+    def picture(self, pixels: Pixels) -> Image.Image:
+        """Of three channels."""
+        if pixels.dtype != np.uint8:
+            pixels = (255 * self.fractions(pixels)).round().clip(0, 255).astype(np.uint8)
+        return Image.fromarray(np.ascontiguousarray(pixels))
+
+    def _range(self, raw: Raw, values: NDArray[Any]) -> tuple[float, ...]:
+        """Fractions run from black to white. Whole numbers don't say how many of their bits the camera filled."""
+        lacks_window = raw.mode.endswith("DICOM") and not raw.is_windowed
+        if self.value_range and not (self.value_range == WINDOWS and lacks_window):
+            return self.value_range
+        if values.dtype.kind in "iu" or is_present(values[(values < 0) | (values > 1)]).any():
+            raise NeedsAdvice(
+                f"it is {raw.mode}{' without a window' * lacks_window}, and these weights know no range for its "
+                "values: say which are black and white with --value-range (moco check suggests one)"
+            )
+        return 0, 1
 
     def _is_alpha(self, samples: NDArray[Any]) -> bool:
         """Programs tag any fourth band as alpha, near-infrared too. Real alpha is mostly clear or opaque."""
@@ -164,27 +201,13 @@ class Decoder:
         is_band = self.bands is not None or self.channels == samples.shape[2]
         return not is_band and bool((is_clear | is_opaque).mean() >= 0.5 and is_opaque.any())
 
-    def _suits_pillow(self, content: bytes) -> bool:
-        """Pillow would cut other TIFFs to 8 bits, 3 bands or one page, or refuse them."""
-        tags = scientific.tiff_tags(content)
-        bits, bands = max(tags.get(258, (1,))), tags.get(277, 1)
-        is_stack = tags.next != 0 and scientific.describes_a_stack(tags.get(scientific.DESCRIPTION))
-        if bands > 6 or is_stack or scientific.NODATA in tags:
-            return False
-        try:
-            self.header(content)
-        except UnreadableImage:
-            return False
-        signed_bytes, has_other_bands = 2 in tags.get(339, ()) and bits == 8, 0 in tags.get(338, ())
-        return (bands == 1 or bits <= 8) and not (has_other_bands or signed_bytes or (self.bands and bands > 3))
-
     def _from_pillow(self, image: Image.Image, content: bytes) -> Raw:
         (width, height), mode, is_tiff = image.size, image.mode, image.format == "TIFF"
         samples: NDArray[Any] | None = (
             self._from_jpeg(image, content) if content and image.format in ("JPEG", "MPO") else None
         )
-        if samples is None and content and _is_deep_colour_png(image):
-            samples = _from_deep_colour_png(image, content)
+        if samples is None and content and scientific.is_deep_picture(image, content):
+            samples = scientific.from_deep_picture(image, content)
         if samples is None:
             image.load()  # Pillow turns a TIFF upright here, and drops its tag
             if image.has_transparency_data and not mode.startswith(("I", "F")):
@@ -198,7 +221,7 @@ class Decoder:
         turn = orientation(image)
         size = (height, width) if turn > 4 else (width, height)
         has_alpha = samples.shape[2] in (2, 4) and (self._is_alpha(samples) if is_tiff else self.channels not in (2, 4))
-        return Raw(upright(samples, turn), mode, size, has_alpha, frames=_pages(image) if is_tiff and content else 1)
+        return Raw(upright(samples, turn), mode, size, has_alpha)
 
     def _from_jpeg(self, image: Image.Image, content: bytes) -> Pixels | None:
         """None leaves the file to Pillow. Both shrink by skipping fine frequencies, which saves decoding them."""
@@ -214,12 +237,6 @@ class Decoder:
         return None
 
 
-def as_picture(pixels: Pixels) -> Image.Image:
-    """Of three channels."""
-    in_bytes = pixels if pixels.dtype == np.uint8 else (pixels * np.float32(255 / DEEP_TOP)).round().astype(np.uint8)
-    return Image.fromarray(np.ascontiguousarray(in_bytes))
-
-
 def orientation(image: Image.Image) -> int:
     """EXIF's code, from 1 for upright to 8."""
     try:
@@ -229,15 +246,6 @@ def orientation(image: Image.Image) -> int:
     return code if isinstance(code, int) and 1 <= code <= 8 else 1
 
 
-def _pages(image: Any) -> int:
-    """Smaller pages are only previews of the first."""
-    size = image.size
-    with suppress(Exception):
-        image.seek(1)
-        return image.n_frames if image.size == size else 1
-    return 1
-
-
 def _reduced(pixels: Pixels, factor: int) -> Pixels:
     if factor == 1:
         return pixels
@@ -245,17 +253,6 @@ def _reduced(pixels: Pixels, factor: int) -> Pixels:
         return np.asarray(Image.fromarray(np.ascontiguousarray(pixels)).reduce(factor))
     planes = [Image.fromarray(plane.astype(np.int32)).reduce(factor) for plane in pixels.transpose(2, 0, 1)]
     return np.stack([np.asarray(plane) for plane in planes], 2).astype(pixels.dtype)
-
-
-def _is_deep_colour_png(image: Any) -> bool:
-    return image.format == "PNG" and image.tile[0].args in ("RGB;16B", "RGBA;16B")
-
-
-def _from_deep_colour_png(image: Any, content: bytes) -> NDArray[np.uint16]:
-    """Pillow keeps only each sample's high byte. Told that the bytes are swapped, it keeps the low one."""
-    swapped: Any = Image.open(io.BytesIO(content))
-    swapped.tile = [tile._replace(args=tile.args.replace("16B", "16L")) for tile in swapped.tile]
-    return np.asarray(image).astype(np.uint16) << 8 | np.asarray(swapped)
 
 
 def _why_unknown(content: bytes) -> str:

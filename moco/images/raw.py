@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+_NO_DATA = (-9999, -32767, -32768)  # how rasters mark a missing value, besides NaN and huge numbers
+
 
 class UnreadableImage(Exception):
     """This one image is skipped. The message says why."""
@@ -24,7 +26,7 @@ class Raw:
     size: tuple[int, int]  # width and height before any shrinking
     has_alpha: bool = False
     are_bands: bool = False  # and not colours, even if there are three
-    nodata: float | None = None  # the value that the file declares as missing
+    names: tuple[str, ...] = ()  # of the bands, in lower case, if each has its own
     is_windowed: bool = False  # DICOM, from 0 to 1 as the file says to show it
     frames: int = 1  # of which this is one
 
@@ -44,6 +46,11 @@ class Raw:
     @property
     def is_grey(self) -> bool:
         return bool((self.samples[..., : self.bands] == self.samples[..., :1]).all())
+
+
+def is_present(values: NDArray[Any]) -> NDArray[np.bool_]:
+    """False where they only mark a missing value."""
+    return np.asarray((np.abs(values) < np.float64(1e30)) & ~np.isin(values, _NO_DATA))
 
 
 def top_of(dtype: np.dtype[Any]) -> float:

@@ -80,7 +80,10 @@ def open_feed(
 def canvas_for(spec: EncoderSpec, decoder: Decoder) -> Canvas:
     """On the CPU, in float32."""
     has_bands, is_deep = decoder.channels is not None, decoder.dtype.itemsize > 1
-    return Canvas(spec.image_size, spec.mean, spec.std, torch.device("cpu"), has_bands=has_bands, is_deep=is_deep)
+    black, span = decoder.black_and_span
+    mean = tuple(black + span * value for value in spec.mean)
+    std = tuple(span * value for value in spec.std)
+    return Canvas(spec.image_size, mean, std, torch.device("cpu"), has_bands=has_bands, is_deep=is_deep)
 
 
 def _describe_devices(precision: str, canvas: Canvas) -> None:

@@ -5,7 +5,8 @@ from typing import Any, Protocol
 from numpy.typing import NDArray
 from PIL import Image
 
-Content = bytes | NDArray[Any] | Image.Image | list[bytes]  # an encoded file, pixels, or a file for each band
+# An encoded file, pixels, or a file for each band, with or without the bands' names.
+Content = bytes | NDArray[Any] | Image.Image | list[bytes] | dict[str, bytes]
 
 
 class Source(Protocol):

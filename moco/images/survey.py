@@ -2,130 +2,167 @@
 
 import os
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from common.errors import UsageError
 from common.seeded import sample
+from moco.images import levels
 from moco.images.decode import WINDOWS, Decoder
-from moco.images.raw import NeedsAdvice, Raw, UnreadableImage, top_of
+from moco.images.raw import NeedsAdvice, Raw, UnreadableImage, is_present
 from moco.images.source import Source
 
 SAMPLE = 256
-RANGE_PERCENTILES = (0.05, 99.95)  # so that a few hot pixels don't darken everything
 _KEPT_SIDE = 64
-_NO_DATA = (-9999, -32767, -32768)  # how rasters mark a missing value, besides NaN and huge numbers
 _LEAST_STD = 0.02
 
 
 @dataclass(frozen=True)
 class Survey:
-    sizes: tuple[tuple[int, int], ...]  # width and height of each sampled image
-    value_range: tuple[float, ...] | None  # the one given, or else measured; None if all are 8-bit
-    channels: int | None  # None for RGB and grey
-    frames: int  # in a typical file, of which one is read
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-
-    @property
-    def is_blank(self) -> bool:
-        return max(self.std) <= _LEAST_STD
+    decoder: Decoder  # the given one, with what was found for it
+    sizes: tuple[tuple[int, int], ...] = ((1, 1),)  # width and height of each sampled image
+    frames: int = 1  # the most in any file, of which one is read
+    has_windows: bool = False
+    is_off_scale: bool = False  # whether the range would show the deep images nearly blank
+    mean: tuple[float, ...] = (0.5,)
+    std: tuple[float, ...] = (0.5,)
 
     @property
     def typical_side(self) -> int:
         return int(np.median(np.min(self.sizes, axis=1)))
 
     def mean_bytes(self, decoder: Decoder) -> float:
-        pixel = max(3, self.channels or 3) * decoder.dtype.itemsize
+        pixel = max(3, self.decoder.channels or 3) * decoder.dtype.itemsize
         return float(pixel * np.mean([w * h / decoder.shrink_factor(w, h) ** 2 for w, h in self.sizes]))
 
 
-def survey(source: Source, images: NDArray[np.int64], decoder: Decoder, *, is_strict: bool = True) -> Survey:
-    """Unless it `is_strict`, images that can't be read as the decoder is set are no reason to stop."""
+@dataclass(frozen=True)
+class _Look:
+    name: str
+    raw: Raw  # evenly spaced pixels
+    extremes: Raw  # each band's lowest and highest value, which even spacing would miss
+
+
+def survey(
+    source: Source, images: NDArray[np.int64], decoder: Decoder, *, measures: bool = True, is_strict: bool = True
+) -> Survey:
+    """Refuses images that the decoder does not fit; unless it `is_strict`, only if most are such.
+
+    If it `measures`, it finds the range and the bands' names that the decoder lacks.
+    """
     decoder = replace(decoder, least_side=_KEPT_SIDE)
-
-    def look(index: int) -> Raw | str:
-        try:
-            raw = decoder.load_raw(source, index)
-            if not is_strict:
-                decoder.chosen(raw)
-        except UnreadableImage as error:
-            if is_strict and isinstance(error, NeedsAdvice):
-                raise UsageError(f"{source.name(index)}: {error}") from None
-            return f"{source.name(index)}: {error}"
-        step = max(1, min(raw.samples.shape[:2]) // (_KEPT_SIDE if raw.bands <= 16 else _KEPT_SIDE // 4))
-        return replace(raw, samples=raw.samples[::step, ::step].copy())
-
     indices = sample(images, SAMPLE, "survey").tolist()
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        looks = list(pool.map(look, indices))
-    raws = [raw for raw in looks if isinstance(raw, Raw)]
-    if not raws and not is_strict:
-        return Survey(((1, 1),), decoder.value_range, decoder.channels, frames=1, mean=(0.5,), std=(0.5,))
-    if is_strict and 2 * len(raws) < len(looks):
-        reason = next(reason for reason in looks if isinstance(reason, str))
-        raise UsageError(f"{len(looks) - len(raws)} of {len(looks)} images tried can't be read, such as {reason}")
+    looks, errors = _look_at(source, indices, decoder)
+    if measures and not decoder.value_range and len({look.raw.is_windowed for look in looks if look.raw.is_deep}) > 1:
+        looks, errors = _look_at(source, indices, replace(decoder, value_range=(0, np.inf)))  # all without windows
+    misfits = [str(error) for error in errors if isinstance(error, NeedsAdvice)]
+    if is_strict and not misfits and len(errors) > len(looks):
+        raise UsageError(f"{len(errors)} of {len(indices)} images tried can't be read, such as {errors[0]}")
 
-    decoder = replace(decoder, channels=decoder.channels or _channels(raws, decoder))
-    for index, raw in zip(indices, looks, strict=True):
-        try:
-            if isinstance(raw, Raw):
-                decoder.chosen(raw)
-        except NeedsAdvice as error:
-            raise UsageError(f"{source.name(index)}: {error}") from None
-    decoder = replace(decoder, value_range=decoder.value_range or _value_range(raws, decoder))
+    if is_strict and looks:
+        decoder = replace(decoder, channels=decoder.channels or _channels(looks, decoder))
     if decoder.value_range and len(decoder.value_range) not in (2, 2 * (count := decoder.channels or 3)):
         raise UsageError(f"--value-range takes 2 values, or {2 * count}, not {len(decoder.value_range)}")
-    pixels = np.concatenate([_present(raw, decoder) for raw in raws])[::7]
-    pixels[:, np.isnan(pixels).all(0)] = 0
-    mean, std = np.nanmean(pixels, 0), np.nanstd(pixels, 0).clip(min=_LEAST_STD)
-    return Survey(
-        sizes=tuple(raw.size for raw in raws),
-        value_range=decoder.value_range,
-        channels=decoder.channels,
-        frames=int(np.median([raw.frames for raw in raws])),
-        mean=tuple(mean.round(3).tolist()),
-        std=tuple(std.round(3).tolist()),
-    )
+    if measures and not decoder.band_names:
+        decoder = replace(decoder, band_names=_band_names(looks, decoder))
+    looks = _passing(looks, decoder.chosen, misfits)
+    if measures and not decoder.value_range:
+        decoder = _with_range(looks, decoder)
+    looks = _passing(looks, decoder.pixels, misfits)
+    if misfits and (is_strict or len(misfits) >= len(looks)):
+        raise UsageError(misfits[0])
+    return _summary([look.raw for look in looks], decoder) if looks else Survey(decoder)
 
 
-def _channels(raws: list[Raw], decoder: Decoder) -> int | None:
+def _look_at(source: Source, indices: list[int], decoder: Decoder) -> tuple[list[_Look], list[Exception]]:
+    def look(index: int) -> _Look | Exception:
+        try:
+            raw = decoder.load_raw(source, index)
+        except UnreadableImage as error:
+            return type(error)(f"{source.name(index)}: {error}")
+        step = max(1, min(raw.samples.shape[:2]) // (_KEPT_SIDE if raw.bands <= 16 else _KEPT_SIDE // 4))
+        spaced = replace(raw, samples=raw.samples[::step, ::step].copy())
+        extremes = _extremes(_present(raw.samples if raw.is_deep else spaced.samples))
+        return _Look(source.name(index), spaced, replace(raw, samples=extremes[None]))
+
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        results = list(pool.map(look, indices))
+    return [one for one in results if isinstance(one, _Look)], [one for one in results if isinstance(one, Exception)]
+
+
+def _passing(looks: list[_Look], step: Callable[[Raw], object], misfits: list[str]) -> list[_Look]:
+    passing = []
+    for look in looks:
+        try:
+            step(look.raw)
+            passing.append(look)
+        except NeedsAdvice as error:
+            misfits.append(f"{look.name}: {error}")
+    return passing
+
+
+def _channels(looks: list[_Look], decoder: Decoder) -> int | None:
     """One band is grey and three are colours, unless the file says otherwise."""
-    counts = Counter((len(decoder.bands or ()) or raw.bands, raw.are_bands and not decoder.bands) for raw in raws)
+    chosen = decoder.band_names or decoder.bands or ()
+    counts = Counter((len(chosen) or look.raw.bands, look.raw.are_bands and not chosen) for look in looks)
     count, are_bands = counts.most_common(1)[0][0]
     return count if are_bands or count not in (1, 3) else None
 
 
-def _is_missing(raw: Raw, decoder: Decoder) -> NDArray[np.bool_]:
-    values = decoder.chosen(raw).astype(np.float64)
-    return ~(np.abs(values) < 1e30) | np.isin(values, _NO_DATA) | (values == raw.nodata)
+def _band_names(looks: list[_Look], decoder: Decoder) -> tuple[str, ...] | None:
+    """In the commonest order. --bands means places, so it gets names only if the files agree on them."""
+    orders = Counter(look.raw.names for look in looks if len(look.raw.names) >= max(decoder.bands or [1]))
+    if not decoder.bands:
+        return orders.most_common(1)[0][0] if orders else None
+    chosen = {tuple(names[band - 1] for band in decoder.bands) for names in orders}
+    return chosen.pop() if len(chosen) == 1 else None
 
 
-def _present(raw: Raw, decoder: Decoder) -> NDArray[np.float64]:
-    """[pixels, channels] from 0 to 1, with NaN for those that are missing."""
-    pixels = np.where(_is_missing(raw, decoder), np.nan, decoder.pixels(raw) / top_of(decoder.dtype))
-    return pixels.reshape(-1, pixels.shape[2])
-
-
-def _value_range(raws: list[Raw], decoder: Decoder) -> tuple[float, ...] | None:
+def _with_range(looks: list[_Look], decoder: Decoder) -> Decoder:
     """Colours share one, so that their balance stays. Each band has its own."""
-    if not (deep := [raw for raw in raws if raw.is_deep]):
-        return None
-    if any(raw.is_windowed for raw in deep):
-        return WINDOWS
-    values = [np.where(_is_missing(raw, decoder), np.nan, decoder.chosen(raw).astype(np.float64)) for raw in deep]
-    columns = np.concatenate([samples.reshape(-1, decoder.channels or 1) for samples in values]).T
-    return tuple(end for column in columns for end in _ends(column[~np.isnan(column)]))
+    if not (deep := [look for look in looks if look.raw.is_deep]):
+        return decoder
+    if deep[0].raw.is_windowed:
+        return replace(decoder, value_range=WINDOWS)
+    width = decoder.channels or 1
+    pixels = np.concatenate([_present(decoder.chosen(look.raw)).reshape(-1, width) for look in deep])
+    extremes = np.array([_extremes(decoder.chosen(look.extremes).reshape(1, -1, width)) for look in deep])
+    ends, tails = levels.measure(pixels.astype(np.float64), extremes.astype(np.float64))
+    return replace(decoder, value_range=ends, value_tails=tails)
 
 
-def _ends(values: NDArray[np.float64]) -> tuple[float, float]:
-    if not len(values):
-        return (0.0, 1.0)
-    low, high = (float(f"{value:.6g}") for value in np.percentile(values, RANGE_PERCENTILES))
-    for top in (1.0, 255.0):  # ordinary pictures that were only converted to a wider type
-        if values.min() >= 0 and values.max() <= top and high - low > top / 2:
-            return (0.0, top)
-    return (low, high if high > low else low + 1)
+def _summary(raws: list[Raw], decoder: Decoder) -> Survey:
+    count = decoder.channels or 3
+    values, pixels = [], []  # [pixels, count] of each image, with NaN for those that are missing
+    for raw in raws:
+        shown = decoder.fractions(decoder.pixels(raw)).astype(np.float64)
+        present = np.broadcast_to(_present(decoder.chosen(raw)), shown.shape).reshape(-1, count)
+        pixels.append(np.where(np.isnan(present), np.nan, shown.reshape(-1, count)))
+        if raw.is_deep:
+            values.append(present)
+    some = np.concatenate(pixels)[::7]
+    some[:, np.isnan(some).all(0)] = 0
+    return Survey(
+        decoder,
+        sizes=tuple(raw.size for raw in raws),
+        frames=max(raw.frames for raw in raws),
+        has_windows=any(raw.is_windowed for raw in raws),
+        is_off_scale=bool(values) and levels.is_off_scale(np.concatenate(values), decoder.value_range or (0, 1)),
+        mean=tuple(np.nanmean(some, 0).round(3).tolist()),
+        std=tuple(np.nanstd(some, 0).clip(min=_LEAST_STD).round(3).tolist()),
+    )
+
+
+def _present(values: NDArray[Any]) -> NDArray[np.float32]:
+    """With NaN for those that are missing."""
+    return np.where(is_present(values), values, np.float32("nan")).astype(np.float32, copy=False)
+
+
+def _extremes(values: NDArray[Any]) -> NDArray[Any]:
+    """[2, bands] of [height, width, bands], without NaN."""
+    return np.stack([np.fmin.reduce(values, (0, 1)), np.fmax.reduce(values, (0, 1))])

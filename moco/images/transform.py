@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 
 from common import dist, seeded
 from common.errors import RunError, UsageError
-from moco.images.decode import Decoder, as_picture
+from moco.images.decode import Decoder
 from moco.images.feed import STAND_IN_TRIES, Batch, Feed
 from moco.images.order import Order
 from moco.images.raw import UnreadableImage
@@ -38,7 +38,7 @@ class _Views(torch.utils.data.Dataset[Any]):
         (step, position, index), unreadable = item, {}
         for attempt in range(STAND_IN_TRIES):
             try:
-                image = as_picture(self.decoder.load(self.source, index))
+                image = self.decoder.picture(self.decoder.load(self.source, index))
                 break
             except UnreadableImage as error:
                 unreadable[index], index = str(error), self.order.stand_in(step, position, attempt)

@@ -16,6 +16,7 @@ from common.log import log_row
 from common.options import Given
 from moco.checkpoints import files
 from moco.checkpoints.migration.data import Match, compare, with_its_split
+from moco.checkpoints.migration.pixels import check_probe
 from moco.checkpoints.named import load_weights
 from moco.checkpoints.weights import Head, Weights
 from moco.config.lincls import LinclsOptions
@@ -41,7 +42,9 @@ def rescore(request: Request, custom: nn.Module | None) -> dict[str, Any]:
     # Nothing is trained, so no setting can be at odds with the probe's. Another program's may not say how it is fed.
     fed_as = probe if probe.trained_on or not request.weights else request.weights
     asked = resolve(LinclsOptions, request.given, fed_as)
-    data = Data.of(_with_its_groups(list_samples(asked.options, request.own_samples), probe, asked.options), asked)
+    samples = _with_its_groups(list_samples(asked.options, request.own_samples), probe, asked.options)
+    check_probe(probe, samples.source)
+    data = Data.of(samples, asked, trains=False)
     settings = resolve(LinclsOptions, request.given, fed_as, data.facts_for_trained)
     options = settings.options
     if not data.samples.has_label.any():

@@ -18,7 +18,7 @@ def take_channels(network: nn.Module, channels: int) -> None:
         return
     shape = (first.out_channels, channels, *first.kernel_size)
     spread = first.weight.detach().std() * (3 / channels) ** 0.5
-    first.weight, first.in_channels = nn.Parameter(spread * torch.randn(shape)), channels
+    first.weight, first.in_channels = nn.Parameter(spread * torch.randn(shape, device=spread.device)), channels
     for module in network.modules():  # Hugging Face's models check their input against this
         if getattr(module, "num_channels", None) == 3:
             module.num_channels = channels  # type: ignore[assignment]

@@ -13,8 +13,8 @@ from common.errors import UsageError
 from common.log import log_row
 from common.text import counted
 from moco.config.options import InputOptions
-from moco.config.resolve import Facts, Settings
-from moco.images.decode import Decoder, hide_pillow_warnings
+from moco.config.resolve import Facts, Origin, Settings
+from moco.images.decode import WINDOWS, Decoder, hide_pillow_warnings
 from moco.images.feed import Feed
 from moco.images.routing import open_feed
 from moco.images.survey import Survey, survey
@@ -32,14 +32,28 @@ class Data:
     survey: Survey
 
     @classmethod
-    def of(cls, samples: Samples, settings: Settings[InputOptions], *, may_be_unreadable: bool = False) -> "Data":
+    def of(
+        cls, samples: Samples, settings: Settings[InputOptions], *, trains: bool = True, may_be_unreadable: bool = False
+    ) -> "Data":
+        """Only what `trains` may measure how these images are scaled, for it stores that with its weights."""
         hide_pillow_warnings()  # until the job ends
         digests = dist.all_gather_objects(samples.digest)
         if others := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
             raise UsageError(f"{settings.options.data} holds other images on rank {others[0]} than on rank 0")
         decoder = Decoder.of(settings, samples.packed_bands)
-        look = partial(survey, samples.source, samples.train, decoder, is_strict=not may_be_unreadable)
-        return cls(samples, dist.from_rank_zero(look, "to look at the data"))
+        images = samples.train if trains else np.arange(len(samples))
+        look = partial(survey, samples.source, images, decoder, measures=trains, is_strict=not may_be_unreadable)
+        seen = dist.from_rank_zero(look, "to look at the data")
+        if seen.is_off_scale and settings.origins.get("value_range") == Origin.WEIGHTS:
+            raise UsageError(
+                f"these images would be nearly blank, since for these weights {_in_words(decoder.value_range or ())}: "
+                "say which values are black and white with --value-range (moco check suggests one)"
+            )
+        if not trains:  # an RGB network sees bands 1, 4, 7 and so on as red
+            count = seen.decoder.channels or 3
+            mean, std = (np.resize(values, count) for values in (settings.spec.mean, settings.spec.std))
+            seen = replace(seen, mean=tuple(mean.tolist()), std=tuple(std.tolist()))
+        return cls(samples, seen)
 
     def decoder(self, settings: Settings[InputOptions]) -> Decoder:
         return Decoder.of(settings, self.samples.packed_bands)
@@ -67,8 +81,10 @@ class Data:
             side=self.survey.typical_side,
             mean=self.survey.mean,
             std=self.survey.std,
-            value_range=self.survey.value_range,
-            channels=self.survey.channels,
+            value_range=self.survey.decoder.value_range,
+            value_tails=self.survey.decoder.value_tails,
+            band_names=self.survey.decoder.band_names,
+            channels=self.survey.decoder.channels,
             device=dist.device().type,
             devices=dist.world_size(),
         )
@@ -79,8 +95,14 @@ class Data:
         return replace(self.facts, channels=None)
 
 
-def open_data(settings: Settings[InputOptions], own: Samples | None = None, *, may_be_unreadable: bool = False) -> Data:
-    return Data.of(list_samples(settings.options, own), settings, may_be_unreadable=may_be_unreadable)
+def open_data(
+    settings: Settings[InputOptions],
+    own: Samples | None = None,
+    *,
+    trains: bool = True,
+    may_be_unreadable: bool = False,
+) -> Data:
+    return Data.of(list_samples(settings.options, own), settings, trains=trains, may_be_unreadable=may_be_unreadable)
 
 
 def list_samples(options: InputOptions, own: Samples | None = None) -> Samples:
@@ -103,6 +125,7 @@ def _summary(samples: Samples) -> str:
 def describe_data(data: Data, settings: Settings[InputOptions]) -> None:
     samples, spec = data.samples, settings.spec
     bands = f"; {counted(spec.channels, 'band')}" if spec.channels else ""
+    bands += f" ({few(spec.band_names, 16)})" if spec.channels and spec.band_names else ""
     name = settings.options.data or samples.name
     log_row("data", f"{name}: {_summary(samples)}; about {data.survey.typical_side} px{bands}")
     for note in samples.notes:
@@ -113,8 +136,11 @@ def describe_data(data: Data, settings: Settings[InputOptions]) -> None:
             log_row("", "no labelled val split: the test split validates")
         if unlabelled := int((samples.labels[samples.train] == NO_LABEL).sum()):
             log_row("", f"{unlabelled:,} training images have no label")
-    if spec.value_range:
-        log_row("", f"in 16-bit and float images, {_in_words(spec.value_range)} (--value-range)")
+    if spec.value_range == WINDOWS and data.survey.has_windows:
+        log_row("", "each DICOM file is read in its own window (--value-range)")
+    elif spec.value_range:
+        beyond = "compressed" if spec.value_tails else "clipped"
+        log_row("", f"in 16-bit and float images, {_in_words(spec.value_range)}; the rest is {beyond} (--value-range)")
     for warning in _warnings(data):
         dist.rank_zero_warn(warning)
 
@@ -137,8 +163,8 @@ def _warnings(data: Data) -> Iterator[str]:
             yield f"groups cross the data's own splits, so their validation images don't score: {few(names)}"
     if data.survey.frames > 1:
         yield (
-            f"a typical file has {data.survey.frames:,} pages or frames, and one is read: save the others as images of "
-            "their own or, if they are bands, as an ImageJ or OME stack of channels"
+            f"files have up to {data.survey.frames:,} pages, frames or series, and one is read: save the others as "
+            "images of their own or, if they are bands, as an ImageJ or OME stack of channels"
         )
     if len(unseen := np.setdiff1d(samples.labels[val], samples.labels[train])):
         classes = ", ".join(samples.classes[label] for label in unseen[:5])
@@ -148,5 +174,5 @@ def _warnings(data: Data) -> Iterator[str]:
         other = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip(". "), name)
         if other != name and len(name) > 1:
             yield f"{other!r} and {name!r} count as different classes; if they are one, spell them alike"
-    if data.survey.is_blank:
-        yield "the images look almost blank as they are read: check --value-range and --bands"
+    if data.survey.is_off_scale:
+        yield "the images are nearly blank in the --value-range that was given"

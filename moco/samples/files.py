@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import struct
 import zlib
 from array import array
@@ -179,9 +180,12 @@ class BandFiles:
     def __len__(self) -> int:
         return len(self.names)
 
-    def read(self, index: int) -> list[bytes]:
+    def read(self, index: int) -> dict[str, bytes]:
+        """By the bands' names, which the image's own lists, as in well1_{dapi,gfp}.png."""
         width = len(self.files) // len(self)
-        return [self.files.read(index * width + band) for band in range(width)]
+        lists = [words.split(",") for words in re.findall(r"\{([^{}]*)\}", self.name(index))]
+        bands = next(words for words in reversed(lists) if len(words) == width)
+        return {band: self.files.read(index * width + place) for place, band in enumerate(bands)}
 
     def name(self, index: int) -> str:
         return os.fsdecode(self.names[index].as_py())

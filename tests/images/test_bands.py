@@ -1,14 +1,13 @@
 """Any number of bands, from the file to the export."""
 
-import io
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
-import pydicom
 import pytest
 import tifffile
 import torch
+import torchvision
 from helpers import TINY, load, refusal, succeed, summary
 from PIL import Image
 
@@ -135,41 +134,20 @@ def test_each_way_to_store_five_bands(save):
     Path("data").mkdir()
     save("data/field_1")
     data = read_samples("data")
-    assert (len(data.source), survey(data, Decoder()).channels) == (1, 5)
+    assert (len(data.source), survey(data.source, data.train, Decoder()).decoder.channels) == (1, 5)
     assert np.array_equal(Decoder().load_raw(data.source, 0).samples, STACK.transpose(1, 2, 0))
 
 
-def test_declared_missing_pixels_count_for_neither_range_nor_mean():
-    tile = RNG.integers(1000, 3000, (64, 64), np.uint16)
-    tile[:32] = 65535
-    Path("data").mkdir()
-    tifffile.imwrite("data/tile.tif", tile, extratags=[(42113, "s", 0, "65535", True)])
-    seen = survey(read_samples("data"), Decoder())
-    assert seen.value_range == pytest.approx((1000, 3000), abs=10)
-    assert seen.mean[0] == pytest.approx(0.5, abs=0.05)
-
-
-def dicom(stored, **elements):
-    image = pydicom.Dataset()
-    image.set_pixel_data(stored.astype(np.uint16), "MONOCHROME2", 12)
-    image.SOPClassUID = pydicom.uid.CTImageStorage
-    image.update(elements)
-    image.save_as(file := io.BytesIO(), enforce_file_format=True)
-    return file.getvalue()
-
-
-def test_dicom_is_rescaled_windowed_inverted_and_grouped_by_patient():
-    def values(content, **settings):
-        return Decoder(**settings).open(content).samples[..., 0]
-
-    units, rescale = 2.0 * STACK[0] - 1000, {"RescaleSlope": 2, "RescaleIntercept": -1000}
-    assert np.array_equal(values(dicom(STACK[0], **rescale)), units)
-    assert np.array_equal(values(dicom(4095 - STACK[0], PhotometricInterpretation="MONOCHROME1", **rescale)), units)
-    windowed = dicom(STACK[0], WindowCenter=[1000.5, 9], WindowWidth=[2001, 9], **rescale)
-    np.testing.assert_allclose(values(windowed), (units / 2000).clip(0, 1), atol=1e-6)
-    assert np.array_equal(values(windowed, value_range=(-100, 300)), units)
-
-    Path("data").mkdir()
-    for number, patient in enumerate("abab"):
-        Path(f"data/IM{number}").write_bytes(dicom(STACK[number], PatientID=patient))
-    assert read_samples("data").groups.tolist() == [0, 1, 0, 1]
+def test_another_programs_weights_for_13_bands_give_its_networks_features():
+    network = torchvision.models.resnet18(num_classes=128)
+    network.conv1 = torch.nn.Conv2d(13, 64, 7, 2, 3, bias=False)
+    state = {f"module.encoder_q.{name}": tensor for name, tensor in network.state_dict().items()}
+    torch.save({"epoch": 100, "arch": "resnet18", "state_dict": state}, "bands.pth")
+    tiles = RNG.integers(0, 10_000, (3, 32, 32, 13), np.uint16)
+    np.save("tiles.npy", tiles)
+    got = features(
+        *"bands.pth tiles.npy --image-size 32 --centre-crop 1 --value-range 0 10000 --mean 0 --std 1".split()
+    )
+    network.fc = torch.nn.Identity()
+    want = network.eval()(torch.from_numpy(tiles / np.float32(10_000)).permute(0, 3, 1, 2))
+    np.testing.assert_allclose(got, want.detach(), atol=1e-3)

@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import imagecodecs
@@ -15,7 +16,6 @@ from helpers import (
     TINY,
     assert_same_run,
     fashion,
-    load,
     losses,
     needs_shared,
     refusal,
@@ -26,7 +26,6 @@ from helpers import (
 from PIL import Image, ImageOps
 
 from common.errors import UsageError
-from moco import api
 from moco.images import decode
 from moco.images.decode import Decoder
 from moco.images.raw import UnreadableImage
@@ -43,10 +42,14 @@ def read_alone(path, **settings):
     """As the one image of a data set, so that the value range comes from it."""
     Path("alone").mkdir()
     shutil.copy(path, "alone")
-    data = read_samples("alone")
-    seen = survey(data, Decoder(**settings))
-    pixels = Decoder(value_range=seen.value_range, channels=seen.channels, **settings).load(data.source, 0)
-    return pixels if seen.channels else np.asarray(decode.as_picture(pixels))
+    decoder = replace(looked_at("alone", **settings).decoder, least_side=None)
+    pixels = decoder.load(read_samples("alone").source, 0)
+    return pixels if decoder.channels else np.asarray(decoder.picture(pixels))
+
+
+def looked_at(folder, **settings):
+    samples = read_samples(folder)
+    return survey(samples.source, samples.train, Decoder(**settings))
 
 
 def encoded(image, kind, **options):
@@ -106,7 +109,7 @@ def test_twelve_bit_colour_keeps_its_depth(tmp_path, suffix):
     path.write_bytes(imagecodecs.png_encode(deep)) if suffix == "png" else tifffile.imwrite(
         path, deep, compression="lzw"
     )
-    assert np.abs(read_alone(path).astype(int) - PICTURE).max() <= 1
+    assert np.abs(read_alone(path, value_range=(0, 4080)).astype(int) - PICTURE).max() <= 1
 
 
 @pytest.mark.parametrize("planar", ["contig", "separate"])
@@ -121,7 +124,7 @@ def test_bands_are_chosen_by_number(tmp_path, planar):
     assert np.array_equal(read_alone("four.tif", bands=(4, 3, 2)), PICTURE)
     assert np.array_equal(Decoder(channels=4).load(read_samples("alone").source, 0), bands)
     with pytest.raises(UsageError, match=r"four\.tif: it has 4 bands"):
-        survey(read_samples("alone"), Decoder(rules=1))
+        looked_at("alone", bands=(5,))
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
@@ -132,7 +135,7 @@ def test_a_fourth_band_is_alpha_only_if_it_looks_like_it(dtype):
     tifffile.imwrite("alone/infrared.tif", np.dstack([PICTURE, PICTURE[..., 1]]).astype(dtype))
     shutil.copy("opaque.tif", "alone/opaque too.tif")
     with pytest.raises(UsageError, match=r"infrared\.tif: it has 4 bands"):
-        survey(read_samples("alone"), Decoder())
+        looked_at("alone")
 
 
 def test_the_mark_for_missing_values_does_not_stretch_the_range():
@@ -153,16 +156,14 @@ def test_a_run_stopped_by_bad_files_goes_on_once_they_are_mended(images, tmp_pat
     assert (summary(tmp_path / "run")["restarts"], summary(tmp_path / "run")["skipped"]) == (1, 0)
 
 
-def test_one_value_range_is_stated_stored_and_reused(tmp_path, capsys):
-    write_folder(tmp_path / "deep", {key: 1000 + 8 * images.astype(np.uint16) for key, images in fashion().items()})
-    succeed("pretrain", "deep", *TINY, "--max-steps", 1, "--output-dir", "run")
-    assert "1000 is black and 3040 white" in capsys.readouterr().out
-    assert load(tmp_path / "run")["settings"]["value_range"] == [1000, 3040]
-    np.save("floats.npy", np.random.default_rng(0).random((9, 8, 8)))
-    succeed("embed", "run", "floats.npy")
-    assert "look almost blank" in capsys.readouterr().err
-    _, preprocess = api.load("run")
-    assert (preprocess(np.full((9, 9), 1000 + 8 * 51, np.uint16)) == preprocess(np.full((9, 9), 51, np.uint8))).all()
+def test_declared_missing_pixels_count_for_neither_range_nor_mean():
+    tile = np.random.default_rng(0).integers(1000, 3000, (64, 64), np.uint16)
+    tile[:32] = 65535
+    Path("data").mkdir()
+    tifffile.imwrite("data/tile.tif", tile, extratags=[(42113, "s", 0, "65535", True)])
+    seen = looked_at("data")
+    assert seen.decoder.value_range == pytest.approx((1000, 3000), abs=10)
+    assert seen.mean[0] == pytest.approx(0.5, abs=0.05)
 
 
 def test_a_huge_image_is_refused_from_its_header():

@@ -123,7 +123,9 @@ def _baseline(row: Mapping[str, Any]) -> dict[str, Any]:
 
 def _spec(settings: Mapping[str, Any]) -> dict[str, Any]:
     bits = 8 if settings.get("pixel_rules", 1) == 1 else 15
-    return EncoderSpec.of({"bits": bits, **pick(EncoderSpec, settings)}).stored()
+    names = " ".join(settings.get("channel_files") or ()).replace(",", " ").lower().split()
+    names = [names[band - 1] for band in settings.get("bands") or range(1, len(names) + 1)] if len(names) > 1 else []
+    return EncoderSpec.of({"bits": bits, "band_names": names or None, **pick(EncoderSpec, settings)}).stored()
 
 
 def _from_format_1(old: Mapping[str, Any]) -> dict[str, Any]:

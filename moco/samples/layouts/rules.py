@@ -11,7 +11,7 @@ import numpy as np
 from common.errors import UsageError
 from common.text import encoding_of, opener
 from moco.config.options import LayoutOptions
-from moco.images import scientific
+from moco.images import dicom
 from moco.samples.files import Files, decoded
 from moco.samples.layouts import imagenet
 from moco.samples.layouts.channels import join_channel_files
@@ -125,7 +125,7 @@ def _read_pack_record(draft: Draft, path: Path) -> list[str]:
 
 def _group_by_patient(draft: Draft) -> None:
     if draft.width == 1 and is_dicom(partial(draft.files.open, len(draft) // 2)):
-        patients = Column.of(scientific.patient_of(partial(draft.files.open, row)) for row in range(len(draft)))
+        patients = Column.of(dicom.patient_of(partial(draft.files.open, row)) for row in range(len(draft)))
         if len(patients.values) > 1:
             draft.groups = patients
             draft.note(f"groups: the {len(patients.values):,} patients that the DICOM files name")
