@@ -186,9 +186,10 @@ class Decoder:
     def _range(self, raw: Raw, values: NDArray[Any]) -> tuple[float, ...]:
         """Fractions run from black to white. Whole numbers don't say how many of their bits the camera filled."""
         lacks_window = raw.mode.endswith("DICOM") and not raw.is_windowed
-        if self.value_range and not (self.value_range == WINDOWS and lacks_window):
+        is_unscaled = lacks_window or values.dtype.kind in "iu"
+        if self.value_range and not (self.value_range == WINDOWS and is_unscaled):
             return self.value_range
-        if values.dtype.kind in "iu" or is_present(values[(values < 0) | (values > 1)]).any():
+        if is_present(values[(values < 0) | (values > 1)]).any():
             raise NeedsAdvice(
                 f"it is {raw.mode}{' without a window' * lacks_window}, and these weights know no range for its "
                 "values: say which are black and white with --value-range (moco check suggests one)"

@@ -111,6 +111,7 @@ def predicts_rightly(probe, data, **settings):
         (deep, windowed, True),
         (windowed, windowed, True),
         (windowed, windowless, False),
+        (windowed, deep, False),
         (band_files, band_files, True),
         (band_files, named_stack, True),
     ],
@@ -158,6 +159,10 @@ def test_dicom_without_a_window_is_refused_by_a_probe_that_learned_from_windows(
     write_classes("new", windowless, 2, seed=1)
     assert "without a window" in refusal(capsys, "predict", probe_for(windowed), "new")
     assert predicts_rightly(probe_for(windowed), "new", value_range=(0, 4095))
+    write_classes("mostly windows", windowed, 3, seed=1)
+    deep("mostly windows/dark/odd", pattern(60, 0), None)
+    rows = api.predict(probe_for(windowed), "mostly windows", device="cpu")
+    assert [row["path"] for row in rows if row["error"]] == ["dark/odd.png"]
     assert predicts_rightly(probe_for(windowless), write_classes("windows", windowed, 2, seed=1))
 
 
