@@ -34,6 +34,9 @@ SEEDS = {
     "hot.csv": "id,a,b,patient\n1,1,0,p\n2,0,1,p\n3,1,0,q\n",
     "train.txt": "train/a/1.png 0\ntrain/b/2.png 1\n4.png 1\n",
     "t.jsonl": '{"file_name": "1.png", "label": ["a"]}\n{"file_name": "3.png", "label": 2}\n',
+    "nested.json": '[{"data": {"image": "1.png"}, "marks": [{"value": {"choices": ["a"]}}]}]',
+    "labels.json": '{"classes": ["a", "b"], "labels": {"1": 0, "3": [1]}}',
+    "m.csv": 'path,a,b,split,group\ntrain/a/1.png,1,0,train,"""p"""\nfile://val/3.png,0,0,val,q\n',
     "t.json": '{"1.png": "a", "3.png": {"label": "b"}}',
 }
 

@@ -23,6 +23,7 @@ from moco.images.skipped import Skipped
 from moco.models.backbones import place
 from moco.samples.data import describe_data, open_data
 from moco.samples.layouts import of_files
+from moco.samples.split import check_reading
 from moco.samples.table import Samples
 
 _RUNNERS_UP = ("second", "third")
@@ -56,6 +57,7 @@ def predictions(asked: Asked[PredictOptions], samples: Samples | None = None) ->
     if options.files:
         samples = of_files([options.data or "", *options.files])
     data = open_data(asked.settings(), samples, may_be_unreadable=True)
+    check_reading(data.samples)
     settings, samples = asked.settings(data.facts_for_trained), data.samples
     classifier = Classifier(asked.weights, settings.spec, asked.custom)
     describe_data(data, settings)

@@ -32,7 +32,7 @@ from moco.models.backbones import place
 from moco.models.heads import get_head, without_head
 from moco.samples.data import Data, describe_data, list_samples
 from moco.samples.seen import NOTHING, Seen
-from moco.samples.split import WithoutValidation, check_score, divide, draw, own_split
+from moco.samples.split import WithoutValidation, check_reading, check_score, divide, draw, own_split
 from moco.samples.table import Role, Samples
 
 
@@ -44,6 +44,7 @@ def rescore(request: Request, custom: nn.Module | None) -> dict[str, Any]:
     data = Data.of(_with_its_groups(list_samples(asked.options, request.own_samples), probe, asked.options), asked)
     settings = resolve(LinclsOptions, request.given, fed_as, data.facts_for_trained)
     options = settings.options
+    check_reading(data.samples)
     if not data.samples.has_label.any():
         raise UsageError(f"{options.data or 'the data'} has no labels to score on; moco predict needs none")
     network = trained_network(probe, head, settings.spec, custom)

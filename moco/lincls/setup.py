@@ -57,7 +57,8 @@ def lincls(given: Given, samples: Samples | None = None, backbone: nn.Module | N
 def _probe(request: Request, backbone: nn.Module | None, *, is_baseline: bool = False) -> tuple[dict[str, Any], Run]:
     with open_run(request, lambda data: resolve(LinclsOptions, request.given, request.weights, data.facts)) as run:
         options: LinclsOptions = run.options
-        check_labels(run.samples, options.data)
+        if run.resumed is None:
+            check_labels(run.samples, options.data)
         if options.batch_size % dist.world_size():
             raise UsageError(
                 f"--batch-size {options.batch_size} can't be shared equally by {dist.world_size()} devices"

@@ -162,6 +162,9 @@ def _divide(run: Run) -> None:
     """For the kNN checks and the verdict, of which only the images are read. Pretraining never stops for its split."""
     if run.samples.is_divided or not has_classes(run.samples):
         return
+    if run.samples.warnings:
+        log_row("kNN", "nothing is scored, as the labels are in doubt")
+        return
     affordable = int(_HASHED_A_SECOND * run.options.seconds) if run.options.seconds else sys.maxsize
     run.samples, _ = divide(
         run.samples,

@@ -19,7 +19,7 @@ from moco.samples.ipc import DamagedTable, deserialise, serialise
 from moco.samples.table import Samples, Stamp
 
 SMALL = 20_000  # images; a smaller data set is listed anew each time, which sees every change
-_VERSION = 6  # of the rules and of the files' contents
+_VERSION = 7  # of the rules and of the files' contents
 
 Write = Callable[[IO[bytes]], object]
 
@@ -38,10 +38,11 @@ def stamp(path: str | Path) -> Stamp:
 
 
 def is_fresh(samples: Samples) -> bool:
-    """Whether a large data set looks as it did when it was listed."""
+    """Whether a large data set is as it was when it was listed. Folders show a file added, removed or renamed."""
     watched = samples.provenance.watched
     with suppress(OSError):
-        return len(samples) >= SMALL and bool(watched) and all(stamp(seen[0]) == tuple(seen) for seen in watched)
+        if len(samples) >= SMALL and watched and all(stamp(seen[0]) == tuple(seen) for seen in watched):
+            return not samples.files.have_other_sizes()
     return False
 
 

@@ -1,6 +1,5 @@
 """Opening a command's data, and the log's account of it."""
 
-import unicodedata
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -13,7 +12,7 @@ from common.errors import UsageError
 from common.log import log_row
 from common.text import counted
 from moco.config.options import InputOptions
-from moco.config.resolve import Facts, Settings
+from moco.config.resolve import Facts, Origin, Settings
 from moco.images.decode import Decoder, hide_pillow_warnings
 from moco.images.feed import Feed
 from moco.images.routing import open_feed
@@ -80,7 +79,17 @@ class Data:
 
 
 def open_data(settings: Settings[InputOptions], own: Samples | None = None, *, may_be_unreadable: bool = False) -> Data:
-    return Data.of(list_samples(settings.options, own), settings, may_be_unreadable=may_be_unreadable)
+    samples = list_samples(settings.options, own)
+    _check_globs(samples, settings)
+    return Data.of(samples, settings, may_be_unreadable=may_be_unreadable)
+
+
+def _check_globs(samples: Samples, settings: Settings[InputOptions]) -> None:
+    """Those that a run has stored may have nothing left to match."""
+    for glob in samples.provenance.unmatched_globs:
+        for name in ("include", "exclude"):
+            if glob in getattr(settings.options, name) and settings.origins[name] == Origin.TYPED:
+                raise UsageError(f"--{name} {glob} matches nothing; the paths are such as {samples.source.name(0)}")
 
 
 def list_samples(options: InputOptions, own: Samples | None = None) -> Samples:
@@ -143,10 +152,5 @@ def _warnings(data: Data) -> Iterator[str]:
     if len(unseen := np.setdiff1d(samples.labels[val], samples.labels[train])):
         classes = ", ".join(samples.classes[label] for label in unseen[:5])
         yield f"{len(unseen)} validation classes have no training images, and will score 0: {classes}"
-    spellings: dict[str, str] = {}
-    for name in samples.classes:
-        other = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip(". "), name)
-        if other != name and len(name) > 1:
-            yield f"{other!r} and {name!r} count as different classes; if they are one, spell them alike"
     if data.survey.is_blank:
         yield "the images look almost blank as they are read: check --value-range and --bands"

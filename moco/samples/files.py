@@ -118,6 +118,11 @@ class Files:
     def is_loose(self) -> NDArray[np.bool_]:
         return self.table["container"].to_numpy() == LOOSE
 
+    def have_other_sizes(self) -> bool:
+        """Than the loose ones have on disk."""
+        now = Files.loose(self.root, self.names.filter(self.is_loose)).sizes
+        return not np.array_equal(now.clip(min=0), self.sizes[self.is_loose].clip(min=0))
+
     def name(self, index: int) -> str:
         return os.fsdecode(self.names[index].as_py())
 

@@ -56,12 +56,19 @@ def has_classes(samples: Samples) -> bool:
     return len(np.unique(samples.labels[own_split(samples)[0]])) > 1
 
 
+def check_reading(samples: Samples) -> None:
+    """Where the labels are in doubt, nothing is scored or predicted."""
+    if samples.warnings:
+        raise UsageError(samples.warnings[0])
+
+
 def check_labels(samples: Samples, location: str | None) -> None:
+    check_reading(samples)
     labels = samples.labels if samples.tags is None else samples.tags.set_of
     if len(np.unique(labels[own_split(samples)[0]])) < 2:
         raise UsageError(
             f"{location or 'the data'} has no labels to learn from: a classifier needs two or more classes, "
-            "such as train/cat/ and train/dog/"
+            "such as train/cat/ and train/dog/, or those that --labels and --label-column name"
         )
 
 

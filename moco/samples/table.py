@@ -80,6 +80,7 @@ class Provenance:
     opened: Mapping[str, str] = field(default_factory=dict)
     listed_in: int | None = None  # where the data is a table of paths or names, its checksum
     label_tables: Mapping[str, int] = field(default_factory=dict)  # what --labels named, with checksums
+    unmatched_globs: Sequence[str] = ()  # of --include and --exclude
     others: bytes = b""  # see `pack_others`
 
 
@@ -91,7 +92,7 @@ class Samples:
     held: Source | None = None  # images that are no files: arrays, or a user's Dataset
     tag_names: Sequence[str] | None = None  # where the labels are tags
     notes: Sequence[str] = ()  # what was read as what, and what was left out
-    warnings: Sequence[str] = ()  # what may have been read wrongly, each with the flag that settles it
+    warnings: Sequence[str] = ()  # what may be misread, and the flag that settles it. Any one stops a score
     packed_bands: tuple[int, ...] | None = None  # those that `moco pack` kept; empty if it did not record them
     origin: str = ""  # for a table of names, the data that they were found in
 

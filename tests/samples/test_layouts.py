@@ -262,10 +262,9 @@ def test_classes_match_by_name_when_one_is_missing_or_spelled_as_a_mac_does(root
     )
 
 
-def test_class_names_that_differ_only_in_spelling_draw_a_warning(root, capsys):
+def test_class_names_that_differ_only_in_spelling_are_one_class(root):
     (root / "val/trouser").rename(root / "val/Trouser.")
-    succeed("check", root)
-    assert "'Trouser.' and 'trouser' count as different classes" in capsys.readouterr().err
+    assert contents(root) == EXPECTED
 
 
 def test_a_class_may_be_called_train(root):

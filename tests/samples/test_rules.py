@@ -57,9 +57,10 @@ def table_of(data):
     }
 
 
-def read(path="data", *, doubt=None, **flags):
+def read(path="data", *, doubt=None, note="", **flags):
     """Each image's split and label. There is no warning, or else one with these words."""
     data = read_samples(path, LayoutOptions(**flags))
+    assert note in " ".join(data.notes)
     assert [doubt in words for words in data.warnings if doubt or pytest.fail(words)] == ([True] if doubt else [])
     return table_of(data)
 
@@ -87,7 +88,7 @@ def test_folders_give_splits_and_classes(expected):
 
 def test_a_split_of_an_unknown_name_is_named_with_the_flag_that_takes_it_in():
     write(["train/a/1.png", "train/b/1.png", "val/a/1.png", "extra/b/1.png"])
-    assert read(doubt="--include 'extra'")["extra/b/1.png"] == ("unused", "")
+    assert read(note="extra/b/ (1); --include")["extra/b/1.png"] == ("unused", "")
     assert read(include=("*", "extra"))["extra/b/1.png"][0] == "train"
     assert "extra/b/1.png" not in read(exclude="extra")
 
@@ -98,12 +99,10 @@ def test_validation_images_never_stand_in_for_a_training_split_that_cannot_be_re
         read()
 
 
-@pytest.mark.parametrize(
-    ("mask", "doubt"), [("masks/{}.png", None), ("images/{}_seg.png", None), ("b/{}.png", "masks")]
-)
-def test_masks_are_left_out(mask, doubt):
+@pytest.mark.parametrize("mask", ["masks/{}.png", "images/{}_seg.png", "b/{}.png"])
+def test_masks_are_left_out(mask):
     write({f"images/{n}.png": None for n in range(4)} | {mask.format(n): picture(mask=True) for n in range(4)})
-    assert read(doubt=doubt) == {f"images/{n}.png": ("train", "") for n in range(4)}
+    assert read(note="left out as masks") == {f"images/{n}.png": ("train", "") for n in range(4)}
 
 
 def test_photos_of_masks_are_a_class():
@@ -235,8 +234,7 @@ def test_a_range_of_shards_with_masks_and_hidden_labels():
 
 def test_an_archive_beside_the_images_is_named():
     write(dict.fromkeys(IMAGES) | {"more.tar": tarred({"x.jpg": picture("JPEG")})})
-    assert len(read()) == 4
-    assert any("--include 'more.tar'" in note for note in read_samples("data").notes)
+    assert len(read(note="--include 'more.tar'")) == 4
     assert len(read(include=("*", "more.tar"), label_column=("none",))) == 5
 
 
@@ -304,14 +302,14 @@ def test_a_glob_that_leaves_nothing_is_refused(capsys):
 
 def test_folders_that_no_two_splits_share_are_groups():
     write([f"{place}/{n}.png" for place in ("train/bonn", "train/ulm", "val/kiel") for n in range(2)])
-    assert {label for _, label in read(doubt="--label-column folder2").values()} == {""}
+    assert {label for _, label in read(note="--label-column folder2").values()} == {""}
     assert len(read_samples("data").group_names) == 3
 
 
 def test_lists_may_name_folders():
     videos = [f"frames/{name}/{n}.png" for name in ("bear", "bus", "car") for n in range(2)]
     write(dict.fromkeys(videos) | {"train.txt": "bear\nbus\n", "val.txt": "car\n"})
-    assert [split for split, _ in read(doubt="read as groups").values()] == ["train"] * 4 + ["val"] * 2
+    assert [split for split, _ in read(note="groups, as no two splits").values()] == ["train"] * 4 + ["val"] * 2
 
 
 def test_rows_that_differ_within_the_folder_that_they_name_label_nothing():
@@ -348,7 +346,7 @@ def test_signed_attributes_under_a_short_header_and_splits_by_number(name, head)
 def test_numbers_in_a_table_named_for_a_split_are_classes_only_when_asked():
     write(dict.fromkeys(IMAGES) | {"train_split.txt": "k1.jpg 0\nk2.jpg 1\nk3.jpg 0\nk4.jpg 1\n"})
     assert set(read(doubt="--label-column split").values()) == {("train", "")}
-    assert set(read(doubt="no labels or splits were read", split_column="none").values()) == {("train", "")}
+    assert set(read(note="not used: train_split.txt", split_column="none").values()) == {("train", "")}
     assert [label for _, label in read(label_column=("split",)).values()] == ["0", "1", "0", "1"]
 
 
@@ -392,7 +390,7 @@ def test_a_stray_word_among_zeros_and_ones_is_named():
 
 
 def test_an_empty_column_is_no_tag():
-    write({**dict.fromkeys(IMAGES), "t.csv": "image,cracked,comment\nk1,1,\nk2,0,\nk3,1,\nk4,0,\n"})
+    write({**dict.fromkeys(IMAGES), "labels.csv": "image,cracked,comment\nk1,1,\nk2,0,\nk3,1,\nk4,0,\n"})
     assert [label for _, label in read().values()] == ["1", "0", "1", "0"]
 
 

@@ -365,7 +365,7 @@ def test_a_pytorch_data_set_is_known_by_its_length_and_targets(monkeypatch):
         again(stored, from_torch(Pictures([0, 1, 1]), Pictures([0])))
     with pytest.raises(ChangedData, match="it was a PyTorch data set"):
         again(stored, folder())
-    monkeypatch.setattr("moco.samples.layouts.pytorch.as_labels", lambda texts: arrays.as_labels(np.full(4, "x")))
+    monkeypatch.setattr("moco.samples.layouts.pytorch.from_texts", lambda texts: arrays.from_texts(np.full(4, "x")))
     found = again(stored, from_torch(Pictures([0, 1, 1]), Pictures([1])))
     assert (found.labels.tolist(), images_of(found)[2]) == ([0, 1, 1, 1], PIXELS[2, 0].tobytes())
 

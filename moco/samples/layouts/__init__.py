@@ -72,9 +72,9 @@ def _read(path: Path, location: object, options: LayoutOptions) -> Samples:
     if listing.is_range(path):
         return _indexed(path, path.parent, listing.shards(path), options)
     if cifar.is_cifar(path):
-        return _chosen(arrays.from_arrays(path, cifar.load(path)).with_provenance(kind="cifar"), options)
+        return _chosen(arrays.from_arrays(path, cifar.load(path), options).with_provenance(kind="cifar"), options)
     if arrays.is_arrays(path):
-        return _chosen(arrays.from_arrays(path, arrays.load(path)), options)
+        return _chosen(arrays.from_arrays(path, arrays.load(path), options), options)
     if path.is_dir():
         return _indexed(path, path, (), options)
     suffix = listing.suffix_of(path.name)
@@ -106,7 +106,7 @@ def _chosen(samples: Samples, options: LayoutOptions) -> Samples:
         raise UsageError(
             f"no images are left by --include and --exclude; they have names such as {samples.source.name(0)}"
         )
-    return replace(samples.subset(rows), warnings=globs.warnings())
+    return samples.subset(rows).with_provenance(unmatched_globs=globs.unmatched())
 
 
 def _indexed(path: Path, root: Path, packs: Sequence[str], options: LayoutOptions) -> Samples:

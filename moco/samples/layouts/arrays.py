@@ -14,19 +14,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.errors import UsageError
+from moco.config.options import LayoutOptions
 from moco.images.scientific import has_channels_first
 from moco.images.source import Source
 from moco.samples.files import Files, encoded
-from moco.samples.layouts.column import Column, Label
+from moco.samples.layouts.cells import as_path
+from moco.samples.layouts.column import Column, Label, distinct
 from moco.samples.layouts.draft import Draft, split_named
+from moco.samples.layouts.groups import find_groups
 from moco.samples.layouts.listed import root_of
-from moco.samples.layouts.roles import as_path
+from moco.samples.layouts.roles import GROUP_WORDS
 from moco.samples.table import NO_LABEL, Samples, Split
 
 Arrays = Mapping[str, NDArray[Any]]
 
-_IMAGE_WORDS = {"x", "images", "image", "imgs", "data"}
-_LABEL_WORDS = {"y", "labels", "label", "targets", "target"}
+_ROLES = {
+    "images": {"x", "images", "image", "imgs", "data"},
+    "labels": {"y", "labels", "label", "targets", "target"},
+    "groups": {word + ending for word in (*GROUP_WORDS, "group") for ending in ("", "s")} | {"id", "ids"},
+}
 _CLASS_KEYS = ("classes", "class_names", "label_names")
 _STAMPED_BYTES = 2**28  # beyond this, evenly spaced images stand for the rest
 
@@ -90,7 +96,7 @@ class _Stack(NamedTuple):
     labels: str  # likewise; it need not exist
 
 
-def from_arrays(path: Path, arrays: Arrays) -> Samples:
+def from_arrays(path: Path, arrays: Arrays, options: LayoutOptions) -> Samples:
     stacks = _stacks(path, arrays)
     keys = [stack.images for stack in stacks]
     source = None
@@ -106,7 +112,10 @@ def from_arrays(path: Path, arrays: Arrays) -> Samples:
     draft.splits = np.repeat([stack.split for stack in stacks], [len(arrays[key]) for key in keys]).astype(np.int8)
     _give_labels(draft, path, arrays, stacks)
 
-    used = {*keys, *(stack.labels for stack in stacks), *_CLASS_KEYS}
+    used = {*keys, *(stack.labels for stack in stacks), *_CLASS_KEYS, *_give_groups(draft, arrays)}
+    if source is None:
+        find_groups(draft, options)
+
     draft.account.others.append(encoded(arrays))
     for key, values in sorted(arrays.items()):
         if key in used and values.ndim <= 2:
@@ -149,14 +158,27 @@ def _give_labels(draft: Draft, path: Path, arrays: Arrays, stacks: Sequence[_Sta
     is_given = np.repeat([stack.labels in arrays for stack in stacks], [len(arrays[stack.images]) for stack in stacks])
     if _are_tags(given, int(is_given.sum())):
         sets, codes = np.unique(np.concatenate(given).astype(bool), axis=0, return_inverse=True)
-        names = names if len(names) == sets.shape[1] else list(map(str, range(sets.shape[1])))
+        names = distinct(names) if len(names) == sets.shape[1] else list(map(str, range(sets.shape[1])))
         tags = Column[Label](codes.astype(np.int32), [tuple(compress(names, row)) for row in sets])
         draft.labels = draft.labels.with_rows(np.flatnonzero(is_given), tags)
     else:
         texts = [_label_texts(path, stack.labels, arrays, len(arrays[stack.images])) for stack in stacks]
-        draft.labels = as_labels(np.concatenate(texts))
+        draft.labels = from_texts(np.concatenate(texts))
         draft.name_classes(names)
-    draft.class_order = draft.class_order or names
+    draft.class_order = distinct(names)
+
+
+def _give_groups(draft: Draft, arrays: Arrays) -> list[str]:
+    """From such arrays as patient_train, whose names are returned."""
+    used = []
+    for key, values in arrays.items():
+        split, role = _meaning(key)
+        rows = np.flatnonzero(draft.splits == split)
+        if role == "groups" and values.shape == rows.shape:
+            draft.groups = draft.groups.with_rows(rows, from_texts(values.astype(str)).map(str))
+            draft.note(f"groups from {key}")
+            used.append(key)
+    return used
 
 
 def _are_tags(given: Sequence[NDArray[Any]], count: int) -> bool:
@@ -168,7 +190,7 @@ def _are_tags(given: Sequence[NDArray[Any]], count: int) -> bool:
     return bool(is_binary and whole.shape[1] > 1 and (whole.sum(1) != 1).any())
 
 
-def as_labels(texts: NDArray[np.str_]) -> Column[Label]:
+def from_texts(texts: NDArray[np.str_]) -> Column[Label]:
     return Column.of(None if text in ("", str(NO_LABEL)) else text for text in texts.tolist())
 
 
@@ -177,7 +199,7 @@ def _meaning(key: str) -> tuple[Split, str | None]:
     words = {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", key)}
     splits = [word for word in words if split_named(word) is not None]
     rest = words - set(splits)
-    role = "images" if rest and rest <= _IMAGE_WORDS else "labels" if rest and rest <= _LABEL_WORDS else None
+    role = next((role for role, its in _ROLES.items() if rest <= its and rest - {"id", "ids"}), None)
     return (split_named(splits[0]) if splits else None) or Split.TRAIN, role
 
 

@@ -74,7 +74,7 @@ def _join(draft: Draft, pattern: re.Pattern[str], asked: list[str] | None) -> bo
 
     if len(left := np.setdiff1d(np.arange(len(draft)), table[whole])):
         draft.account.others.append(draft.names.take(left))
-        draft.warn(
+        draft.note(
             f"left out, as they make no image with all of {', '.join(order)}: files such as {draft.name(left[0])} "
             f"in {draft.places(left)}; --channel-files names the bands"
         )

@@ -1,7 +1,9 @@
 """A column of a table whose values repeat: each value once, and a code for each row."""
 
 import json
+import unicodedata
 from array import array
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -80,7 +82,7 @@ class ColumnBuilder(Generic[T]):
         return Column(np.frombuffer(self._codes, np.int32), list(self.known))
 
 
-def side_by_side(columns: Sequence[Column[T]]) -> Column[tuple[T | None, ...]]:
+def side_by_side(columns: Sequence[Column[Any]]) -> Column[tuple[Any, ...]]:
     """Each row's values as one."""
     combinations, codes = np.unique(np.stack([column.codes for column in columns], 1), axis=0, return_inverse=True)
     values = [
@@ -88,6 +90,26 @@ def side_by_side(columns: Sequence[Column[T]]) -> Column[tuple[T | None, ...]]:
         for row in combinations.tolist()
     ]
     return Column(codes.astype(np.int32), values)
+
+
+def distinct(names: Sequence[str]) -> list[str]:
+    """A list of classes may give two of them one name. The later ones get their numbers too."""
+    firsts = {name: number for number, name in reversed(list(enumerate(names)))}
+    return [name if firsts[name] == number else f"{name} ({number})" for number, name in enumerate(names)]
+
+
+def usual_spellings(labels: Column[Label]) -> dict[str, str]:
+    """From Cat and cat. to cat, if that is the commonest. Of symbols, such as a and A or Co and CO, the case counts."""
+    counts = Counter[str]()
+    for label, count in zip(labels.values, np.bincount(labels.codes[labels.filled]).tolist(), strict=False):
+        counts.update(dict.fromkeys([label] if isinstance(label, str) else label, count))
+    usual: dict[str, str] = {}
+    spellings = {}
+    for name in sorted(counts, key=lambda name: (-counts[name], name)):
+        plain = unicodedata.normalize("NFKC", name).casefold().rstrip(". ")
+        if len(plain) > 2 and usual.setdefault(plain, name) != name:
+            spellings[name] = usual[plain]
+    return spellings
 
 
 def numbered(labels: Column[Label], order: Sequence[str] | None) -> tuple[pa.DictionaryArray, list[str] | None]:

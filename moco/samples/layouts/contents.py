@@ -94,7 +94,7 @@ class Listing:
         draft.class_order = self._class_order if draft.labels.values else None
         if self._unwanted:
             draft.note(f"left out by --include or --exclude: the images in {by_folder(self._unwanted)}")
-        self.account.warnings += self.globs.warnings()
+        self.account.unmatched_globs = self.globs.unmatched()
         self.account.watched += map(stamp, self._containers.paths)
         self.account.others += [documents.names, self._left_out.build()]
         del self._images, self._folders, self._labels, self._groups  # the draft may now free what it leaves out
@@ -194,7 +194,7 @@ class Listing:
         self.tables.append(table)
         self.account.opened[name] = column
         self.account.checksums.add(name, listing.checksum(name, opener(path)))
-        meaning = interpret(table, None, self.globs.options)
+        meaning = interpret(table, None, self.globs.options, is_vouched_for=True)
         for row, (size, place) in enumerate(self._containers.rows(path, column)):
             label = meaning.labels.at(row) if meaning.labels else None
             group = meaning.groups.at(row) if meaning.groups else None

@@ -17,12 +17,11 @@ from common.text import opener
 from moco.config.options import LayoutOptions
 from moco.samples.cache import stamp
 from moco.samples.files import Files, decoded
-from moco.samples.layouts.column import Column, Label, numbered, side_by_side
+from moco.samples.layouts.column import Column, Label, distinct, numbered, side_by_side, usual_spellings
 from moco.samples.listing import Folder, absolute, checksum
 from moco.samples.table import Checksums, Provenance, Samples, Split, Stamp, coded, pack_others
 
 NONE = "none"  # as the value of a flag, it turns a rule off
-_WATCHED_FILES = 1000  # folders show a file added, removed or renamed; this many files are watched for rewriting
 _SPLIT_NAMES = {
     **dict.fromkeys(("train", "training", "trainval", "labeled", "labelled", "unlabeled", "unlabelled"), Split.TRAIN),
     **dict.fromkeys(("val", "valid", "validation", "validate", "dev"), Split.VAL),
@@ -43,6 +42,7 @@ class Account:
     watched: list[Stamp] = field(default_factory=list)
     opened: dict[str, str] = field(default_factory=dict)
     label_tables: dict[str, int] = field(default_factory=dict)
+    unmatched_globs: Sequence[str] = ()
     others: list[pa.Array] = field(default_factory=list)
     checksums: Checksums = field(default_factory=Checksums)
 
@@ -62,6 +62,7 @@ class Draft:
         self.masks: pa.Array | None = None
         self.class_order: Sequence[str] | None = None  # see `numbered`
         self.class_folders: Sequence[str] = ()  # where the classes are folders
+        self.folder_warnings: list[str] = []  # about those
         self.packed_bands: tuple[int, ...] | None = None
 
     @classmethod
@@ -83,6 +84,12 @@ class Draft:
 
     def warn(self, words: str) -> None:
         self.account.warnings.append(words)
+
+    def watch(self, files: Files, rows: Iterable[int]) -> None:
+        """Files whose content has been read, and may change while their size does not."""
+        for path in filter(None, map(files.file, rows)):
+            with suppress(OSError):
+                self.account.watched.append(stamp(path))
 
     def depends_on(self, path: Path) -> None:
         """A file beside the images that says something of their labels."""
@@ -116,14 +123,25 @@ class Draft:
 
     def name_classes(self, names: Sequence[str]) -> None:
         """Of labels that are numbers from 0."""
+        names = distinct(names)
         named: dict[Label, str] = {str(number): name for number, name in enumerate(names)}
         self.labels = self.labels.map(lambda label: named.get(label, label))
         self.class_order = names or self.class_order
 
+    def forget_classes(self) -> None:
+        self.labels = Column.empty(len(self))
+        self.class_folders = ()
+        self.folder_warnings = []
+
+    def level_of(self, path: str) -> str:
+        """The column that has this folder."""
+        name = path.rpartition("/")[2]
+        return next((f"folder{folder.index(name) + 1}" for folder in self.folders.values if name in folder), "folder1")
+
     def apply_levels(self, options: LayoutOptions) -> None:
         """Where a flag names a level of folders as its column."""
         if levels := [self._level(name) for name in options.label_column if is_level(name)]:
-            self.labels = as_paths(levels)
+            self.labels = side_by_side(levels).map(lambda names: "/".join(filter(None, names)) or None)
             self.class_order = None
             self.class_folders = sorted(map(str, self.labels.values))
         if is_level(options.split_column):
@@ -139,20 +157,31 @@ class Draft:
             raise UsageError(f"{name} names a level of folders that no image has, as {self.name(0)} shows")
         return column
 
+    def join_spellings(self) -> None:
+        """Of classes that no list has declared."""
+        if self.class_order or not (usual := usual_spellings(self.labels)):
+            return
+
+        def respelled(label: Label) -> Label:
+            if isinstance(label, str):
+                return usual.get(label, label)
+            return tuple(sorted({usual.get(tag, tag) for tag in label}))
+
+        self.labels = self.labels.map(respelled)
+        self.class_folders = [name for name in self.class_folders if name not in usual]
+        self.note("one class in several spellings: " + few(f"{other!r} is {name!r}" for other, name in usual.items()))
+
     def finish(self) -> Samples:
         account = self.account
         if self.class_folders:
             self.note(f"classes: the folders {few(self.class_folders)}")
-        for row in range(0, len(self.files), max(1, len(self.files) // _WATCHED_FILES)):
-            with suppress(OSError, ValueError):
-                if account.watched and (path := self.files.file(row)):
-                    account.watched.append(stamp(path))
         provenance = Provenance(
             root=self.files.root,
             containers=self.files.containers,
             watched=account.watched,
             opened=account.opened,
             label_tables=account.label_tables,
+            unmatched_globs=account.unmatched_globs,
             others=pack_others(account.others, account.checksums),
         )
         labels, tag_names = numbered(self.labels, self.class_order)
@@ -171,7 +200,7 @@ class Draft:
             provenance,
             tag_names=tag_names,
             notes=account.notes,
-            warnings=account.warnings,
+            warnings=[*self.folder_warnings, *account.warnings],
             packed_bands=self.packed_bands,
         )
 

@@ -33,9 +33,8 @@ class Globs:
         """The same for a file, by a word of its name."""
         return any(word in glob.lower() for glob in self._include) and self.asks_for(name)
 
-    def warnings(self) -> list[str]:
-        flags = {glob: "--include" if glob in self._include else "--exclude" for glob in sorted(self._unused)}
-        return [f"{flag} {glob} matches nothing" for glob, flag in flags.items()]
+    def unmatched(self) -> list[str]:
+        return sorted(self._unused)
 
     def _matches(self, patterns: dict[str, re.Pattern[str]], path: str) -> bool:
         matching = [glob for glob, pattern in patterns.items() if pattern.match(f"/{path}/")]

@@ -11,15 +11,19 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from moco.samples.files import decoded
+from moco.samples.layouts.cells import as_path
 from moco.samples.layouts.column import Column, T
 from moco.samples.layouts.draft import Draft
 from moco.samples.layouts.manifest import INSIDE
-from moco.samples.layouts.roles import as_path
 from moco.samples.listing import Folder, without_suffix
 from moco.samples.table import Split
 
 _BANDS = re.compile(r"[_. -]?\{[^{}/]*\}")  # in the name of an image that has a file for each band
+_UPLOADED = re.compile(r"(upload.*/)[0-9a-f]{8}-")  # a server keeps uploads apart by a random prefix
 _DEEPEST = 8
+_NEITHER, _ZEROS, _BOTH = range(3)  # what counts in a name: its leading zeros, and its extension too
+
+Index = tuple[NDArray[np.int64], NDArray[np.int64]]  # sorted keys, and the sample of each
 
 
 class Pairs(NamedTuple):
@@ -32,16 +36,17 @@ class Pairs(NamedTuple):
         return int(np.count_nonzero(np.bincount(self.rows)))  # spares the memory of np.unique's hash table
 
 
-def _key(path: str, depth: int) -> int:
+def _key(path: str, depth: int, kept: int = _NEITHER) -> int:
     """Of a path's last levels. An id may have lost its extension, and its leading zeros too."""
     path = path.rpartition(INSIDE)[2]
-    path = without_suffix(_BANDS.sub("", path) if "{" in path else path)
+    if kept != _BOTH:
+        path = without_suffix(_BANDS.sub("", path) if "{" in path else path)
     end = "/".join(path.rsplit("/", depth)[-depth:])
-    return hash(end.lstrip("0") if end.isdecimal() else unicodedata.normalize("NFC", end))
+    return hash(end.lstrip("0") if end.isdecimal() and kept == _NEITHER else unicodedata.normalize("NFC", end))
 
 
-def _keys(paths: Iterable[str], depth: int) -> NDArray[np.int64]:
-    return np.fromiter((_key(path, depth) for path in paths), np.int64)
+def _keys(paths: Iterable[str], depth: int, kept: int) -> NDArray[np.int64]:
+    return np.fromiter((_key(path, depth, kept) for path in paths), np.int64)
 
 
 class Finder:
@@ -49,13 +54,21 @@ class Finder:
 
     def __init__(self, draft: Draft) -> None:
         self._draft = draft
+        self.has_classes = len(draft.labels.values) > 1
         self._sorted = cache(self._sort)
         self._folders = {_key(name, 1) for folder in draft.folders.values for name in folder}
 
     def names_image(self, cell: str) -> bool:
-        key = _key(as_path(cell).rstrip("/"), 1)
-        keys, _ = self._sorted(1)
-        return bool(cell) and (key in self._folders or keys[keys.searchsorted(key) % len(keys)] == key)
+        return bool(cell) and self._is_known(self._own_name(as_path(cell)))
+
+    def _is_known(self, path: str) -> bool:
+        key = _key(path, 1)
+        keys, _ = self._sorted(1, _NEITHER)
+        return bool(key in self._folders or keys[keys.searchsorted(key) % len(keys)] == key)
+
+    def _own_name(self, path: str) -> str:
+        path = path.strip("/")
+        return _UPLOADED.sub(r"\1", path) if "upload" in path and not self._is_known(path) else path
 
     def join(self, cells: pa.Array, beside: Folder, split: Split | None) -> Pairs:
         """Where a name occurs in several folders, the table's own folder and the split in its name decide."""
@@ -65,13 +78,11 @@ class Finder:
         samples = []
         ambiguous = 0
         for tried in range(depth, 0, -1):
-            paths = decoded(cells if len(left) == len(cells) else cells.take(left))
-            wanted, row_keys = np.unique(_keys((path.strip("/") for path in paths), tried), return_inverse=True)
-            found, fits = self._match(wanted, tried, beside, split)
-            matched = found[row_keys] >= 0
-            unclear = fits[row_keys] > 1
+            found, fits = self._match(cells if len(left) == len(cells) else cells.take(left), tried, beside, split)
+            matched = found >= 0
+            unclear = fits > 1
             rows.append(left[matched])
-            samples.append(found[row_keys[matched]])
+            samples.append(found[matched])
             # A path that fits in full is not cut further: the rest of the table's are missing, not elsewhere.
             left = left[~matched & ~unclear]
             ambiguous += int(unclear.sum())
@@ -84,10 +95,19 @@ class Finder:
         return max(by_file, self._join_folders(cells, depth), key=Pairs.rows_found)
 
     def _match(
-        self, wanted: NDArray[np.int64], depth: int, beside: Folder, split: Split | None
+        self, cells: pa.Array, depth: int, beside: Folder, split: Split | None, kept: int = _NEITHER
     ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """For each key, its one sample or -1, and how many fit."""
-        keys, order = self._sorted(depth)
+        """For each cell, its one sample or -1, and how many fit. Where several do, more of its name counts."""
+        wanted, key_of = np.unique(_keys(map(self._own_name, decoded(cells)), depth, kept), return_inverse=True)
+        found, fits = (values[key_of] for values in self._look_up(wanted, self._sorted(depth, kept), beside, split))
+        if kept != _BOTH and len(unclear := np.flatnonzero(fits > 1)):
+            found[unclear] = self._match(cells.take(unclear), depth, beside, split, kept + 1)[0]
+        return found, np.where(found >= 0, 1, fits)
+
+    def _look_up(
+        self, wanted: NDArray[np.int64], index: Index, beside: Folder, split: Split | None
+    ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        keys, order = index
         starts = keys.searchsorted(wanted)
         counts = keys.searchsorted(wanted, "right") - starts
         owners = np.repeat(np.arange(len(wanted)), counts)
@@ -116,8 +136,8 @@ class Finder:
             rows = folders.spread([next((row_of[key] for key in its if key in row_of), -1) for its in keys], -1)
         return Pairs(rows[rows >= 0], np.flatnonzero(rows >= 0), by_folder=True)
 
-    def _sort(self, depth: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        keys = _keys(self._draft, depth)
+    def _sort(self, depth: int, kept: int) -> Index:
+        keys = _keys(self._draft, depth, kept)
         order = keys.argsort()
         return keys[order], order
 

@@ -1,14 +1,10 @@
 """Tables beside the images give them labels, splits and groups. Where two sources disagree, the user must choose."""
 
-import json
 import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,18 +16,20 @@ from moco.samples.cache import stamp
 from moco.samples.files import Files, decoded
 from moco.samples.layouts import parquet, tables
 from moco.samples.layouts.column import Column, Label, side_by_side
-from moco.samples.layouts.draft import NONE, Draft, few, words_of
+from moco.samples.layouts.draft import NONE, Draft, few, split_named, words_of
 from moco.samples.layouts.joins import Finder, Pairs, by_sample
-from moco.samples.layouts.roles import LABEL_HEADS, Meaning, check_columns, image_columns, interpret
+from moco.samples.layouts.roles import Meaning, check_columns, has_predictions, image_columns, interpret
+from moco.samples.layouts.sidecars import Sidecars
 from moco.samples.layouts.splits import split_in_name
 from moco.samples.layouts.tables import JSON_SUFFIXES, TEXT_SUFFIXES, NamesImage, Table
-from moco.samples.listing import absolute, checksum, suffix_of, without_suffix
+from moco.samples.listing import absolute, checksum, suffix_of
 from moco.samples.table import Split
 
 TABLE_SUFFIXES = TEXT_SUFFIXES | JSON_SUFFIXES | {"parquet"}
 _UNREAD_SUFFIXES = frozenset("xlsx xls ods mat pkl pickle h5 hdf5 npy npz feather".split())
 _OUTPUT_WORDS = frozenset("submission submissions prediction predictions preds features duplicates".split())
-_TELLING_WORDS = frozenset("label labels annotation annotations truth metadata".split())
+_LABEL_WORDS = frozenset("label labels annotation annotations truth classes".split())
+_EXPORT = "export them as CSV with the heads path and label"
 _MOST_TABLES = 2000
 _LARGEST_JSON = 2**26
 
@@ -73,7 +71,7 @@ def read_table(name: str, open_: Open, names_image: NamesImage) -> Table:
     return (tables.from_json if suffix_of(name) in JSON_SUFFIXES else tables.from_text)(name, open_, names_image)
 
 
-def join_table(table: Table, finder: Finder, options: LayoutOptions) -> Joined | None:
+def join_table(table: Table, finder: Finder, options: LayoutOptions, *, is_named: bool = False) -> Joined | None:
     """None if it names none of the images."""
     if not (columns := image_columns(table, finder.names_image)):
         return None
@@ -82,9 +80,11 @@ def join_table(table: Table, finder: Finder, options: LayoutOptions) -> Joined |
         """A row of totals is none, and has no say in what the columns mean. A missing image's row has."""
         return bool(re.search(r"[\d.]", cell)) or finder.names_image(cell)
 
-    meaning = interpret(table, columns[0], options, is_a_sample)
     *beside, name = table.name.split("/")
     split = split_in_name(name)
+    is_titled = not _LABEL_WORDS.isdisjoint(words_of(name)) or split_named(name.partition(".")[0]) is not None
+    is_a_list = not any(map(tables.plain_head, table.heads[1:])) and (split is not None or not finder.has_classes)
+    meaning = interpret(table, columns[0], options, is_a_sample, is_vouched_for=is_named or is_titled or is_a_list)
     if split is None and beside:
         split = split_in_name(beside[-1])
     pairs = finder.join(meaning.images, tuple(beside), split)
@@ -95,7 +95,7 @@ def join_table(table: Table, finder: Finder, options: LayoutOptions) -> Joined |
         return Joined(table, meaning, pairs)
     splits = set(map(split_in_name, words_of(name))) - {None}  # trainval.txt and train_test_split.txt list several
     lists_one = len(splits) == 1 and "trainval" not in words_of(name) and not meaning.warnings
-    is_wanted = meaning.splits is None and not options.split_column
+    is_wanted = meaning.splits is None and not options.split_column and not has_predictions(table)
     return Joined(table, meaning, pairs, listed_split=splits.pop() if lists_one and is_wanted else None)
 
 
@@ -116,23 +116,40 @@ def label_from_tables(draft: Draft, documents: Files, options: LayoutOptions, co
         draft.account.label_tables[NONE] = 0
         return
     finder = Finder(draft)
-    unread: list[str] = []
+    unread: dict[str, bool] = {}
     if options.labels:
         joined = [_named_table(name, draft, documents, finder, options) for name in options.labels]
     else:
         joined, unread = _found_tables(draft, documents, finder, options)
     check_columns([*columns_seen, *(each.table for each in joined)], options)
     is_asked = bool(options.labels or options.label_column)
-    # A table of the class folders, such as one of their full names, labels nothing.
-    by_class = not is_asked and draft.labels.values and not draft.groups.values
     for each in joined:
-        if by_class and each.pairs.by_folder:
-            each.meaning.drop("labels")
         for number in each.documents if each.account() else ():
             name = documents.name(number)
             draft.account.checksums.add(name, checksum(name, partial(documents.open, number)))
     apply_tables(draft, joined, gives_labels=is_asked, gives_splits=bool(options.split_column))
-    _account_for_unused(draft, [*unread, *(each.name for each in joined if each.is_unused)])
+    unused = unread | {each.name: False for each in joined if each.is_unused and not has_predictions(each.table)}
+    _account_for_unused(draft, unused, options)
+
+
+def _account_for_unused(draft: Draft, unused: Mapping[str, bool], options: LayoutOptions) -> None:
+    """By name, with whether each may hold labels."""
+
+    def may_hold_out(name: str) -> bool:
+        base = name.rpartition("/")[2]
+        return bool(split_in_name(base)) or not {"split", "splits"}.isdisjoint(words_of(base))
+
+    if unused:
+        draft.note(f"not used: {few(unused)}")
+    labels = [name for name, may_label in unused.items() if may_label]
+    if labels and not draft.labels.values and not options.label_column:
+        draft.warn(f"no labels can be read from {few(labels)}: {_EXPORT}, or go without by --labels none")
+    splits = list(filter(may_hold_out, unused))
+    if splits and draft.labels.values and not draft.splits.any() and not options.split_column:
+        draft.warn(
+            f"no splits can be read from {few(splits)}, so the images that are to be held out would train: give "
+            "--labels a table with the heads path and split, or go without by --split-column none"
+        )
 
 
 def apply_tables(draft: Draft, joined: Sequence[Joined], *, gives_labels: bool, gives_splits: bool) -> None:
@@ -157,52 +174,46 @@ def _named_table(name: str, draft: Draft, documents: Files, finder: Finder, opti
             name = path.relative_to(documents.root).as_posix()
     elif (inside := documents.names.index(os.fsencode(name)).as_py()) >= 0:
         open_ = partial(documents.open, inside)
-        _watch(draft, documents, inside)
+        draft.watch(documents, [inside])
         draft.account.label_tables[name] = checksum(name, open_)
     else:
         raise UsageError(f"--labels {name}: no such file, here or in the data")
-    if (joined := join_table(read_table(name, open_, finder.names_image), finder, options)) is None:
-        raise UsageError(f"--labels {name}: none of its columns names these images, such as {draft.name(0)}")
+    if (joined := join_table(read_table(name, open_, finder.names_image), finder, options, is_named=True)) is None:
+        raise UsageError(f"--labels {name}: no column of it names these images, such as {draft.name(0)}: {_EXPORT}")
     return joined
 
 
 def _found_tables(
     draft: Draft, documents: Files, finder: Finder, options: LayoutOptions
-) -> tuple[list[Joined], list[str]]:
-    """Those that name the images, and the names of the others. A file that is named for one image is no table."""
+) -> tuple[list[Joined], dict[str, bool]]:
+    """Those that name the images; and the others, with whether they may hold labels all the same."""
+    sidecars = Sidecars(draft, documents, finder)
     candidates = []
-    sidecars = []
-    unread = []
+    unread = {}
     for number, name in enumerate(decoded(documents.names)):
-        base = name.rpartition("/")[2]
         suffix = suffix_of(name)
-        if suffix not in TABLE_SUFFIXES | _UNREAD_SUFFIXES or not _OUTPUT_WORDS.isdisjoint(words_of(base)):
+        words = words_of(name.rpartition("/")[2])
+        if suffix not in TABLE_SUFFIXES | _UNREAD_SUFFIXES or not _OUTPUT_WORDS.isdisjoint(words):
             continue
-        if len(documents) > 3 and _owner(name, finder) and split_in_name(base) is None:
-            if suffix == "json":
-                sidecars.append(number)
-        elif suffix in _UNREAD_SUFFIXES or (suffix == "json" and documents.sizes[number] > _LARGEST_JSON):
-            unread.append(name)
+        if len(documents) > 3 and sidecars.add(number):
+            continue
+        if suffix in _UNREAD_SUFFIXES or (suffix == "json" and documents.sizes[number] > _LARGEST_JSON):
+            unread[name] = not _LABEL_WORDS.isdisjoint(words_of(name))
         else:
             candidates.append(number)
+    candidates = sorted(candidates, key=lambda number: documents.name(number).count("/"))[:_MOST_TABLES]
+    draft.watch(documents, candidates)
     joined = []
-    for number in sorted(candidates, key=lambda number: documents.name(number).count("/"))[:_MOST_TABLES]:
-        _watch(draft, documents, number)
+    for number in candidates:
         if found := _try_table(documents, number, finder, options):
-            found.documents = [number]
-            joined.append(found)
+            joined.append(replace(found, documents=[number]))
         else:
-            unread.append(documents.name(number))
-    if not draft.labels.values and (found := _join_sidecars(documents, sidecars, finder, options)):
-        found.documents = sidecars
-        joined.append(found)
+            name = documents.name(number)
+            unread[name] = suffix_of(name) in JSON_SUFFIXES and _mentions_images(documents, number, finder)
+    if (table := sidecars.table(options)) and (found := join_table(table, finder, options)):
+        draft.watch(documents, sidecars.numbers)
+        joined.append(replace(found, documents=sidecars.numbers))
     return joined, unread
-
-
-def _watch(draft: Draft, documents: Files, number: int) -> None:
-    with suppress(OSError):
-        if path := documents.file(number):
-            draft.account.watched.append(stamp(path))
 
 
 def _try_table(documents: Files, number: int, finder: Finder, options: LayoutOptions) -> Joined | None:
@@ -211,51 +222,25 @@ def _try_table(documents: Files, number: int, finder: Finder, options: LayoutOpt
     try:
         return join_table(read_table(name, partial(documents.open, number), finder.names_image), finder, options)
     except UsageError as error:
-        with documents.open(number) as file:
-            words = re.findall(r"[^\s,;|\"']+", file.read(2**14).decode(errors="ignore").replace("\0", ""))
-        if sum(finder.names_image(word) and not word.isdecimal() for word in words) > 1:
+        if _mentions_images(documents, number, finder):
             raise UsageError(f"{error}. To go without it, give --exclude '{name}'") from None
     return None
 
 
-def _owner(name: str, finder: Finder) -> str | None:
-    """The image that a file is named for, as a.json is for a.jpg; or the folder, as a/a_labels.json is for a/."""
-    folder, _, base = name.rpartition("/")
-    stem = without_suffix(base.rpartition(".")[0])
-    if finder.names_image(stem):
-        return f"{folder}/{stem}".lstrip("/")
-    own = folder.rpartition("/")[2]
-    return f"{folder}/{own}" if own and stem.startswith(own) and finder.names_image(own) else None
-
-
-def _join_sidecars(documents: Files, numbers: Sequence[int], finder: Finder, options: LayoutOptions) -> Joined | None:
-    """JSON files beside the images, a row each, if they hold labels."""
-    asked = {*options.label_column, options.split_column, options.group_column}
-
-    def is_wanted(key: str) -> bool:
-        return key in asked or tables.plain_head(key) in (*LABEL_HEADS, "split")
-
-    def records() -> Iterator[tuple[int, dict[str, Any]]]:
-        for number in numbers:
-            with suppress(ValueError, RecursionError):
-                if isinstance(content := json.loads(documents.read(number)), dict):
-                    fields = {key: value for key, value in content.items() if is_wanted(key)}
-                    yield number, {"path": _owner(documents.name(number), finder), **fields}
-
-    if not any(len(record) > 1 for _, record in islice(records(), 20)):
-        return None
-    return join_table(tables.from_records("the JSON files beside the images", records), finder, options)
+def _mentions_images(documents: Files, number: int, finder: Finder) -> bool:
+    with documents.open(number) as file:
+        words = re.findall(r"[^\s,;|\"']+", file.read(2**14).decode(errors="ignore").replace("\0", ""))
+    return sum(finder.names_image(word) and not word.isdecimal() for word in words) > 1
 
 
 def _give_labels(draft: Draft, joined: Sequence[Joined], *, overrules: bool) -> None:
     """A table may rename the folders' classes, and so label further images."""
     givers = [each for each in joined if each.meaning.labels]
     if overrules and givers:
-        draft.class_folders = ()
-        draft.labels = Column.empty(len(draft))
+        draft.forget_classes()
     known = draft.labels
     for each in joined:
-        if not givers and not known.filled[each.pairs.samples].all():
+        if not givers and (overrules or not known.filled[each.pairs.samples].all()):
             draft.account.warnings += each.meaning.label_warnings
 
     given = [(each, *each.labels()) for each in givers]
@@ -317,11 +302,13 @@ def _account(draft: Draft, joined: Sequence[Joined]) -> None:
     notes = []
     for each in joined:
         draft.account.notes += each.table.notes
+        if has_predictions(each.table) and not each.meaning.labels:
+            draft.note(f"{each.name} holds predictions, which are no labels")
         draft.account.warnings += each.meaning.warnings
         if each.pairs.ambiguous:
             draft.warn(
                 f"{each.pairs.ambiguous:,} rows of {each.name} fit several images, and are not used: give them more "
-                "of their paths, or leave out the other images with --exclude"
+                "of their paths, leave out the other images with --exclude, or give --labels none"
             )
         if each.account():
             rows = len(each.meaning.images)
@@ -331,21 +318,3 @@ def _account(draft: Draft, joined: Sequence[Joined]) -> None:
     draft.account.notes += notes[:6]
     if len(notes) > 6:
         draft.note(f"and {len(notes) - 6:,} more tables")
-
-
-def _account_for_unused(draft: Draft, unused: Sequence[str]) -> None:
-    if doubtful := [name for name in unused if _may_matter(draft, name)]:
-        draft.warn(
-            f"no labels or splits were read from {few(doubtful)}: if they hold any, name the table with --labels, and "
-            "its --label-column or --split-column; to go without, give --labels none"
-        )
-    elif unused:
-        draft.note(f"not used: {few(unused)}")
-
-
-def _may_matter(draft: Draft, name: str) -> bool:
-    base = name.rpartition("/")[2]
-    words = set(words_of(base))
-    if words & {"split", "splits"} or split_in_name(base) is not None:
-        return not (draft.labels.values and draft.splits.any())
-    return not draft.labels.values and (suffix_of(name) not in ("txt", "json") or bool(words & _TELLING_WORDS))

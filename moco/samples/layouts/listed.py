@@ -15,15 +15,18 @@ from common.text import opener
 from moco.config.options import LAYOUT_SETTINGS, LayoutOptions
 from moco.samples.cache import cached, stamp
 from moco.samples.files import Files, decoded
+from moco.samples.layouts.cells import as_path
 from moco.samples.layouts.channels import join_channel_files
+from moco.samples.layouts.column import Column
 from moco.samples.layouts.draft import NONE, Draft, few
 from moco.samples.layouts.globs import Globs
+from moco.samples.layouts.groups import find_groups
 from moco.samples.layouts.joins import Finder, Pairs
 from moco.samples.layouts.labelling import Joined, apply_tables, join_table, read_table
 from moco.samples.layouts.manifest import INSIDE
-from moco.samples.layouts.roles import as_path, check_columns, image_columns, interpret
+from moco.samples.layouts.roles import check_columns, image_columns, interpret
 from moco.samples.layouts.tables import PATH_HEADS, Table, has_image_suffix, plain_head
-from moco.samples.listing import checksum
+from moco.samples.listing import checksum, suffix_of
 from moco.samples.table import Samples, Split
 
 ReadSamples = Callable[[Path, LayoutOptions], Samples]
@@ -34,7 +37,7 @@ def read(path: Path, options: LayoutOptions, read_samples: ReadSamples) -> Sampl
     if options.labels not in ((), (NONE,)):
         raise UsageError(f"{path.name} is a table itself: --labels goes with a folder or an archive")
     table = read_table(str(path), opener(path), has_image_suffix)
-    if not (sample := table.sample()):
+    if not (sample := table.sample()) and suffix_of(path.name) != "json":  # whose keys may be ids
         raise UsageError(f"{path} lists no images")
     columns = image_columns(table, has_image_suffix)
     columns += [n for n, head in enumerate(table.heads) if plain_head(head) in PATH_HEADS or not (head or columns)]
@@ -67,17 +70,19 @@ def _follow(path: Path, table: Table, column: int, root: Path, options: LayoutOp
             return False
         return not globs or globs.wants(cell)
 
-    meaning = interpret(table, column, options, keeps)
+    meaning = interpret(table, column, options, keeps, is_vouched_for=True)
     if not len(meaning.images):
         raise UsageError(f"no images of {path} are left by --include and --exclude")
     draft = Draft(Files.loose(root, meaning.images))
     _fill(draft, Joined(replace(table, name=path.name), meaning, _first_mentions(meaning.images)), options)
+    if meaning.groups is None:
+        find_groups(draft, options)
     if skipped:
         draft.note(f"left out, as they name no image: the lines {few(skipped)}")
     if options.channel_files:
         join_channel_files(draft, options.channel_files)
-    draft.account.warnings += globs.warnings()
-    draft.account.watched = [stamp(path), stamp(root)]
+    draft.account.unmatched_globs = globs.unmatched()
+    draft.account.watched += [stamp(path), stamp(root)]
     return draft.finish().with_provenance(listed_in=checksum(path.name, opener(path)))
 
 
@@ -92,7 +97,7 @@ def _look_around(path: Path, first: list[str], options: LayoutOptions, read_samp
     """Or in the data that they name, as a manifest's do."""
     origins = {cell.partition(INSIDE)[0] for cell in first if INSIDE in cell}
     around = path.parent / origins.pop() if origins else path.parent
-    plain = replace(options, labels=(NONE,), label_column=(), split_column="", group_column=NONE, group_pattern="")
+    plain = replace(options, labels=(NONE,), label_column=(), split_column="", group_column="", group_pattern="")
     missing = f"most files listed in {path} don't exist{f', such as {first[0]!r}' if first else ''}"
     try:
         whole = read_samples(around, plain)
@@ -102,9 +107,13 @@ def _look_around(path: Path, first: list[str], options: LayoutOptions, read_samp
     draft.splits = np.where(whole.splits == Split.UNUSED, Split.TRAIN, whole.splits).astype(np.int8)
     finder = Finder(draft)
     table = replace(read_table(str(path), opener(path), finder.names_image), name=path.name)
-    if (joined := join_table(table, finder, options)) is None or not len(joined.pairs.rows):
+    if (joined := join_table(table, finder, options, is_named=True)) is None or not len(joined.pairs.rows):
         raise UsageError(f"{missing}, and no images in {around} have their names")
+    if joined.meaning.groups is None and whole.groups is not None:
+        draft.groups = Column(whole.groups, list(whole.group_names))
     rows = _fill(draft, joined, options)
+    if joined.meaning.groups is None:
+        find_groups(draft, options)
     found = draft.finish()
     found = found.with_columns(**{name: whole.table[name].take(rows) for name in ("place", "stamp", "mask")})
     found = replace(
@@ -127,4 +136,5 @@ def _fill(draft: Draft, joined: Joined, options: LayoutOptions) -> NDArray[np.in
     if not np.array_equal(kept, np.arange(len(draft))):
         draft.keep(kept)
     draft.apply_levels(options)
+    draft.join_spellings()
     return kept

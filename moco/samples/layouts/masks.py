@@ -45,8 +45,8 @@ def leave_out_masks(draft: Draft, globs: Globs) -> None:
     largest = sorted(range(len(members)), key=lambda kind: -len(members[kind]))[:_MOST_KINDS]
 
     @cache
-    def is_flat(kind: int) -> bool:
-        return 2 * sum(_is_flat(draft, row) for row in chosen[kind].tolist()) > len(chosen[kind])
+    def is_flat(kind: int, may_be_soft: bool = False) -> bool:
+        return 2 * sum(_is_flat(draft, row, may_be_soft) for row in chosen[kind].tolist()) > len(chosen[kind])
 
     @cache
     def keys() -> NDArray[np.int64]:
@@ -65,21 +65,32 @@ def leave_out_masks(draft: Draft, globs: Globs) -> None:
         if globs.spells(word, name) if word else (folder and globs.asks_for(folder[-1])):
             return False
         if _is_named(kinds.values[kind], _MASK_WORDS):
-            return is_flat(kind) and not all(map(is_flat, largest[:50]))
+            return is_flat(kind, may_be_soft=True) and not all(map(is_flat, largest[:50]))
         if _is_named(kinds.values[kind], _MAP_WORDS):
             return has_twins(kind)
-        return suffix not in _LOSSY and len(members[kind]) > 1 and is_flat(kind) and has_twins(kind)
-
-    def account(found: list[int]) -> str:
-        example = draft.name(members[found[0]][0])
-        return f"left out as masks, such as {example}: {draft.places(np.isin(kinds.codes, found))}"
+        return suffix not in _LOSSY and len(members[kind]) > 1 and is_flat(kind, may_be_soft=True) and has_twins(kind)
 
     if not (found := list(filter(are_masks, largest))):
         return
-    if named := [kind for kind in found if _is_named(kinds.values[kind], _MASK_WORDS | _MAP_WORDS)]:
-        draft.note(account(named))
-    if unnamed := [kind for kind in found if kind not in named]:
-        draft.warn(f"{account(unnamed)}; if they are pictures, name them with --include '*' --include FOLDER")
+    # What holds for most files of a pattern holds for all.
+    in_folder = Counter(shape for shape, _, _ in kinds.values)
+    own_folders = {shape: shape.rpartition("/")[2] for shape, count in in_folder.items() if count == 1}
+    patterns = [(own_folders.get(shape), word, suffix) for shape, word, suffix in kinds.values]
+    votes = Counter[object]()
+    for kind in largest:
+        votes[patterns[kind]] += len(members[kind]) * (1 if kind in found else -1)
+    found += [kind for kind in largest if kind not in found and votes[patterns[kind]] > 0 and has_twins(kind)]
+
+    example = draft.name(members[found[0]][0])
+    draft.note(f"left out as masks, such as {example}: {draft.places(np.isin(kinds.codes, found))}")
+    for kind in found:
+        folder = draft.name(members[kind][0]).rpartition("/")[0]
+        if patterns[kind][0] and not _is_named(kinds.values[kind], _MASK_WORDS | _MAP_WORDS):
+            draft.folder_warnings.append(
+                f"the files in {folder}/ are read as masks, but may be a class: if they are, give --include '*' "
+                f"--include '{folder}'; if not, --exclude '{folder}'"
+            )
+            break
     is_left_out = np.isin(kinds.codes, found)
     masks = draft.names.filter(is_left_out & ~kinds.where(lambda kind: _is_named(kind, _MAP_WORDS)))
     draft.leave_out(is_left_out)
@@ -149,7 +160,7 @@ def _twin_key(name: str) -> str:
     return " ".join(re.findall(r"\d+", stem)) or re.split(r"[_.]", stem)[0]
 
 
-def _is_flat(draft: Draft, row: int) -> bool:
+def _is_flat(draft: Draft, row: int, may_be_soft: bool) -> bool:
     """Of few colours; or, away from its background, of patches that have one colour each."""
     decoder = Decoder(least_side=256 if suffix_of(draft.name(row)) in _LOSSY else None)
     try:
@@ -157,8 +168,11 @@ def _is_flat(draft: Draft, row: int) -> bool:
     except UnreadableImage:
         return False
     raw = raw[:: max(1, len(raw) // 128)].astype(np.float64)
-    if suffix_of(draft.name(row)) in _LOSSY:  # compression blurs the edges of a mask, which is black or white
-        return bool((np.abs(raw - 127.5) > 110).mean() > 0.9 and np.ptp(raw, axis=2).mean() < 2)
+    is_black_or_white = bool((np.abs(raw - 127.5) > 110).mean() > 0.9 and np.ptp(raw, axis=2).mean() < 2)
+    if suffix_of(draft.name(row)) in _LOSSY:  # compression blurs the edges of a mask
+        return is_black_or_white
+    if may_be_soft and is_black_or_white and np.isin(raw, (0, 255)).mean() > 0.9:  # and so does resizing
+        return True
     values = np.nan_to_num(raw) @ 257.0 ** (np.arange(raw.shape[2]) % 4)  # one number for each colour
     colours, counts = np.unique(values, return_counts=True)
     inside = values[:, 1:] != colours[counts.argmax()]

@@ -1,27 +1,56 @@
 """Parquet files, as Hugging Face writes them: tables of paths, or tables that hold the images themselves."""
 
+import io
 import json
 from collections.abc import Iterator
+from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
+
+import pyarrow as pa
 
 from common.text import Open, opener
 from moco.samples.layouts.masks import is_mask_name
-from moco.samples.layouts.tables import Row, Table, as_text
-from moco.samples.listing import embedded_files, parquet_file
+from moco.samples.layouts.tables import Row, Table, as_text, plain_head
+from moco.samples.listing import embedded_files, is_image, parquet_file
+
+_TRIED = 16
 
 
-def _embedded(file: Any) -> list[str]:
-    """The columns that hold files, with those of masks last."""
+def _features(file: Any) -> dict[str, Any]:
+    metadata = file.schema_arrow.metadata or {}
+    return dict(json.loads(metadata.get(b"huggingface", "{}")).get("info", {}).get("features", {}))
+
+
+def _embedded(file: Any) -> dict[str, list[bytes]]:
+    """The columns that hold bytes, each with the first that it has."""
     binary = [column.name for column in file.schema_arrow if "binary" in str(column.type)]
-    return sorted(
-        (name for name in binary if isinstance(next(embedded_files(file, name), None), bytes)), key=is_mask_name
-    )
+    firsts = {name: [*islice(filter(_is_bytes, embedded_files(file, name)), _TRIED)] for name in binary}
+    return {name: contents for name, contents in firsts.items() if contents}
+
+
+def _is_bytes(cell: Any) -> TypeGuard[bytes]:
+    return isinstance(cell, bytes)
 
 
 def image_columns(path: Path) -> list[str]:
+    """Those that the schema declares as images, or else that hold some; with those of masks last."""
     with parquet_file(str(path), opener(path)) as file:
-        return _embedded(file)
+        embedded = _embedded(file)
+        schema = file.schema_arrow
+        features = _features(file)
+
+    def is_declared(name: str) -> bool:
+        if isinstance(feature := features.get(name), dict):
+            return feature.get("_type") == "Image"
+        return bool(pa.types.is_struct(schema.field(name).type))
+
+    def holds_images(name: str) -> bool:
+        openers = (partial(io.BytesIO, content) for content in embedded[name])
+        return plain_head(name) in ("image", "img") or any(is_image(f".{name}", open_) for open_ in openers)
+
+    return sorted([*filter(is_declared, embedded)] or filter(holds_images, embedded), key=is_mask_name)
 
 
 def table(name: str, open_: Open) -> Table:
@@ -29,9 +58,8 @@ def table(name: str, open_: Open) -> Table:
     with parquet_file(name, open_) as file:
         embedded = _embedded(file)
         heads = [head for head in file.schema_arrow.names if head not in embedded]
-        metadata = file.schema_arrow.metadata or {}
+        features = _features(file)
         count = file.metadata.num_rows
-    features = json.loads(metadata.get(b"huggingface", "{}")).get("info", {}).get("features", {})
 
     def rows() -> Iterator[Row]:
         with parquet_file(name, open_) as file:

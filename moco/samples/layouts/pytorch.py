@@ -13,7 +13,8 @@ from torch import Tensor
 from common.errors import UsageError
 from moco.images.source import Content, Source
 from moco.samples.files import encoded
-from moco.samples.layouts.arrays import as_labels, checksum
+from moco.samples.layouts.arrays import checksum, from_texts
+from moco.samples.layouts.column import distinct
 from moco.samples.layouts.draft import Draft
 from moco.samples.table import Samples, Split
 
@@ -57,7 +58,7 @@ def from_torch(train: Any, val: Any = None) -> Samples:
     source = _OwnSource(*splits.values())
     rows = np.arange(len(source))
     draft = Draft.named(encoded(map(source.name, rows.tolist())))
-    draft.labels = as_labels(np.concatenate(texts))
+    draft.labels = from_texts(np.concatenate(texts))
     draft.class_order = ()
     draft.splits = np.concatenate([np.full(len(split), part, np.int8) for part, split in splits.items()])
     for part, names in zip(splits, texts, strict=True):  # items may be random, so only their labels identify them
@@ -68,6 +69,7 @@ def from_torch(train: Any, val: Any = None) -> Samples:
 
 def _label_names(split: Any, default_classes: Sequence[Any]) -> NDArray[np.str_]:
     labels = getattr(split, "targets", getattr(split, "labels", None))
-    names = {str(number): str(name) for number, name in enumerate(getattr(split, "classes", default_classes))}
+    classes = distinct([str(name) for name in getattr(split, "classes", default_classes)])
+    names = {str(number): name for number, name in enumerate(classes)}
     texts = [""] * len(split) if labels is None else np.asarray(labels).astype(str).tolist()
     return np.array([names.get(text, text) for text in texts], str)

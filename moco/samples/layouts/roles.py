@@ -1,12 +1,8 @@
 """What a table's columns mean: which one names the images, and which give their labels, splits and groups."""
 
-import os
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from decimal import Decimal
-from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
@@ -16,29 +12,39 @@ from common.options import did_you_mean
 from common.text import from_cell
 from moco.config.options import LayoutOptions
 from moco.samples.files import NamesBuilder
-from moco.samples.layouts.column import EMPTY, Column, ColumnBuilder, Label, side_by_side
+from moco.samples.layouts.cells import (
+    YES,
+    YES_OR_NO,
+    Verbatim,
+    as_labels,
+    as_path,
+    has_boxes,
+    is_binary,
+    is_folder_of,
+    is_number,
+    read_cells,
+    value_of,
+)
+from moco.samples.layouts.column import EMPTY, Column, ColumnBuilder, Label, distinct, side_by_side
 from moco.samples.layouts.draft import NONE, as_paths, few, is_level, split_named
 from moco.samples.layouts.masks import is_mask_name
 from moco.samples.layouts.splits import split_in_name
-from moco.samples.layouts.tables import PATH_HEADS, TAG_SEPARATOR, Table, has_image_suffix, plain_head
-from moco.samples.table import NO_LABEL, Split
+from moco.samples.layouts.tables import PATH_HEADS, Table, has_image_suffix, plain_head
+from moco.samples.table import Split
 
 LABEL_HEADS = tuple(
     "label labels class classname category target labelname finelabel classid categoryid tags findinglabels "
-    "species diagnosis dx breed".split()
+    "species diagnosis dx breed choice choices".split()
 )
 _SPLIT_HEADS = frozenset("split set subset partition phase dataset usage".split())
-_GROUP_HEADS = tuple(f"{who}{id_}" for who in "patient subject lesion slide video".split() for id_ in ("id", ""))
+GROUP_WORDS = ("patient", "subject", "participant", "lesion", "slide", "video")
+GROUP_HEADS = tuple(word + id_ for word in GROUP_WORDS for id_ in ("id", "no", "number", "name", ""))
+_PREDICTED = re.compile(r"pred(iction|icted)?s?(class|label)?")
 # They describe the file, or a place in it or on the earth.
 _NO_CLASS = re.compile(
     r"[xyzwh](min|max)?|(min|max)[xy]|width|height|left|top|right|bottom|bbox|size|lat(itude)?|lon(g|gitude)?|"
     r"index|id|unnamed|k?fold|age|date|time|confidence|score|text|caption|url|licen[sc]e|author"
 )
-_NO_VALUE = frozenset(("", "na", "n/a", "#n/a", "nan", "null", str(NO_LABEL)))
-_YES = frozenset(("1", "true", "yes"))
-_YES_OR_NO = _YES | {"0", "false", "no"}
-_NUMBER = re.compile(r"-?\d+([.,]\d+)?([eE][-+]\d\d)?")
-_CLASS_THEN_BOX = re.compile(r"(\S+)( -?[\d.]+){4}( .*)?")
 _MOST_VALUES = 100_000  # a column with more different ones is no label, and is not kept unless a flag names it
 
 Columns = dict[int, Column[str]]  # by their numbers in the table
@@ -65,13 +71,6 @@ class Meaning:
         return [f"{role} from {titles}" for role, titles in self.sources.items()]
 
 
-def as_path(cell: str) -> str:
-    cell = from_cell(cell)
-    if cell.startswith("file://"):
-        cell = unquote(cell.removeprefix("file://"))
-    return os.path.expanduser(cell) if cell.startswith("~") else cell.replace("\\", "/").removeprefix("./")
-
-
 def image_columns(table: Table, names_image: Callable[[str], bool]) -> list[int]:
     """Those that name images in most rows, the likeliest first. Masks come last, and labels are none."""
     sample = table.sample()
@@ -90,8 +89,13 @@ def interpret(
     images: int | None,
     options: LayoutOptions,
     keeps: Callable[[int, str], bool] = lambda line, path: True,
+    *,
+    is_vouched_for: bool,
 ) -> Meaning:
-    """`keeps` is asked about each row, by its line and its image."""
+    """`keeps` is asked about each row, by its line and its image.
+
+    Only in a table that the user or its own name vouches for is a column the label for want of any other.
+    """
     labels = _numbers(table, options.label_column)
     splits = _numbers(table, [options.split_column])
     groups = _numbers(table, [options.group_column])
@@ -108,7 +112,10 @@ def interpret(
     def headed(*heads: str) -> list[int]:
         return [number for head in heads for number in free if plain_head(table.heads[number]) == head]
 
-    numbered = [number for number, column in columns.items() if _numbers_splits(table.heads[number], column)]
+    tags = _tags_of_manifest(table, columns)
+    for number in tags:
+        del free[number]
+    numbered = [number for number, column in free.items() if _numbers_splits(table.heads[number], column)]
     for number in numbered:
         del free[number]
     if not options.split_column:
@@ -122,25 +129,31 @@ def interpret(
     if splits:
         meaning.splits = _splits(table, splits[0], *take("splits", splits[:1]))
     if not options.group_column:
-        groups = headed(*_GROUP_HEADS)
+        groups = headed(*GROUP_HEADS)
     if groups:
         (meaning.groups,) = take("groups", groups[:1])
+    is_sure = True
     if not options.label_column:
-        labels = _label_columns(table, free, len(paths))
+        labels = tags or _stated_labels(table, free)
+        if not labels and not has_predictions(table):
+            labels = _likely_labels(table, free, len(paths))
+            is_sure = is_vouched_for or len(labels) > 1 or all(has_boxes(columns[number]) for number in labels)
+    named = headed("group", "groupid")[:1]
+    if named and not groups and not options.group_column and (named != labels or not is_sure):  # alone, it is the label
+        (meaning.groups,) = take("groups", named)
+        labels = [number for number in labels if number not in named]
 
-    if len(labels) == 1:
-        meaning.labels = _labels(table, labels[0], *take("labels", labels))
-        meaning.class_order = table.class_names.get(labels[0], ())
-    elif labels and all(_is_binary(columns[number]) for number in labels):
+    if len(labels) == 1 and is_sure and labels != tags:
+        meaning.class_order = distinct(table.class_names.get(labels[0], ()))
+        meaning.labels = as_labels(take("labels", labels)[0], meaning.class_order)
+    elif labels and is_sure and all(is_binary(columns[number]) for number in labels):
         meaning.class_order = [table.heads[number] or str(place) for place, number in enumerate(labels)]
-        meaning.labels = _from_binary(take("labels", labels), meaning.class_order)
+        meaning.labels = _from_binary(take("labels", labels), meaning.class_order, are_tags=bool(tags))
     elif labels and options.label_column:
         meaning.labels = as_paths(take("labels", labels))
     elif labels:
         titles = few((_title(table, number) for number in labels), 6)
         meaning.label_warnings.append(f"{table.name} may have labels in {titles}: choose with --label-column")
-    if labels and not groups and not options.group_column and headed("group"):  # alone, it may be the label
-        (meaning.groups,) = take("groups", headed("group")[:1])
     return meaning
 
 
@@ -166,8 +179,9 @@ def _title(table: Table, number: int) -> str:
 
 
 def _place(table: Table, number: int, value: str) -> str:
-    line = next(line for line, cells in table.rows() if cells[number:] and _value(cells[number]) == value)
-    return f"{table.name}, line {line}"
+    cells = ((row.line, cell) for row in table.rows() for cell in row.cells[number : number + 1])
+    lines = (line for line, cell in cells if value in (cell, value_of(cell)))
+    return f"{table.name}, line {next(lines)}"
 
 
 def _read(
@@ -181,31 +195,12 @@ def _read(
         if keeps(line, path):
             paths.append(path)
             for number, builder in builders.items():
-                builder.append(cells[number])
+                name = from_cell(cells[number])
+                builder.append(Verbatim(name) if is_folder_of(name, path) else cells[number])
         if count % _MOST_VALUES == 0:
             builders = {n: b for n, b in builders.items() if len(b.known) < max(_MOST_VALUES, count / 2) or n in needed}
-    return paths.build(), {n: _values(builder.build(), n in table.class_names) for n, builder in builders.items()}
-
-
-def _values(column: Column[str], is_declared: bool) -> Column[str]:
-    """Where there is only 1 besides, -1 means no; except among declared classes."""
-    is_signed = set(column.values) - {""} == {"1", "-1"} and not is_declared
-    return column.map(lambda cell: "0" if is_signed and cell == "-1" else _value(cell))
-
-
-def _value(cell: str) -> str | None:
-    if _NUMBER.fullmatch(cell) and not (cell.isascii() and cell.isdigit()):  # 3.0 and 3e+00 are 3, but 003 is a name
-        number = Decimal(cell.replace(",", "."))
-        cell = f"{number.to_integral():f}" if number == number.to_integral() else cell
-    return None if cell.lower() in _NO_VALUE else from_cell(cell)
-
-
-def _is_binary(column: Column[str]) -> bool:
-    return all(value.lower() in _YES_OR_NO for value in column.values)
-
-
-def _is_number(value: str) -> bool:
-    return bool(re.fullmatch(r"-?[\d.,]+(e[-+]?\d+)?", value))
+    columns = {n: read_cells(builder.build(), is_declared=n in table.class_names) for n, builder in builders.items()}
+    return paths.build(), columns
 
 
 def _names_splits(head: str, column: Column[str]) -> bool:
@@ -214,7 +209,7 @@ def _names_splits(head: str, column: Column[str]) -> bool:
     if plain in _SPLIT_HEADS:
         return any(split_in_name(value) is not None for value in column.values)
     is_flag = plain.startswith("is") or plain in ("test", "val", "valid", "validation", "training")
-    is_flag &= split_in_name(head) is not None and _is_binary(column)
+    is_flag &= split_in_name(head) is not None and is_binary(column)
     return bool(column.values) and (is_flag or all(split_named(value) is not None for value in column.values))
 
 
@@ -226,9 +221,9 @@ def _numbers_splits(head: str, column: Column[str]) -> bool:
 
 def _splits(table: Table, number: int, column: Column[str]) -> Column[Split]:
     """From their names; from 0, 1 and 2; or from yes and no, where the head names the split for yes."""
-    if (if_yes := split_in_name(table.heads[number])) is not None and _is_binary(column):
+    if (if_yes := split_in_name(table.heads[number])) is not None and is_binary(column):
         if_no = Split.TEST if if_yes == Split.TRAIN else Split.TRAIN
-        return column.map(lambda value: if_yes if value.lower() in _YES else if_no)
+        return column.map(lambda value: if_yes if value.lower() in YES else if_no)
     if set(column.values) == {"0", "1", "2"}:
         return column.map(lambda value: Split(int(value)))
     splits = column.map(lambda value: Split.UNUSED if value.lower() == "unused" else split_in_name(value))
@@ -241,15 +236,36 @@ def _splits(table: Table, number: int, column: Column[str]) -> Column[Split]:
     return splits
 
 
-def _label_columns(table: Table, columns: Columns, rows: int) -> list[int]:
-    """By the strongest evidence there is: one column, or those of yes and no, or else all that might be the label."""
+def has_predictions(table: Table) -> bool:
+    return any(_PREDICTED.fullmatch(plain_head(head)) for head in table.heads)
+
+
+def _tags_of_manifest(table: Table, columns: Columns) -> list[int]:
+    """They may have any names, such as patient or test."""
+    heads = table.heads
+    numbers = list(range(1, len(heads) - 2))
+    is_ours = [*heads[:1], *heads[-2:]] == ["path", "split", "group"] and heads[1:-2] != ["label"]
+    return numbers if is_ours and all(number in columns and is_binary(columns[number]) for number in numbers) else []
+
+
+def _stated_labels(table: Table, columns: Columns) -> list[int]:
+    """Those that are declared or headed as labels: one, or several that don't agree or that hold yes and no."""
     declared = [number for number in columns if number in table.class_names]
+    eligible = [n for n in declared or columns if not any(map(has_image_suffix, columns[n].values[:9]))]
+    heads = {number: plain_head(table.heads[number]) for number in eligible}
+    headed = [number for wanted in LABEL_HEADS for number, head in heads.items() if head == wanted]
+    if plain := [number for number in headed if heads[number] in ("label", "labels")]:
+        headed = plain
+    if not headed and not any(head.endswith("x") and head != "index" for head in heads.values()):
+        headed = [number for number, head in heads.items() if head == "y"]
+    headed = [number for number in headed if columns[number].values] or headed
+    agree = all(np.array_equal(columns[number].codes, columns[headed[0]].codes) for number in headed)
+    return (headed[:1] if agree else headed) or declared
+
+
+def _likely_labels(table: Table, columns: Columns, rows: int) -> list[int]:
+    """The columns of yes and no, or else all that might be the label."""
     columns = {n: column for n, column in columns.items() if not any(map(has_image_suffix, column.values[:9]))}
-    eligible = {number: column for number, column in columns.items() if number in declared or not declared}
-    if headed := _headed_as_labels(table, eligible):
-        return headed
-    if declared:
-        return declared
     if answers := _of_yes_and_no(table, columns):
         heads = {number: plain_head(table.heads[number]) for number in answers}
         return [number for number, head in heads.items() if len(head) == 1 or not _NO_CLASS.fullmatch(head)]
@@ -257,20 +273,9 @@ def _label_columns(table: Table, columns: Columns, rows: int) -> list[int]:
     return [number for number in candidates if len(columns[number].values) > 1] or candidates
 
 
-def _headed_as_labels(table: Table, columns: Columns) -> list[int]:
-    """y is such a head too, unless there is an x."""
-    heads = {number: plain_head(table.heads[number]) for number in columns}
-    has_x = any(head.endswith("x") and head != "index" for head in heads.values())
-    for wanted in LABEL_HEADS if has_x else (*LABEL_HEADS, "y"):
-        named = [number for number, head in heads.items() if head == wanted]
-        if len(named) == 1 or (named and all(_is_binary(columns[number]) for number in named)):
-            return named
-    return []
-
-
 def _of_yes_and_no(table: Table, columns: Columns) -> list[int]:
     """Two or more. Without a header, all columns must be so."""
-    binary = [number for number, column in columns.items() if column.values and _is_binary(column)]
+    binary = [number for number, column in columns.items() if column.values and is_binary(column)]
     if not binary:
         return []
     for number, column in columns.items():
@@ -281,8 +286,8 @@ def _of_yes_and_no(table: Table, columns: Columns) -> list[int]:
 
 def _check_answers(table: Table, number: int, column: Column[str]) -> None:
     """A stray word must not cost a table one of its columns of yes and no."""
-    word = next((value for value in column.values if value.lower() not in _YES_OR_NO and not _is_number(value)), None)
-    if word and column.where(lambda value: value.lower() in _YES_OR_NO).sum() >= 0.9 * column.filled.sum():
+    word = next((value for value in column.values if value.lower() not in YES_OR_NO and not is_number(value)), None)
+    if word and column.where(lambda value: value.lower() in YES_OR_NO).sum() >= 0.9 * column.filled.sum():
         raise UsageError(
             f"{_place(table, number, word)}: {_title(table, number)} is {word!r}, among 0 and 1. "
             "Mend it, or name the labels with --label-column"
@@ -293,54 +298,27 @@ def _outside_boxes(table: Table, columns: Columns) -> list[int]:
     """Without a header, the last four numbers in a row are a box."""
     if any(plain_head(table.heads[number]) for number in columns):
         return list(columns)
-    numeric = {number for number, column in columns.items() if all(map(_is_number, column.values))}
+    numeric = {number for number, column in columns.items() if all(map(is_number, column.values))}
     runs = (range(last - 3, last + 1) for last in sorted(numeric, reverse=True))
     box = next(filter(numeric.issuperset, runs), range(0))
     return [number for number in columns if number not in box]
 
 
 def _may_be_classes(table: Table, number: int, columns: Columns, rows: int) -> bool:
-    """Measurements are none, nor are ids, which differ in every row."""
+    """Ids are none, which differ in every row, nor are measurements, unless they are a few grades."""
     head = plain_head(table.heads[number])
-    values = _labels(table, number, columns[number]).values
-    has_fractions = any(_is_number(value) and not value.isdigit() for value in columns[number].values[:999])
+    values = as_labels(columns[number]).values
+    has_fractions = any(is_number(value) and not value.isdigit() for value in columns[number].values[:999])
     is_id = len(values) == rows > 1 and (bool(head) or rows > 3 or len(_outside_boxes(table, columns)) > 1)
-    return bool(values) and not (has_fractions or is_id or _NO_CLASS.fullmatch(head))
+    is_measured = has_fractions and len(values) > min(10, rows / 3)
+    return bool(values) and not (is_measured or is_id or _NO_CLASS.fullmatch(head))
 
 
-def _from_binary(columns: Sequence[Column[str]], names: Sequence[str]) -> Column[Label]:
+def _from_binary(columns: Sequence[Column[str]], names: Sequence[str], *, are_tags: bool) -> Column[Label]:
     """Where no row has two, they are classes, and a row without any has no label."""
-    answers = [column.map(lambda value: value.lower() in _YES or None) for column in columns]
+    answers = [column.map(lambda value: value.lower() in YES or None) for column in columns]
     sets = side_by_side(answers).map(lambda row: tuple(name for name, yes in zip(names, row, strict=True) if yes))
-    is_one_hot = max(map(len, sets.values), default=0) <= 1
+    is_one_hot = max(map(len, sets.values), default=0) <= 1 and not are_tags
     labels: Column[Label] = sets.map(lambda tags: (tags[0] if tags else None) if is_one_hot else tags)
     labels.codes[~np.any([column.filled for column in columns], 0)] = EMPTY
     return labels
-
-
-def _labels(table: Table, number: int, column: Column[str]) -> Column[Label]:
-    if column.values and all(_CLASS_THEN_BOX.fullmatch(value) for value in column.values):
-        return column.map(lambda value: value.partition(" ")[0])
-    names = {str(label): name for label, name in enumerate(table.class_names.get(number, ()))}
-    if (separator := _tag_separator(column.values)) is None:
-        return column.map(lambda value: names.get(value, value))
-    return column.map(lambda value: tuple(sorted({names.get(tag, tag) for tag in _tags(value, separator)})))
-
-
-def _tags(value: str, separator: str) -> list[str]:
-    pieces = value[1:-1].split(",") if value[0] + value[-1] == "[]" else value.split(separator)
-    return [tag for piece in pieces if (tag := piece.strip(" '\""))]
-
-
-def _tag_separator(values: Sequence[str]) -> str | None:
-    """A class's name may hold spaces and commas too. Tags show by recurring in combinations of several lengths."""
-    if any(TAG_SEPARATOR in value or value[0] + value[-1] == "[]" for value in values):
-        return TAG_SEPARATOR
-    for separator in (";", ",", " "):
-        sets = [_tags(value, separator) for value in values]
-        counts = Counter(tag for tags in sets for tag in tags)
-        if max(map(len, sets), default=0) > 1:
-            recur = max(counts.values()) > 1 and (separator == ";" or len(counts) < len(values))
-            are_numbers = all(tag.isdecimal() for tag in counts) and separator != ","
-            return separator if are_numbers or (recur and len(set(map(len, sets))) > 1) else None
-    return None

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,20 +9,19 @@ import numpy as np
 from common.errors import UsageError
 from common.text import encoding_of, opener
 from moco.config.options import LayoutOptions
-from moco.images import scientific
 from moco.samples.files import Files, decoded
 from moco.samples.layouts import imagenet
 from moco.samples.layouts.channels import join_channel_files
 from moco.samples.layouts.classes import classes_from_folders, groups_if_no_split_shares_them
-from moco.samples.layouts.column import Column, Label
 from moco.samples.layouts.contents import Listing
 from moco.samples.layouts.draft import NONE, Draft, few
 from moco.samples.layouts.globs import Globs
+from moco.samples.layouts.groups import find_groups
 from moco.samples.layouts.labelling import TABLE_SUFFIXES, label_from_tables
 from moco.samples.layouts.masks import leave_out_masks
 from moco.samples.layouts.splits import check_training, split_by_folders
 from moco.samples.layouts.tables import encoding_notes
-from moco.samples.listing import ARRAY, is_dicom, suffix_of
+from moco.samples.listing import ARRAY, suffix_of
 from moco.samples.table import Samples
 
 CLASS_NAMES = "classes.txt"  # beside shards: line n names the class that a .cls member calls n
@@ -51,21 +49,22 @@ def index(root: Path, packs: Sequence[str], options: LayoutOptions) -> Samples:
     folders = draft.folders.map(lambda folder: tuple(map(str, folder)) or None)
     if options.split_column != NONE:
         folders = split_by_folders(draft, globs)
+    if draft.labels.values or options.label_column:
+        draft.folder_warnings = []
     if draft.labels.values or listing.is_packed:
         documents = _name_numbered_classes(draft, documents, is_packed=listing.is_packed)
     elif not options.label_column:
         classes_from_folders(draft, folders)
-    from_folders = draft.labels if draft.class_order is None else Column[Label].empty(0)
     label_from_tables(draft, documents, options, columns_seen=listing.tables)
-    if not options.label_column:
-        groups_if_no_split_shares_them(draft, from_folders)
     if not options.labels and not options.label_column:
         imagenet.label_validation(draft, root)
-    if not options.group_column and not options.group_pattern:
-        _group_by_patient(draft)
     draft.apply_levels(options)
-    check_training(draft, listing.tops, globs, is_alone=bool(packs))
-    _warn_of_unread(draft, documents)
+    draft.join_spellings()
+    find_groups(draft, options)
+    if draft.class_folders and not options.label_column:
+        groups_if_no_split_shares_them(draft)
+    check_training(draft, listing.tops, globs)
+    _note_unread(draft, documents)
     return draft.finish()
 
 
@@ -100,7 +99,7 @@ def _name_numbered_classes(draft: Draft, documents: Files, *, is_packed: bool) -
         draft.depends_on(path)
         encoding = encoding_of(opener(path), path)
         draft.account.notes += encoding_notes(path.name, opener(path), encoding)
-        names = path.read_text(encoding).splitlines()
+        names = [line.strip() or str(n) for n, line in enumerate(path.read_text(encoding).rstrip().split("\n"))]
     draft.name_classes(names)
     is_other = [name not in (*_NAME_LISTS, PACK_RECORD) for name in decoded(documents.names)]
     return documents.take(np.flatnonzero(is_other))
@@ -120,16 +119,8 @@ def _read_pack_record(draft: Draft, path: Path) -> list[str]:
     return names
 
 
-def _group_by_patient(draft: Draft) -> None:
-    if draft.width == 1 and is_dicom(partial(draft.files.open, len(draft) // 2)):
-        patients = Column.of(scientific.patient_of(partial(draft.files.open, row)) for row in range(len(draft)))
-        if len(patients.values) > 1:
-            draft.groups = patients
-            draft.note(f"groups: the {len(patients.values):,} patients that the DICOM files name")
-
-
-def _warn_of_unread(draft: Draft, documents: Files) -> None:
+def _note_unread(draft: Draft, documents: Files) -> None:
     """Files that may hold images in a format that is not read, and that outweigh a tenth of those that are."""
     is_unread = np.fromiter((suffix_of(name) in _UNREAD_IMAGES for name in decoded(documents.names)), bool)
     if 10 * documents.sizes[is_unread].sum() > draft.files.sizes.sum():
-        draft.warn(f"{few(decoded(documents.names.filter(is_unread)))} can't be read: convert or --exclude them")
+        draft.note(f"{few(decoded(documents.names.filter(is_unread)))} can't be read: convert or --exclude them")

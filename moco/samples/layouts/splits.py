@@ -37,12 +37,12 @@ def _joined(match: re.Match[str]) -> str:
     return "trainval" if len(match[0]) > 1 else ""
 
 
-def _is_plainly_a_split(name: str) -> bool:
+def is_plainly_a_split(name: str) -> bool:
     """val_256 is; test_tube may be a class."""
     if split_named(name) is not None:
         return True
     others = [word for word in words_of(name) if split_named(word) is None and word not in PLAIN_WORDS]
-    return not others or isinstance(name, Shard)
+    return split_in_name(name) is not None and (not others or isinstance(name, Shard))
 
 
 def _is_unlabelled(name: str) -> bool:
@@ -89,7 +89,7 @@ def _splits_among(siblings: Mapping[str, bool]) -> dict[str, Split]:
     named = {name: split for name in siblings if (split := split_in_name(name)) is not None}
     if len(siblings) == 1 or (len(set(named.values())) > 1 and 2 * len(named) >= len(siblings)):
         return named
-    plain = {name: split for name, split in named.items() if _is_plainly_a_split(name)}
+    plain = {name: split for name, split in named.items() if is_plainly_a_split(name)}
     if [name.lower() for name in plain] == ["train"] and not any(siblings[n] or isinstance(n, Shard) for n in plain):
         return {}  # bus/, car/ and train/
     return plain
@@ -99,25 +99,13 @@ def split_by_folders(draft: Draft, globs: Globs) -> Column[Folder]:
     """Returns what is left of each sample's folder, to take its class from."""
     placed = place_folders(draft.folders.values, globs)
     draft.splits = draft.folders.spread([placed[f].split for f in draft.folders.values], 0).astype(np.int8)
-    unused = [folder for folder, where in placed.items() if where.split == Split.UNUSED]
-    if unused:
-        words = f"images outside the splits are not used: those in {draft.places(draft.splits == Split.UNUSED)}"
-        if any(unused):
-            top = next(name for folder in unused for name in folder if not _is_shared(name, placed))
-            glob = f"{top}*" if isinstance(top, Shard) else top
-            draft.warn(
-                f"{words}. To train on them, add --include '*' --include '{glob}'; to say that this is right, --exclude"
-            )
-        else:
-            draft.note(words)
+    if (unused := draft.splits == Split.UNUSED).any():
+        places = draft.places(unused)
+        draft.note(f"outside the splits, and not used: {places}; --include '*' --include FOLDER would train on them")
     for split in (Split.TRAIN, Split.VAL, Split.TEST) if (draft.splits != Split.TRAIN).any() else ():
         if tops := dict.fromkeys(_top(folder, split) for folder, where in placed.items() if where.split == split):
             draft.note(f"{split.name.lower()}: {few(map(shown, tops))}")
     return draft.folders.map(lambda folder: placed[folder].rest or None)
-
-
-def _is_shared(name: str, placed: Mapping[Folder, Placed]) -> bool:
-    return all(name in folder for folder in placed if folder) and len(placed) > 1
 
 
 def _top(folder: Folder, split: Split) -> Folder:
@@ -125,7 +113,7 @@ def _top(folder: Folder, split: Split) -> Folder:
     return folder[: depth + 1]
 
 
-def check_training(draft: Draft, tops: Iterable[str], globs: Globs, *, is_alone: bool) -> None:
+def check_training(draft: Draft, tops: Iterable[str], globs: Globs) -> None:
     """Validation images never stand in for a training split that is there but holds nothing readable."""
     if (draft.splits == Split.TRAIN).any():
         return
@@ -135,5 +123,4 @@ def check_training(draft: Draft, tops: Iterable[str], globs: Globs, *, is_alone:
                 f"the training split {name} holds no images that can be read: unpack or mend it, or name the other "
                 "splits with --include to train on those"
             )
-    account = draft.account.notes if is_alone else draft.account.warnings
-    account.append("there is no training split, so all images train; if that is meant, give --split-column none")
+    draft.note("there is no training split, so all images train")

@@ -5,7 +5,7 @@ import io
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from statistics import median_low
 from typing import Any, NamedTuple
@@ -20,7 +20,9 @@ PATH_HEADS = frozenset(
     "path filepath file filename image imagepath imagename img imgpath name id imageid imageindex".split()
 )
 SAMPLE_ROWS = 200
+_DEEPEST = 6
 TAG_SEPARATOR = "|"
+_NESTED = ">"  # between the keys that lead to a value in nested JSON
 _SPACES = " "  # as a separator: a path, then words after its extension
 _PATH_THEN_WORDS = re.compile(rf"(.+\.(?:{'|'.join(IMAGE_SUFFIXES)}))(?:\s+(.*))?", re.IGNORECASE)
 
@@ -49,7 +51,7 @@ def has_image_suffix(cell: str) -> bool:
 
 
 def plain_head(head: str) -> str:
-    return re.sub(r"[^a-z]", "", head.lower())
+    return re.sub(r"[^a-z]", "", head.rpartition(_NESTED)[2].lower())
 
 
 def from_records(name: str, records: Callable[[], Iterable[tuple[int, Mapping[str, Any]]]]) -> Table:
@@ -61,16 +63,16 @@ def as_text(value: Any) -> str:
     if isinstance(value, dict):  # Hugging Face's image without its bytes
         return as_text(value.get("path"))
     if isinstance(value, list):
-        return TAG_SEPARATOR.join(map(as_text, value))
+        return TAG_SEPARATOR.join(filter(None, map(as_text, value)))
     return "" if value is None else str(value).strip()
 
 
 def from_json(name: str, open_: Open, names_image: NamesImage) -> Table:
     """A record a line, a list of records, or an object from each image to its label or from each class to images."""
     with open_() as file:
-        content = file.read()
+        raw = file.read()
     try:
-        text = content.decode(json.detect_encoding(content))
+        text = raw.decode(json.detect_encoding(raw))
     except UnicodeError:
         raise UsageError(f"{name} is not valid JSON: save it in UTF-8") from None
 
@@ -82,7 +84,7 @@ def from_json(name: str, open_: Open, names_image: NamesImage) -> Table:
 
     def as_record(item: Any) -> Mapping[str, Any]:
         if isinstance(item, dict):
-            return item
+            return _flattened(item)
         return {str(number): cell for number, cell in enumerate(item if isinstance(item, list) else [item], 1)}
 
     def lines() -> Iterator[tuple[int, Mapping[str, Any]]]:
@@ -92,13 +94,34 @@ def from_json(name: str, open_: Open, names_image: NamesImage) -> Table:
 
     if suffix_of(name) != "json":
         return from_records(name, lines)
-    listed = _listed(parse(text, 1), names_image)
-    return from_records(name, lambda: enumerate(map(as_record, listed), 1))
+    content = parse(text, 1)
+    listed = _listed(content, names_image)
+    table = from_records(name, lambda: enumerate(map(as_record, listed), 1))
+    classes = content.get("classes") if isinstance(content, dict) else None
+    if isinstance(classes, list) and "label" in table.heads:
+        return replace(table, class_names={table.heads.index("label"): list(map(as_text, classes))})
+    return table
+
+
+def _flattened(record: Mapping[str, Any], depth: int = 0) -> dict[str, Any]:
+    """Nested objects become columns, and those in a list give lists. A model's predictions are left out."""
+    flat: dict[str, Any] = {}
+    for key, value in record.items():
+        parts = value if isinstance(value, list) else [value]
+        if not parts or not all(isinstance(part, dict) for part in parts) or depth == _DEEPEST:
+            flat[key] = value
+        elif not key.startswith("predict"):
+            for part in parts:
+                for inner, cell in _flattened(part, depth + 1).items():
+                    flat.setdefault(f"{key}{_NESTED}{inner}", []).append(cell)
+    return flat
 
 
 def _listed(content: Any, names_image: NamesImage) -> list[Any]:
     if not isinstance(content, dict):
         return content if isinstance(content, list) else []
+    if isinstance(content.get("labels"), dict) and any(map(names_image, content["labels"])):
+        content = content["labels"]
     lists = {key: items for key, items in content.items() if isinstance(items, list) and items}
     are_words = all(isinstance(items[0], str) for items in lists.values())
     keys = list(islice(content, SAMPLE_ROWS))

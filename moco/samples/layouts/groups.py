@@ -1,0 +1,117 @@
+"""The patients, slides and videos that paths and headers name, whatever gave the images and their labels."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from functools import partial
+
+import numpy as np
+
+from moco.config.options import LayoutOptions
+from moco.images import scientific
+from moco.samples.layouts.column import Column
+from moco.samples.layouts.draft import Draft, Shard, few, words_of
+from moco.samples.layouts.splits import PLAIN_WORDS, is_plainly_a_split
+from moco.samples.listing import Folder, is_dicom
+from moco.samples.table import Split
+
+# Followed by a number, these name one individual, whose images are a group, or else a mere portion of the files.
+_INDIVIDUALS = frozenset(
+    "patient pat pt subject subj sub case study series scan exam visit slide plate well site scene session sample "
+    "specimen patch tile video vid clip seq sequence".split()
+)
+_PORTIONS = PLAIN_WORDS | frozenset("part batch chunk shard subset fold folder dir disk volume vol".split())
+_CODE = re.compile(r"(?=.*\d)[0-9a-f-]{16,}|[\d.]{16,}|(19|20)\d\d[-_]?[01]\d[-_]?[0-3]\d", re.IGNORECASE)  # or a date
+
+
+def find_groups(draft: Draft, options: LayoutOptions) -> None:
+    """Unless a flag or a table has given them."""
+    if options.group_column or options.group_pattern or draft.groups.values:
+        return
+    if draft.width == 1 and is_dicom(partial(draft.files.open, len(draft) // 2)):
+        patients = Column.of(scientific.patient_of(partial(draft.files.open, row)) for row in range(len(draft)))
+        if len(patients.values) > 1:
+            draft.watch(draft.files, range(len(draft)))
+            draft.groups = patients
+            draft.note(f"groups: the {len(patients.values):,} patients that the DICOM files name")
+            return
+    groups = _from_folders(draft)
+    if not 1 < len(groups.values) < groups.filled.sum():
+        return
+    if len(groups.values) > len(draft.labels.values) or not _each_has_one_label(draft, groups):  # or they are classes
+        draft.groups = groups
+        flag = f"--label-column {draft.level_of(groups.values[0])}"
+        draft.note(f"groups, not classes: the folders {few(groups.values)}; {flag} would make them classes")
+
+
+def _from_folders(draft: Draft) -> Column[str]:
+    """By the topmost level of ids. One name is one group, under whichever class or split it lies."""
+
+    def own_levels(folder: Folder) -> Folder | None:
+        return tuple(name for name in folder if not isinstance(name, Shard) and not is_plainly_a_split(name)) or None
+
+    folders = without_wrappers(draft.folders.map(own_levels))
+    children = children_of(folders.values)
+    parents = parents_of_individuals(children)
+    tops = folders.map(lambda folder: folder[0])
+    is_below_a_class = len(tops.values) > len(draft.labels.values) > 1 and _each_has_one_label(draft, tops)  # a table's
+    if is_below_a_class and _are_a_series(children[()]) and not are_shared(draft, folders):
+        parents.add(())
+    return folders.map(lambda folder: next((name for n, name in enumerate(folder) if folder[:n] in parents), None))
+
+
+def _each_has_one_label(draft: Draft, groups: Column[str]) -> bool:
+    rows = draft.labels.filled & groups.filled
+    labels = draft.labels.codes[rows]
+    any_label = np.zeros(len(groups.values), np.int32)
+    any_label[groups.codes[rows]] = labels
+    return bool(rows.any()) and np.array_equal(any_label[groups.codes[rows]], labels)
+
+
+def are_shared(draft: Draft, folders: Column[Folder]) -> bool:
+    """Whether most folders of the scoring splits are in the training split too."""
+    trained = set(folders.take(draft.splits == Split.TRAIN).values)
+    scored = set(folders.take(np.isin(draft.splits, (Split.VAL, Split.TEST))).values)
+    return 2 * len(scored & trained) > len(scored)
+
+
+def without_wrappers(folders: Column[Folder]) -> Column[Folder]:
+    """Without the outer levels that all have alike."""
+    while len({folder[0] for folder in folders.values}) == 1:
+        folders = folders.map(lambda folder: folder[1:] or None)
+    return folders
+
+
+def children_of(folders: Iterable[Folder]) -> Mapping[Folder, set[str]]:
+    children: dict[Folder, set[str]] = defaultdict(set)
+    for folder in folders:
+        for depth, name in enumerate(folder):
+            children[folder[:depth]].add(name)
+    return children
+
+
+def parents_of_individuals(children: Mapping[Folder, set[str]]) -> set[Folder]:
+    """The folders that hold ids, or a numbered series below a class, such as its clips or sittings."""
+    classes = {parent for parent in children if parent and len(children[parent[:-1]]) > 1}
+    series = {parent for parent in classes if _are_a_series(children[parent])}
+    return series | {parent for parent, names in children.items() if _are_ids(names)}
+
+
+def is_portion(name: str) -> bool:
+    words = words_of(name)
+    return bool(words) and (set(words) <= PLAIN_WORDS or (words[-1] in _PORTIONS and any(map(str.isdigit, name))))
+
+
+def _are_a_series(names: set[str]) -> bool:
+    shapes = {re.sub(r"\d+", "0", name) for name in names}
+    return len(shapes) == 1 and "0" in min(shapes)
+
+
+def _are_ids(names: set[str]) -> bool:
+    def is_id(name: str) -> bool:
+        words = words_of(name)
+        return bool(_CODE.search(name)) or (any(map(str.isdigit, name)) and not _INDIVIDUALS.isdisjoint(words))
+
+    if all(name.isdecimal() and len(name) < 19 for name in names):  # classes are numbered without wide gaps
+        return len(names) > 2 and max(map(int, names)) > max(2500, 20 * len(names))
+    return sum(map(is_id, names)) >= 0.8 * len(names)

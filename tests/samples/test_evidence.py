@@ -1,0 +1,444 @@
+"""Where the evidence settles a reading, it is taken unasked. Where it does not, nothing is scored or predicted."""
+
+import csv
+import io
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+from helpers import refusal, succeed
+from PIL import Image, ImageDraw
+from test_rules import RNG, picture, read, table_of, tarred, write
+
+from common.errors import UsageError
+from moco.config.options import LayoutOptions
+from moco.samples import cache
+from moco.samples.layouts import read_samples
+from moco.samples.layouts.manifest import write_manifest
+
+TINY = ["-a", "convnet", "--image-size", 16, "--workers", 0]
+PROBE = ["--pretrained", "random", *TINY, "--cache-features"]
+FLAT = [f"k{n}.png" for n in range(12)]
+CLASSES = [f"{'ab'[n % 2]}/k{n}.png" for n in range(12)]
+
+
+def lines(line, head="", names=FLAT):
+    return head + "".join(line(n, name) + "\n" for n, name in enumerate(names))
+
+
+def pictures(names):
+    return dict.fromkeys(names)
+
+
+def labels(path="data", **flags):
+    return {name: label for name, (_, label) in read(path, **flags).items()}
+
+
+def groups(path="data", **flags):
+    data = read_samples(path, LayoutOptions(**flags))
+    return [] if data.groups is None else sorted(np.bincount(data.groups).tolist())
+
+
+# The files, the words of the doubt, and the flags that settle it.
+DOUBTS = {
+    "a grade and a kind": (
+        pictures(FLAT) | {"labels.csv": lines(lambda n, name: f"{name} {n % 3 / 2 + 0.1} {'xy'[n // 6]}")},
+        "column 2, column 3: choose with --label-column",
+        {"label_column": ("2",)},
+    ),
+    "two heads of labels": (
+        pictures(FLAT) | {"t.csv": lines(lambda n, name: f"{name},{n % 3},{n // 6}", "file,species,target\n")},
+        "target, species: choose with --label-column",
+        {"label_column": ("species",)},
+    ),
+    "a head that says nothing": (
+        pictures(FLAT) | {"t.csv": lines(lambda n, name: f"{name},{'xy'[n % 2]}", "file,camera\n")},
+        "camera: choose with --label-column",
+        {"labels": ("t.csv",)},
+    ),
+    "a table against the folders": (
+        pictures(CLASSES) | {"t.csv": lines(lambda n, name: f"{name},{n // 6}", "file,label\n")},
+        "--labels 't.csv'",
+        {"labels": ("t.csv",)},
+    ),
+    "a table that joins the folders": (
+        pictures(f"{name}/{n}.png" for name in "pqr" for n in "xy") | {"t.csv": "id,label\np,ill\nq,ill\nr,well\n"},
+        "--labels 't.csv'",
+        {"labels": ("t.csv",)},
+    ),
+    "nested folders": (
+        pictures(f"{path}/{n}.png" for path in ("cat/tabby", "cat/manx", "dog") for n in "xy"),
+        "--label-column folder1",
+        {"label_column": ("folder1", "folder2")},
+    ),
+    "crossed folders": (
+        pictures(f"{site}/{name}" for site in ("north", "south") for name in CLASSES),
+        "--label-column folder2",
+        {"label_column": ("folder2",)},
+    ),
+    "numbered splits": (
+        pictures(CLASSES) | {"t.csv": lines(lambda n, name: f"{name},{n % 3}", "file,split\n")},
+        "--split-column split",
+        {"split_column": "split"},
+    ),
+    "the lists of two folds": (
+        pictures(CLASSES)
+        | {f"train{fold}.txt": "\n".join(FLAT[6 * fold :][:6]) for fold in (0, 1)}
+        | {f"val{fold}.txt": "\n".join(FLAT[6 - 6 * fold :][:6]) for fold in (0, 1)},
+        "choose with --labels",
+        {"labels": ("train0.txt", "val0.txt")},
+    ),
+    "a list that can't be read": (
+        pictures(CLASSES) | {"test.xlsx": "?"},
+        "--split-column none",
+        {"split_column": "none"},
+    ),
+    "flat pictures with the names of others": (
+        pictures(f"{name}/{n}.png" for name in "ab" for n in range(4))
+        | {f"c/{n}.png": picture(mask=True) for n in range(4)},
+        "--include 'c'",
+        {"include": ("*", "c")},
+    ),
+    "sets of grey files": (
+        {f"{name}/w{name}{n}_{word}.png": picture(grey=True) for name in "ab" for n in "xy" for word in ("fa", "qu")},
+        "--channel-files fa,qu",
+        {"channel_files": ("fa,qu",)},
+    ),
+}
+
+
+@pytest.mark.parametrize("case", DOUBTS)
+def test_a_doubt_stops_a_score_until_its_flag_settles_it(case, capsys):
+    files, words, flags = DOUBTS[case]
+    assert words in refusal(capsys, "knn", "random", write(files), *TINY)
+    assert len(set(labels(**flags).values()) - {""}) > 1
+
+
+def test_in_doubt_only_pretraining_goes_on(capsys):
+    succeed("lincls", write(CLASSES, "plain"), *PROBE, "--output-dir", "probe")
+    files, words, _ = DOUBTS["a table against the folders"]
+    write(files)
+    assert words in refusal(capsys, "lincls", "data", *PROBE)
+    assert words in refusal(capsys, "lincls", "data", "--evaluate", "--resume", "probe")
+    assert words in refusal(capsys, "predict", "probe", "data", "-o", "p.csv")
+    succeed("predict", "probe", "data", "-o", "p.csv", "--labels", "none")
+    capsys.readouterr()
+    succeed("pretrain", "data", *TINY, "-b", 4, "--moco-k", 4, "--epochs", 1, "--output-dir", "run")
+    assert words in capsys.readouterr().err
+    assert not [
+        key for key, value in json.loads(Path("run/summary.json").read_text()).items() if "knn" in key and value
+    ]
+
+
+def test_a_typed_glob_that_matches_nothing_is_refused(capsys):
+    assert "--exclude mask matches nothing" in refusal(capsys, "check", write(CLASSES), "--exclude", "mask")
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        lines(lambda n, name: f"{name},{'ab'[n % 2]},0.9,", "path,prediction,confidence,error\n"),
+        lines(
+            lambda n, name: f"{name},a,1.0,{n % 2},{n % 3 // 2}", "path,prediction,confidence,chance of a,chance of b\n"
+        ),
+        lines(lambda n, name: f"{name},{'ab'[n % 2]}", "file,pred\n"),
+    ],
+)
+@pytest.mark.parametrize("name", ["results.csv", "labels.csv", "test.csv"])
+def test_predictions_are_no_labels_and_no_split(table, name):
+    write(pictures(f"labeled/{'ab'[n % 2]}/x{n}.png" for n in range(4)) | pictures(f"unlabeled/{k}" for k in FLAT))
+    before = read()
+    write({name: table})
+    assert read(note="holds predictions") == read(labels=(name,)) == before
+
+
+def test_a_guess_under_another_head_labels_nothing_unless_the_user_says_so():
+    write(pictures(f"labeled/{'ab'[n % 2]}/x{n}.png" for n in range(4)) | pictures(f"unlabeled/{k}" for k in FLAT))
+    write({"out.csv": lines(lambda n, name: f"{name},{'ab'[n % 2]}", "file,guess\n")})
+    assert labels(doubt="guess")["unlabeled/k1.png"] == ""
+    assert labels(label_column=("guess",))["unlabeled/k1.png"] == "b"
+
+
+@pytest.mark.parametrize("held_out", ["val", "test"])
+def test_an_image_that_two_lists_share_does_not_train(held_out):
+    write(pictures(CLASSES) | {"train.txt": "\n".join(CLASSES[:9]), f"{held_out}.txt": "\n".join(CLASSES[8:])})
+    assert [read()[name][0] for name in CLASSES] == ["train"] * 8 + [held_out] * 4
+
+
+PATIENTS = [f"{('tumour', 'normal')[n % 2]}/patient{n // 4}/k{n}.png" for n in range(12)]
+
+
+def given_as(form):
+    """The data, and the flags that read it."""
+    write(PATIENTS)
+    rows = lines(lambda n, name: f"{name},{n % 2}", "path,label\n", PATIENTS)
+    if form in ("zip", "ids in a zip"):
+        path = shutil.make_archive("packed", "zip", "data")
+        Path("t.csv").write_text(lines(lambda n, name: f"{path}::{name},{n % 2}", "path,label\n", PATIENTS))
+        return path if form == "zip" else "t.csv", {}
+    if form in ("paths", "ids", "named table"):
+        Path("data/t.csv").write_text(rows if form == "paths" else lines(lambda n, _: f"k{n},{n % 2}", "id,label\n"))
+        return ("data", {"labels": ("t.csv",)}) if form == "named table" else ("data/t.csv", {})
+    if form == "arrays of paths":
+        np.savez("data/lists.npz", x_train=PATIENTS, y_train=np.arange(12) % 2)
+        return "data/lists.npz", {}
+    if form == "arrays":
+        np.savez(
+            "a.npz", x=RNG.integers(0, 256, (12, 9, 9), np.uint8), y=np.arange(12) % 2, patient_id=np.arange(12) // 4
+        )
+        return "a.npz", {}
+    if form == "JSON files":
+        return write(
+            pictures(CLASSES) | {name[:-3] + "json": json.dumps({"patient": n // 4}) for n, name in enumerate(CLASSES)},
+            "new",
+        ), {}
+    if form == "a column beside the classes":
+        return write(
+            pictures(CLASSES) | {"t.csv": lines(lambda n, name: f"{name},g{n // 4}", "file,group\n")}, "new"
+        ), {}
+    return "data", {"label_column": ("folder1",)} if form == "a level" else {}
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        *("folders", "a level", "zip", "ids in a zip", "paths", "ids", "named table"),
+        *("arrays of paths", "arrays", "JSON files", "a column beside the classes"),
+    ],
+)
+def test_one_patient_is_one_group_however_the_data_is_given(form):
+    path, flags = given_as(form)
+    assert groups(path, **flags) == [4, 4, 4]
+    assert groups(path, **flags, group_column="none") == []
+
+
+@pytest.mark.parametrize("path", ["data", "data/t.csv", "data/ids.csv", "packed.tar"])
+def test_the_patients_of_dicom_files_are_groups_however_they_are_given(path):
+    pydicom = pytest.importorskip("pydicom")
+    for n in range(6):
+        file = pydicom.Dataset()
+        file.file_meta = pydicom.dataset.FileMetaDataset()
+        file.file_meta.TransferSyntaxUID = pydicom.uid.ExplicitVRLittleEndian
+        file.update(
+            {"SOPClassUID": pydicom.uid.CTImageStorage, "SOPInstanceUID": f"2.25.{n}", "PatientID": f"p{n // 3}"}
+        )
+        file.save_as(content := io.BytesIO(), enforce_file_format=True)
+        write({f"k{n}.dcm": content.getvalue()})
+    write({"t.csv": lines(lambda n, _: f"k{n}.dcm,{n % 2}", "path,label\n", range(6))})
+    write({"ids.csv": lines(lambda n, _: f"k{n},{n % 2}", "id,label\n", range(6))})
+    shutil.make_archive("packed", "tar", "data")
+    assert groups(path) == [3, 3]
+
+
+def test_a_series_of_folders_is_groups_where_a_table_puts_it_below_the_classes():
+    names = [f"P00{n // 3}/k{n}.png" for n in range(12)]
+    write(pictures(names) | {"t.csv": lines(lambda n, name: f"{name},{n // 6}", "path,label\n", names)})
+    assert groups("data/t.csv") == groups(labels=("t.csv",)) == [3, 3, 3, 3]
+
+
+@pytest.mark.parametrize(
+    "names", [("10234", "55871", "90210"), ("site1", "site2", "site3"), ("part1", "part2", "part3")]
+)
+def test_folders_that_the_splits_share_are_classes_whatever_their_names(names):
+    write([f"{split}/{name}/{split}{n}.png" for split in ("train", "val") for name in names for n in "xy"])
+    assert (set(labels().values()), groups()) == (set(names), [])
+
+
+def test_patients_that_the_splits_share_below_a_class_stay_groups():
+    write([f"{split}/{name}" for split in ("train", "val") for name in PATIENTS])
+    assert (set(labels().values()), groups()) == ({"tumour", "normal"}, [8, 8, 8])
+
+
+def soft_mask(kind):
+    large = Image.new("L", (256, 256))
+    x, y = RNG.integers(60, 180, 2).tolist()
+    if kind == "scratch":
+        ImageDraw.Draw(large).line((x, y - 50, x + 20, y + 50), 255, 7)
+    if kind == "stain":  # too smooth to be told on its own
+        large = Image.radial_gradient("L").rotate(x, translate=(x - 120, y - 120))
+    large.resize((64, 64), Image.Resampling.LANCZOS).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def test_masks_with_soft_edges_and_the_rest_of_their_pattern_are_left_out():
+    stems = {f"{kind}/{k}{n}": kind for k, kind in enumerate(("fine", "scratch", "stain"), 1) for n in range(4)}
+    write({f"{stem}.jpg": picture("JPEG") for stem in stems} | {f"{s}.png": soft_mask(k) for s, k in stems.items()})
+    assert labels() == {f"{stem}.jpg": kind for stem, kind in stems.items()}
+    assert read_samples("data").table["mask"].to_pylist() == [f"{stem}.png".encode() for stem in stems]
+
+
+@pytest.mark.parametrize(
+    ("folders", "classes"),
+    [
+        ("dent rust no_label", "dent rust"),
+        ("dent rust Not-Annotated", "dent rust"),
+        ("fine no_cap no_label", "fine no_cap no_label"),
+        ("fine no_label", "fine no_label"),
+        ("Cat cat dog", "Cat dog"),
+        ("a A Co CO", "A CO Co a"),
+    ],
+)
+def test_which_folders_are_one_class_or_none(folders, classes):
+    data = read_samples(write([f"{name}/{name}{n}.png" for name in folders.split() for n in "xy"]))
+    assert (list(data.classes), data.warnings) == (classes.split(), [])
+
+
+def test_a_tables_spellings_are_one_class_by_the_commonest():
+    write(pictures(FLAT[:5]) | {"t.csv": "id,label\nk0,Cat\nk1,cat\nk2,cat\nk3,dog\nk4,\uff43at.\n"})
+    assert list(labels().values()) == list(labels("data/t.csv").values()) == ["cat", "cat", "cat", "dog", "cat"]
+
+
+@pytest.mark.parametrize(
+    ("names", "cells"), [("a.jpg a.png b.png", "a.jpg a.png b.png"), ("01.png 1.png 2.png", "01 1 2")]
+)
+def test_as_much_of_a_name_counts_as_it_takes(names, cells):
+    write(pictures(f"images/{name}" for name in names.split()))
+    write({"t.csv": "name,label\n" + "".join(map("{},{}\n".format, cells.split(), "xyz"))})
+    assert list(labels().values()) == ["x", "y", "z"]
+
+
+@pytest.mark.parametrize("prefix", ["", "0a1b2c3d-"])
+@pytest.mark.parametrize("form", ["csv", "json"])
+def test_a_labelling_servers_export(form, prefix):
+    def answer(choice):
+        return [{"id": 1, "result": [{"value": {"choices": [choice]}, "type": "choices"}]}]
+
+    links = [f"/data/upload/3/0a1b2c3d-{name}" for name in FLAT[:3]]
+    tasks = [
+        {
+            "id": n + 50,
+            "annotations": answer(choice) if choice else [],
+            "predictions": answer("c"),
+            "data": {"image": link},
+            "project": 3,
+        }
+        for n, (link, choice) in enumerate(zip(links, ["a", "b", ""], strict=True))
+    ]
+    rows = lines(lambda n, link: f"{n + 50},{n % 2},{'ab'[n]},{link}", "id,annotator,choice,image\n", links[:2])
+    write(
+        pictures(prefix + name for name in FLAT[:3]) | {f"export.{form}": json.dumps(tasks) if form == "json" else rows}
+    )
+    assert list(labels().values()) == ["a", "b", ""]
+
+
+@pytest.mark.parametrize("path", ["data", "data/labels.json"])
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ({"classes": ["b", "a"], "labels": {"k0": 1, "k1": 0, "k2": None}}, ["a", "b", ""]),
+        ({"classes": None, "labels": {"k0": ["a", "b"], "k1": ["b"], "k2": ["a"]}}, ["a|b", "b", "a"]),
+    ],
+)
+def test_json_may_hold_its_labels_beside_their_names(content, expected, path):
+    write(pictures(f"data/{name}" for name in FLAT[:3]) | {"labels.json": json.dumps(content)})
+    assert list(labels(path).values()) == expected
+
+
+def test_json_that_cannot_be_read_says_what_to_export():
+    content = {"images": [{"id": 7, "file_name": name} for name in FLAT], "marks": [{"image_id": 7}]}
+    write(pictures(FLAT) | {"t.json": json.dumps(content)})
+    read(doubt="export them as CSV")
+    with pytest.raises(UsageError, match="export them as CSV"):
+        read(labels=("t.json",))
+
+
+ODD_NAMES = ["NA", "-1", "a|b", "a b", "a", "b", "1.0", "[x]", "x\ny,z,w,v", " y", "=1'", '"q"', "a\\b", "\udcff"]
+
+
+@pytest.mark.parametrize("form", ["folder", "tar", "arrays", "tags"])
+def test_a_manifest_reads_back_any_names(form):
+    path = write([f"{name}/{n}{k}.png" for k, name in enumerate(ODD_NAMES) for n in "xy"])
+    names = ODD_NAMES[:-1]
+    pixels = RNG.integers(0, 256, (len(names), 9, 9), np.uint8)
+    if form == "tar":
+        path = shutil.make_archive("packed", "tar", path)
+    elif form == "arrays":
+        np.savez(path := "a.npz", x=pixels, y=np.arange(len(names)), classes=names, groups=[f"{n}|" for n in names])
+    elif form == "tags":
+        tags = ["patient", "test", "width", "label"]
+        np.savez(path := "a.npz", x=pixels, y=np.eye(len(names), 4, dtype=int), classes=tags)
+    first = read_samples(path)
+    write_manifest(Path("manifest.csv"), first, path)
+    second = read_samples("manifest.csv")
+    assert len(first.outputs) == {"folder": 14, "tags": 4}.get(form, 13)  # in archives, a backslash parts folders
+    assert list(table_of(second).values()) == list(table_of(first).values())
+    assert (second.tag_names, second.group_names, second.warnings) == (first.tag_names, first.group_names, [])
+    assert all(np.array_equal(second.source.read(n), first.source.read(n)) for n in range(len(first)))
+
+
+def test_a_manifest_spells_a_folders_name_plainly():
+    write_manifest(Path("manifest.csv"), read_samples(write(["EU/1.png", "NA/2.png", "NA/3.png"])), "data")
+    with open("manifest.csv", encoding="utf-8-sig", newline="") as file:
+        assert [row["label"] for row in csv.DictReader(file)] == ["EU", "NA", "NA"]
+
+
+def hub_file(columns, features):
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})} if features else None
+    os.makedirs("data", exist_ok=True)
+    pyarrow.parquet.write_table(pyarrow.table(columns, metadata=metadata), "data/train-0.parquet")
+
+
+@pytest.mark.parametrize("form", ["shards", "arrays", "parquet"])
+def test_a_list_that_repeats_a_name_keeps_its_classes_apart(form):
+    names = ["crane", "owl", "crane"]
+    if form == "shards":
+        members = {f"{n}.{end}": it for n in range(3) for end, it in (("png", picture()), ("cls", b"%d" % n))}
+        write({"s-0.tar": tarred(members), "classes.txt": "\n".join(names) + "\n\n"})
+    elif form == "arrays":
+        os.mkdir("data")
+        for key, values in {"x": np.zeros((3, 9, 9), np.uint8), "y": range(3), "classes": names}.items():
+            np.save(f"data/{key}.npy", values)
+    else:
+        hub_file({"image": [picture() for _ in names], "label": range(3)}, {"label": {"names": names}})
+    data = read_samples("data")
+    assert (list(data.classes), data.labels.tolist()) == (["crane", "owl", "crane (2)"], [0, 1, 2])
+
+
+@pytest.mark.parametrize("is_declared", [False, True])
+def test_parquets_images_are_found_behind_a_hash_and_a_null(is_declared):
+    images = [None, picture(), picture()]
+    cells = [image and {"bytes": image, "path": None} for image in images] if is_declared else images
+    hub_file(
+        {"md5": [b"\1" * 16] * 3, "photo": cells, "label": [0, 1, 0]}, is_declared and {"photo": {"_type": "Image"}}
+    )
+    data = read_samples("data")
+    assert ([data.source.read(n) for n in range(3)], data.labels.tolist()) == ([b"", *images[1:]], [0, 1, 0])
+
+
+@pytest.mark.parametrize(("image", "sidecar"), [("rgb.jpg", "json"), ("jpg", "meta.json"), ("rgb.jpg", "meta.json")])
+def test_a_key_ends_at_the_first_dot(image, sidecar):
+    members = {f"k{n}.{image}": picture("JPEG") for n in range(4)}
+    members |= {f"k{n}.{sidecar}": json.dumps({"label": "ab"[n % 2]}).encode() for n in range(4)}
+    write({"s-0.tar": tarred(members)})
+    assert list(labels().values()) == ["a", "b", "a", "b"]
+
+
+def test_a_new_index_leaves_a_live_command_its_images(monkeypatch):
+    monkeypatch.setattr(cache, "SMALL", 0)
+
+    def add_shard(number):
+        shutil.make_archive(f"data/s-{number}", "gztar", write(FLAT, f"loose{number}"))
+
+    add_shard(1)
+    live = read_samples("data")
+    before = [live.source.read(n) for n in range(12)]
+    add_shard(0)
+    add_shard(1)
+    assert read_samples("data").source.read(12) not in before
+    assert [live.source.read(n) for n in range(12)] == before
+
+
+def test_a_large_index_notices_any_file_that_is_rewritten_in_place(monkeypatch):
+    monkeypatch.setattr(cache, "SMALL", 0)
+    names = [f"k{n:04}.png" for n in range(2002)]
+    write(dict.fromkeys(names, "?") | {f"k{n:04}.json": '{"label": "a"}' for n in range(4)})
+    first = read_samples("data")
+    write({names[1001]: "longer"})
+    assert read_samples("data").digest != first.digest
+    write({"k0001.json": '{"label": "b"}'})
+    assert read_samples("data").label_name(1) == "b"
