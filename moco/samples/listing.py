@@ -80,7 +80,7 @@ def _head(open_: Open) -> bytes:
     try:
         with open_() as file:
             return file.read(132)
-    except OSError:
+    except (OSError, ValueError):
         return b""
 
 

@@ -59,7 +59,7 @@ def has_classes(samples: Samples) -> bool:
 def check_reading(samples: Samples) -> None:
     """Where the labels are in doubt, nothing is scored or predicted."""
     if samples.warnings:
-        raise UsageError(samples.warnings[0])
+        raise UsageError(f"the data may be misread: {samples.warnings[0]}")
 
 
 def check_labels(samples: Samples, location: str | None) -> None:

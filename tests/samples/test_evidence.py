@@ -241,6 +241,13 @@ def test_a_series_of_folders_is_groups_where_a_table_puts_it_below_the_classes()
     assert groups("data/t.csv") == groups(labels=("t.csv",)) == [3, 3, 3, 3]
 
 
+def test_a_series_of_folders_is_groups_above_the_classes_too():
+    write([f"P00{n // 4}/{name}" for n, name in enumerate(CLASSES)])
+    assert groups(label_column=("folder2",)) == [4, 4, 4]
+    write([f"part{n // 4}/{name}" for n, name in enumerate(CLASSES)], "parts")
+    assert groups("parts") == []
+
+
 @pytest.mark.parametrize(
     "names", [("10234", "55871", "90210"), ("site1", "site2", "site3"), ("part1", "part2", "part3")]
 )

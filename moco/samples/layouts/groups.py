@@ -25,8 +25,8 @@ _CODE = re.compile(r"(?=.*\d)[0-9a-f-]{16,}|[\d.]{16,}|(19|20)\d\d[-_]?[01]\d[-_
 
 
 def find_groups(draft: Draft, options: LayoutOptions) -> None:
-    """Unless a flag or a table has given them."""
-    if options.group_column or options.group_pattern or draft.groups.values:
+    """Unless a flag gives them. DICOM's patients come before a table's groups, and those before the folders."""
+    if options.group_column or options.group_pattern:
         return
     if draft.width == 1 and is_dicom(partial(draft.files.open, len(draft) // 2)):
         patients = Column.of(scientific.patient_of(partial(draft.files.open, row)) for row in range(len(draft)))
@@ -36,7 +36,7 @@ def find_groups(draft: Draft, options: LayoutOptions) -> None:
             draft.note(f"groups: the {len(patients.values):,} patients that the DICOM files name")
             return
     groups = _from_folders(draft)
-    if not 1 < len(groups.values) < groups.filled.sum():
+    if draft.groups.values or not 1 < len(groups.values) < groups.filled.sum():
         return
     if len(groups.values) > len(draft.labels.values) or not _each_has_one_label(draft, groups):  # or they are classes
         draft.groups = groups
@@ -53,11 +53,18 @@ def _from_folders(draft: Draft) -> Column[str]:
     folders = without_wrappers(draft.folders.map(own_levels))
     children = children_of(folders.values)
     parents = parents_of_individuals(children)
-    tops = folders.map(lambda folder: folder[0])
-    is_below_a_class = len(tops.values) > len(draft.labels.values) > 1 and _each_has_one_label(draft, tops)  # a table's
-    if is_below_a_class and _are_a_series(children[()]) and not are_shared(draft, folders):
+    if _are_a_series(children[()]) and not is_portion(min(children[()])) and _stand_beside_the_classes(draft, folders):
         parents.add(())
     return folders.map(lambda folder: next((name for n, name in enumerate(folder) if folder[:n] in parents), None))
+
+
+def _stand_beside_the_classes(draft: Draft, folders: Column[Folder]) -> bool:
+    """Whether a table puts several of the top folders in each class, or the classes are the folders inside them."""
+    tops = folders.map(lambda folder: folder[0])
+    if _each_has_one_label(draft, tops):
+        return len(tops.values) > len(draft.labels.values) > 1 and not are_shared(draft, folders)
+    inner = folders.map(lambda folder: folder[1] if folder[1:] else None)
+    return len(inner.values) == len(draft.labels.values) and _each_has_one_label(draft, inner)
 
 
 def _each_has_one_label(draft: Draft, groups: Column[str]) -> bool:
