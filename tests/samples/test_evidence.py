@@ -256,6 +256,16 @@ def test_folders_that_the_splits_share_are_classes_whatever_their_names(names):
     assert (set(labels().values()), groups()) == (set(names), [])
 
 
+def test_shared_folders_of_ids_may_hold_groups_or_be_groups():
+    write(
+        [f"{s}/{code}/patient_{s}{code}/{n}.png" for s in ("train", "val") for code in (3001, 5002, 9003) for n in "xy"]
+    )
+    assert (set(labels().values()), groups()) == ({"3001", "5002", "9003"}, [2] * 6)
+    names = [f"{('train', 'val')[n // 6]}/patient{n % 3}/k{n}.png" for n in range(12)]
+    write(pictures(names) | {"t.csv": lines(lambda n, name: f"{name},{n % 2}", "file,label\n")}, "new")
+    assert (set(labels("new").values()), groups("new")) == ({"0", "1"}, [4, 4, 4])
+
+
 def test_patients_that_the_splits_share_below_a_class_stay_groups():
     write([f"{split}/{name}" for split in ("train", "val") for name in PATIENTS])
     assert (set(labels().values()), groups()) == ({"tumour", "normal"}, [8, 8, 8])

@@ -176,7 +176,10 @@ def _first_origins(kind: str, settings: Mapping[str, Any]) -> dict[str, str]:
 
 def _seen(record: Mapping[str, Any] | None) -> dict[str, Any] | None:
     """One without images stood for a fine-tuning whose images were not known."""
-    return None if record is None else {**record, "is_complete": len(record["hashes"]) > 0}
+    if record is None:
+        return None
+    folders = [name.rpartition("/")[2] for name in record["groups"] if "/" in name]  # they were named by their paths
+    return {**record, "groups": [*record["groups"], *folders], "is_complete": len(record["hashes"]) > 0}
 
 
 def _data_record(old: Mapping[str, Any]) -> dict[str, Any]:

@@ -82,8 +82,10 @@ def _without_individuals(draft: Draft, folders: Column[Folder]) -> Column[Folder
         kept = folder[:-1] if is_one_each else folder
         return tuple(name for depth, name in enumerate(kept) if folder[:depth] not in dropped) or None
 
-    rest = folders.map(rest_of)
-    return folders if len(rest.values) < 2 and are_shared(draft, folders) else rest
+    if () in dropped and len(folders.map(rest_of).values) < 2 and are_shared(draft, folders.map(lambda it: it[:1])):
+        dropped.remove(())
+        draft.classes_may_be_groups = True
+    return folders.map(rest_of)
 
 
 def _without_unlabelled(draft: Draft, folders: Column[Folder]) -> Column[Folder]:

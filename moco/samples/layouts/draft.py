@@ -63,6 +63,7 @@ class Draft:
         self.class_order: Sequence[str] | None = None  # see `numbered`
         self.class_folders: Sequence[str] = ()  # where the classes are folders
         self.folder_warnings: list[str] = []  # about those
+        self.classes_may_be_groups = False  # they are named like ids, and so give way to a table's labels
         self.packed_bands: tuple[int, ...] | None = None
 
     @classmethod

@@ -36,9 +36,7 @@ def find_groups(draft: Draft, options: LayoutOptions) -> None:
             draft.note(f"groups: the {len(patients.values):,} patients that the DICOM files name")
             return
     groups = _from_folders(draft)
-    if draft.groups.values or not 1 < len(groups.values) < groups.filled.sum():
-        return
-    if len(groups.values) > len(draft.labels.values) or not _each_has_one_label(draft, groups):  # or they are classes
+    if not draft.groups.values and 1 < len(groups.values) < groups.filled.sum() and not _are_the_classes(draft, groups):
         draft.groups = groups
         flag = f"--label-column {draft.level_of(groups.values[0])}"
         draft.note(f"groups, not classes: the folders {few(groups.values)}; {flag} would make them classes")
@@ -53,18 +51,23 @@ def _from_folders(draft: Draft) -> Column[str]:
     folders = without_wrappers(draft.folders.map(own_levels))
     children = children_of(folders.values)
     parents = parents_of_individuals(children)
-    if _are_a_series(children[()]) and not is_portion(min(children[()])) and _stand_beside_the_classes(draft, folders):
+    tops = folders.map(lambda folder: folder[0])
+    if _are_the_classes(draft, tops):
+        parents.discard(())
+    elif _are_a_series(children[()]) and not is_portion(tops.values[0]) and _stand_beside_the_classes(draft, folders):
         parents.add(())
     return folders.map(lambda folder: next((name for n, name in enumerate(folder) if folder[:n] in parents), None))
 
 
 def _stand_beside_the_classes(draft: Draft, folders: Column[Folder]) -> bool:
     """Whether a table puts several of the top folders in each class, or the classes are the folders inside them."""
-    tops = folders.map(lambda folder: folder[0])
-    if _each_has_one_label(draft, tops):
-        return len(tops.values) > len(draft.labels.values) > 1 and not are_shared(draft, folders)
-    inner = folders.map(lambda folder: folder[1] if folder[1:] else None)
-    return len(inner.values) == len(draft.labels.values) and _each_has_one_label(draft, inner)
+    if _each_has_one_label(draft, folders.map(lambda folder: folder[0])):
+        return len(draft.labels.values) > 1 and not are_shared(draft, folders)
+    return _are_the_classes(draft, folders.map(lambda folder: folder[1] if folder[1:] else None))
+
+
+def _are_the_classes(draft: Draft, level: Column[str]) -> bool:
+    return len(level.values) <= len(draft.labels.values) and _each_has_one_label(draft, level)
 
 
 def _each_has_one_label(draft: Draft, groups: Column[str]) -> bool:

@@ -235,15 +235,15 @@ def _mentions_images(documents: Files, number: int, finder: Finder) -> bool:
 
 def _give_labels(draft: Draft, joined: Sequence[Joined], *, overrules: bool) -> None:
     """A table may rename the folders' classes, and so label further images."""
-    givers = [each for each in joined if each.meaning.labels]
-    if overrules and givers:
+    given = [(each, *each.labels()) for each in joined if each.meaning.labels]
+    gives_way = draft.classes_may_be_groups and not any(_renaming(draft.labels, *its[1:]) for its in given)
+    if given and (overrules or gives_way):
         draft.forget_classes()
     known = draft.labels
     for each in joined:
-        if not givers and (overrules or not known.filled[each.pairs.samples].all()):
+        if not given and (overrules or not known.filled[each.pairs.samples].all()):
             draft.account.warnings += each.meaning.label_warnings
 
-    given = [(each, *each.labels()) for each in givers]
     renamed: dict[Label, Label] = {}
     for _, rows, labels in given:
         renamed |= _renaming(known, rows, labels)

@@ -39,6 +39,7 @@ LABEL_HEADS = tuple(
 _SPLIT_HEADS = frozenset("split set subset partition phase dataset usage".split())
 GROUP_WORDS = ("patient", "subject", "participant", "lesion", "slide", "video")
 GROUP_HEADS = tuple(word + id_ for word in GROUP_WORDS for id_ in ("id", "no", "number", "name", ""))
+GROUP_HEADS += ("caseid", "studyid")
 _PREDICTED = re.compile(r"pred(iction|icted)?s?(class|label)?")
 # They describe the file, or a place in it or on the earth.
 _NO_CLASS = re.compile(
