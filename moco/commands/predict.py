@@ -20,8 +20,9 @@ from moco.evaluate.classifier import Classifier
 from moco.evaluate.features import Extractor
 from moco.images.skipped import Skipped
 from moco.models.backbones import place
-from moco.samples.data import Data, describe_data, list_samples
+from moco.samples.data import Data, describe_data, list_asked
 from moco.samples.layouts import of_files
+from moco.samples.split import check_reading
 from moco.samples.table import Samples
 
 _RUNNERS_UP = ("second", "third")
@@ -54,7 +55,8 @@ def predictions(asked: Asked[PredictOptions], samples: Samples | None = None) ->
     options = asked.settings().options
     if options.files:
         samples = of_files([options.data or "", *options.files])
-    samples = list_samples(options, samples)
+    samples = list_asked(asked.settings(), samples)
+    check_reading(samples)
     check_probe(asked.weights, samples.source)
     data = Data.of(samples, asked.settings(), trains=False, may_be_unreadable=True)
     settings = asked.settings(data.facts_for_trained)

@@ -31,9 +31,9 @@ from moco.images.skipped import Skipped
 from moco.lincls.outcome import Predictions, with_copies
 from moco.models.backbones import place
 from moco.models.heads import get_head, without_head
-from moco.samples.data import Data, describe_data, list_samples
+from moco.samples.data import Data, describe_data, list_asked
 from moco.samples.seen import UNRECORDED, Seen
-from moco.samples.split import WithoutValidation, check_recorded, check_score, divide, draw, own_split
+from moco.samples.split import WithoutValidation, check_reading, check_recorded, check_score, divide, draw, own_split
 from moco.samples.table import Role, Samples
 
 
@@ -42,11 +42,12 @@ def rescore(request: Request, custom: nn.Module | None) -> dict[str, Any]:
     # Nothing is trained, so no setting can be at odds with the probe's. Another program's may not say how it is fed.
     fed_as = probe if probe.trained_on or not request.weights else request.weights
     asked = resolve(LinclsOptions, request.given, fed_as)
-    samples = _with_its_groups(list_samples(asked.options, request.own_samples), probe, asked.options)
+    samples = _with_its_groups(list_asked(asked, request.own_samples), probe, asked.options)
     check_probe(probe, samples.source)
     data = Data.of(samples, asked, trains=False)
     settings = resolve(LinclsOptions, request.given, fed_as, data.facts_for_trained)
     options = settings.options
+    check_reading(data.samples)
     if not data.samples.has_label.any():
         raise UsageError(f"{options.data or 'the data'} has no labels to score on; moco predict needs none")
     network = trained_network(probe, head, settings.spec, custom)

@@ -1,6 +1,5 @@
 """Opening a command's data, and the log's account of it."""
 
-import unicodedata
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -102,7 +101,17 @@ def open_data(
     trains: bool = True,
     may_be_unreadable: bool = False,
 ) -> Data:
-    return Data.of(list_samples(settings.options, own), settings, trains=trains, may_be_unreadable=may_be_unreadable)
+    return Data.of(list_asked(settings, own), settings, trains=trains, may_be_unreadable=may_be_unreadable)
+
+
+def list_asked(settings: Settings[InputOptions], own: Samples | None = None) -> Samples:
+    """Refuses a typed filter that matches nothing. Those that a run has stored may have nothing left to match."""
+    samples = list_samples(settings.options, own)
+    for glob in samples.provenance.unmatched_globs:
+        for name in ("include", "exclude"):
+            if glob in getattr(settings.options, name) and settings.origins[name] == Origin.TYPED:
+                raise UsageError(f"--{name} {glob} matches nothing; the paths are such as {samples.source.name(0)}")
+    return samples
 
 
 def list_samples(options: InputOptions, own: Samples | None = None) -> Samples:
@@ -169,10 +178,5 @@ def _warnings(data: Data) -> Iterator[str]:
     if len(unseen := np.setdiff1d(samples.labels[val], samples.labels[train])):
         classes = ", ".join(samples.classes[label] for label in unseen[:5])
         yield f"{len(unseen)} validation classes have no training images, and will score 0: {classes}"
-    spellings: dict[str, str] = {}
-    for name in samples.classes:
-        other = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip(". "), name)
-        if other != name and len(name) > 1:
-            yield f"{other!r} and {name!r} count as different classes; if they are one, spell them alike"
     if data.survey.is_off_scale:
         yield "the images are nearly blank in the --value-range that was given"
