@@ -26,7 +26,7 @@ from moco.engine.run import Run
 from moco.models.backbones import check_spec
 from moco.samples import stored
 from moco.samples.checksums import UNREAD, checksums
-from moco.samples.data import Data, list_samples
+from moco.samples.data import Data, list_asked, list_samples
 from moco.samples.ipc import deserialise
 from moco.samples.seen import NOTHING
 from moco.samples.table import Samples
@@ -72,7 +72,7 @@ def _new_run(request: Request, folder: Path, decide: Decide) -> Run:
     asked = resolve(request.options_for(request.given.settings), request.given, request.weights)
     if asked.spec.arch != CUSTOM and not getattr(asked.options, "auto", False):
         check_spec(asked.spec)  # before the data is listed, which can take minutes
-    data = Data.of(_with_checksums(list_samples(asked.options, request.own_samples)), asked)
+    data = Data.of(_with_checksums(list_asked(asked, request.own_samples)), asked)
     settings = decide(data)
     backbone_seen = NOTHING
     for weights in filter(None, (request.weights, request.teacher)):
