@@ -101,8 +101,8 @@ def test_a_dead_loader_worker_is_named(images, tmp_path):
 
 def test_loader_workers_need_no_shared_memory(images):
     """A limit on the size of files holds for those in /dev/shm too. A batch is larger than this one."""
-    prefix = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (20000, 20000))"
-    script = SCRIPT.replace("test_api.TRANSFORM", "lambda image: test_api.torch.ones(3, 16, 16)")
+    prefix = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))"
+    script = SCRIPT.replace("test_api.TRANSFORM", "lambda image: test_api.torch.ones(3, 48, 48)")
     output = finish(start("-c", prefix + script, images), 1)
     assert "step 6/" in output
     assert "can't write run/checkpoint_0000" in output

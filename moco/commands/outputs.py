@@ -24,7 +24,7 @@ def check(options: WritingOptions, outputs: Sequence[Location], inputs: Iterable
     for number, path in enumerate(paths):
         if path.resolve() in (other.resolve() for other in paths[:number]):
             raise UsageError(f"two of this command's outputs would be {path}: choose another name")
-    dist.from_rank_zero(lambda: [_check(options, path, sources) for path in paths], "to check the outputs")
+    dist.from_rank_zero(lambda: _check_all(options, paths, sources), "to check the outputs")
 
 
 @contextmanager
@@ -42,6 +42,11 @@ def check_outside(output: str, data: str | None) -> None:
     """A picture written among the data would become one of its images."""
     if data is not None and Path(output).resolve().is_relative_to(Path(data).expanduser().resolve()):
         raise UsageError(f"{output} would lie inside the data, which is never written to: name a place elsewhere")
+
+
+def _check_all(options: WritingOptions, paths: Sequence[Path], inputs: Sequence[Path]) -> None:
+    for path in paths:
+        _check(options, path, inputs)
 
 
 def _check(options: WritingOptions, path: Path, inputs: Sequence[Path]) -> None:

@@ -170,7 +170,7 @@ COMMANDS = {
         "Pretrain an image encoder by momentum contrast (main_moco.py).",
         PretrainOptions,
         common=f"data time epochs arch image_size centre_crop batch_size lr method init_from teacher {_VIEWS} exclude "
-        "output_dir resume dry_run max_steps seed multiprocessing_distributed device precision micro_batches workers",
+        "output_dir resume dry_run max_steps seed multiprocessing_distributed device micro_batches workers",
         variants=METHOD_OPTIONS,
         recipes=RECIPES,
     ),

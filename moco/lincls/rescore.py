@@ -31,7 +31,7 @@ from moco.images.skipped import Skipped
 from moco.lincls.outcome import Predictions, with_copies
 from moco.models.backbones import place
 from moco.models.heads import get_head, without_head
-from moco.samples.data import Data, describe_data, list_asked
+from moco.samples.data import Data, describe_data, list_asked, list_samples
 from moco.samples.seen import UNRECORDED, Seen
 from moco.samples.split import WithoutValidation, check_reading, check_recorded, check_score, divide, draw, own_split
 from moco.samples.table import Role, Samples

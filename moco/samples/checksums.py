@@ -82,6 +82,7 @@ def _content(source: Source, index: int) -> bytes:
     """Empty if it can't be read, which is reported when it is needed."""
     with suppress(Exception):  # a user's Dataset may raise anything
         content = source.read(index)
-        parts = content if isinstance(content, list) else [content]
+        files = list(content.values()) if isinstance(content, dict) else content
+        parts = files if isinstance(files, list) else [files]
         return b"".join(part if isinstance(part, bytes) else part.tobytes() for part in parts)
     return b""

@@ -5,14 +5,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import PROBE, TINY, load, rows, succeed
+from helpers import PROBE, TINY, load, refusal, rows, succeed
 
+from common.errors import UsageError
 from moco.commands.table import COMMANDS
 from moco.config.lincls import LinclsOptions
-from moco.config.resolve import resolve
+from moco.config.resolve import Facts, resolve
 from moco.config.spec import EncoderSpec
 from moco.models.backbones import build
-from moco.pretrain.settings import method_class, warnings_about
+from moco.pretrain.settings import decide
 
 LAUNCH = "--dist-url tcp://localhost:10001 --multiprocessing-distributed --world-size 1 --rank 0 DIR"
 VIT = (
@@ -45,24 +46,25 @@ PRETRAINING = {
 
 
 def resolved(line):
-    """With its warnings."""
-    given = COMMANDS["pretrain"].parse(f"{line} {LAUNCH}".split())
-    settings = resolve(method_class(given.settings).Options, given)
-    return settings.options, list(warnings_about(given, settings))
+    return decide(
+        COMMANDS["pretrain"].parse(f"{line} {LAUNCH}".split()), None, Facts(1_281_167, 375, (0.5,), (0.2,))
+    ).options
 
 
 @pytest.mark.parametrize("line", PRETRAINING)
-def test_pretraining_means_what_it_means_there_or_warns(line):
-    meant, warnings = resolved(f"--config mocov3-defaults {line}")
+def test_pretraining_means_what_it_means_there_or_is_refused(line):
+    meant = resolved(f"--config mocov3-defaults {line}")
     want = DEFAULTS | PRETRAINING[line]
     assert {name: getattr(meant, name) for name in want} == want
-    assert not warnings
-    assert "--config mocov3-defaults" in resolved(line)[1][0]
+    with pytest.raises(UsageError, match="--config mocov3-defaults"):
+        resolved(line)
 
 
-@pytest.mark.parametrize("line", ["--lr 0.03 --batch-size 256", "--mlp --moco-t 0.2 --aug-plus --cos"])
-def test_the_references_own_commands_draw_no_warning(line):
-    assert not resolved(line)[1]
+@pytest.mark.parametrize(
+    "line", ["--lr 0.03 --batch-size 256", "--mlp --moco-t 0.2 --aug-plus --cos", "--method queue --crop-min .3"]
+)
+def test_the_references_own_commands_pass(line):
+    assert resolved(line).method == "queue"
 
 
 @pytest.mark.parametrize(("line", "lr"), [("", 0.1), ("-a vit_small --lr=3", 3), ("-a vit_base --lr=3", 3)])
@@ -94,8 +96,9 @@ def test_their_checkpoints_go_on_with_their_settings(images, capsys):
     assert [load(Path("b"))["settings"][name] for name in ("optimizer", "moco_t", "crop_min")] == ["lars", 1, 0.08]
     assert rows(Path("b"))[-1]["lr"] == pytest.approx(0.6 * 8 / 256 / 10)
 
-    succeed("lincls", images, "--pretrained", "theirs.pth.tar", *PROBE, "--image-size", 16)
-    assert "add --config mocov3-defaults" in capsys.readouterr().err
+    with_a_rate = ("lincls", images, "--pretrained", "theirs.pth.tar", *PROBE, "--image-size", 16, "--lr", 3)
+    assert "add --config mocov3-defaults" in refusal(capsys, *with_a_rate)
+    succeed(*with_a_rate, "--no-scale-lr")
     probe = (images, "-b", 48, "-p", 1, "--image-size", 16)
     succeed("lincls", *probe, "--pretrained", "a", "--config", "mocov3-defaults", "--max-steps", 5, "--output-dir", "c")
     as_moco_v3_saves(Path("c"), "best_acc1")

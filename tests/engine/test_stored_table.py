@@ -48,7 +48,7 @@ def test_a_run_ends_as_an_unbroken_one_though_the_rules_change_under_it(
 
 def test_the_table_opens_in_pyarrow_and_holds_the_split(pretrained):
     table = feather.read_table(pretrained / "samples.arrow").to_pydict()
-    assert table["name"][0] == b"train/pullover/000.png"
+    assert table["name"][0] == b"train/T-shirt/000.png"
     assert {(split, role) for split, role in zip(table["split"], table["role"], strict=True)} == {(0, 1), (1, 2)}
 
 

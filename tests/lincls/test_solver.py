@@ -66,7 +66,9 @@ def test_each_fit_is_scikit_learns_on_its_own_rows(tags):
             want = np.stack([oracle.fit(x[rows], tag[rows]).predict_proba(x)[:, 1] for tag in y.T], 1)
         else:
             want = oracle.fit(x[rows], y[rows]).predict_proba(x)
-        np.testing.assert_allclose(scores.probabilities(got.logits(torch.from_numpy(x), fit), tags=tags), want, atol=0.01)
+        np.testing.assert_allclose(
+            scores.probabilities(got.logits(torch.from_numpy(x), fit), tags=tags), want, atol=0.01
+        )
 
 
 def test_scores_of_tags_match_scikit_learn():
