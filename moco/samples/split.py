@@ -191,9 +191,8 @@ def _is_of_a_group(samples: Samples, images: Indices, seen: Seen) -> NDArray[np.
     if samples.groups is None:
         return np.zeros(len(images), bool)
     names = set(map(disguised, seen.groups))
-    is_named = np.array(
-        [*(disguised(name) in names for name in samples.group_names), False]
-    )  # the last serves the group -1
+    # The last entry serves the group -1.
+    is_named = np.array([*(disguised(name) in names for name in samples.group_names), False])
     return is_named[samples.groups[images]]
 
 

@@ -404,11 +404,12 @@ def test_a_short_table_keeps_the_letters_of_its_classes(name, encoding):
 @pytest.mark.parametrize("path", ["data", "data/t.csv"])
 def test_a_table_in_another_code_page_is_never_garbled_silently(path):
     rows = "a.png,cat\n" * 30_000  # more than a detector looks at unasked
-    write({"a.png": None, "b.png": None, "t.csv": f"path,label\n{rows}b.png,кот\n".encode("cp1251")})
-    assert any("as Windows-1252, as in 'êîò'; if that is wrong" in note for note in read_samples(path).notes)
-    write({"t.csv": "path,label\na.png,写真\nb.png,不良品\n".encode("cp932")})
-    with pytest.raises(UsageError, match="save it as CSV in UTF-8"):
-        read_samples(path)
+    write({"a.png": None, "b.png": None, "t.csv": f"path,label\n{rows}b.png,kočka\n".encode("cp1250")})
+    assert any("as Windows-1252, as in 'koèka'; if that is wrong" in note for note in read_samples(path).notes)
+    for name, encoding in {"写真": "cp932", "犬": "cp932", "不良品": "cp932", "кот": "cp1251", "고양이": "cp949"}.items():
+        write({"t.csv": f"path,label\n{rows}b.png,{name}\n".encode(encoding)})
+        with pytest.raises(UsageError, match="save it as CSV in UTF-8"):
+            read_samples(path)
 
 
 @pytest.mark.parametrize("shards", ["s-{0,2}.tar", "s-{0..2..2}.tar"])

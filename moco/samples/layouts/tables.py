@@ -173,15 +173,19 @@ def from_text(name: str, open_: Open, names_image: NamesImage) -> Table:
 
 
 def encoding_notes(name: str, open_: Open, encoding: str) -> list[str]:
-    """Nothing tells Windows-1252 for sure from other code pages, so the user gets to see a word of it."""
+    """Nothing tells Windows-1252 for sure from other code pages, but its languages' words are mostly ASCII."""
     if encoding.lower().startswith("utf"):
         return []
     with io.TextIOWrapper(open_(), encoding) as text:
-        words = (word for line in text if not line.isascii() for word in re.split(r"[,;\t\n /]", line))
-        example = next((word for word in words if not word.isascii()), None)
-    if example is None:
-        return []
-    return [f"{name} is not UTF-8, and is read as {encoding}, as in {example!r}; if that is wrong, save it as UTF-8"]
+        words = {word for line in text if not line.isascii() for word in re.split(r"[,;\t\n /]", line)}
+    odd = sorted(word for word in words if not word.isascii())
+    letters = "".join(word for word in odd if len(word) > 1)
+    if 2 * sum(map(str.isascii, letters)) < len(letters):
+        raise UsageError(f"{name} is not UTF-8, and would read as {odd[0]!r} in {encoding}: save it as CSV in UTF-8")
+    return [
+        f"{name} is not UTF-8, and is read as {encoding}, as in {word!r}; if that is wrong, save it as UTF-8"
+        for word in odd[:1]
+    ]
 
 
 def _header(above: Sequence[list[str]], width: int) -> list[str]:
