@@ -320,6 +320,6 @@ def test_a_run_goes_on_after_its_loss_has_gained_a_metric(images, tmp_path, monk
     assert [row.get("extra") for row in rows(tmp_path / "run") if "loss" in row] == [None, 7, 7]
 
 
-def test_weights_beside_a_resume_draw_a_warning(paused, pretrained, capsys):
-    succeed("pretrain", "--resume", "run", "--init-from", pretrained, "--output-dir", "branch", "--dry-run")
-    assert "--init-from has no effect" in capsys.readouterr().err
+def test_weights_beside_a_resume_are_refused(paused, pretrained, capsys):
+    command = ("pretrain", "--resume", "run", "--init-from", pretrained, "--output-dir", "branch")
+    assert "--init-from has no effect" in refusal(capsys, *command)
