@@ -27,7 +27,9 @@ def test_there_are_no_statistics_to_freeze_without_weights(images, capsys):
     assert "give --init-from" in refusal(capsys, "pretrain", images, *TINY, "--freeze-bn")
 
 
-@pytest.mark.parametrize(("flags", "unused"), [("--solver logistic --lr 1", "--lr"), ("--folds 3", "--folds")])
+@pytest.mark.parametrize(
+    ("flags", "unused"), [("--solver logistic --lr 1", "--lr"), ("--solver sgd --folds 3", "--folds")]
+)
 def test_a_flag_of_the_other_solver_is_refused(pretrained, capsys, flags, unused):
     assert f"{unused} has no effect" in refusal(capsys, "lincls", "--pretrained", pretrained, *flags.split())
 

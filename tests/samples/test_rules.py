@@ -406,7 +406,13 @@ def test_a_table_in_another_code_page_is_never_garbled_silently(path):
     rows = "a.png,cat\n" * 30_000  # more than a detector looks at unasked
     write({"a.png": None, "b.png": None, "t.csv": f"path,label\n{rows}b.png,kočka\n".encode("cp1250")})
     assert any("as Windows-1252, as in 'koèka'; if that is wrong" in note for note in read_samples(path).notes)
-    for name, encoding in {"写真": "cp932", "犬": "cp932", "不良品": "cp932", "кот": "cp1251", "고양이": "cp949"}.items():
+    for name, encoding in {
+        "写真": "cp932",
+        "犬": "cp932",
+        "不良品": "cp932",
+        "кот": "cp1251",
+        "고양이": "cp949",
+    }.items():
         write({"t.csv": f"path,label\n{rows}b.png,{name}\n".encode(encoding)})
         with pytest.raises(UsageError, match="save it as CSV in UTF-8"):
             read_samples(path)
