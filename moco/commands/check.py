@@ -40,6 +40,9 @@ def run(given: Given) -> None:
     outputs.check_outside(options.output, options.data)
     if not options.dry_run:
         outputs.check(options, [options.output, options.manifest, options.duplicates], inputs)
+    outputs.check_suffix(options.output, ".png")
+    for table in (options.manifest, options.duplicates):
+        outputs.check_suffix(table, ".csv", ".txt")
     if dist.world_size() > 1:
         raise UsageError("this command runs in one process, on all cores: start it without a launcher or --nprocs")
     data = open_data(asked)

@@ -27,6 +27,7 @@ def run(given: Given) -> None:
         raise UsageError(f"--queries and -k ask for {count:,} pictures, and a sheet holds at most {_MOST_PICTURES:,}")
     outputs.check_outside(options.output, options.data)
     outputs.check(options, [options.output], asked.inputs(*options.query))
+    outputs.check_suffix(options.output, ".png")
     own = of_files(options.query) if options.query else None
     with asked.open(trains=True) as (backbone, extractor, data):
         features = extractor.extract(backbone, sample(data.samples.train, options.knn_images, "kNN"), "embedding")

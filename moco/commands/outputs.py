@@ -38,6 +38,12 @@ def creating(options: WritingOptions, output: Location) -> Iterator[Path]:
         _mark_path(path).write_text(_mark(options, path))
 
 
+def check_suffix(output: str, *suffixes: str) -> None:
+    """A name must not promise another format than the file has."""
+    if Path(output).suffix.lower() not in ("", *suffixes):
+        raise UsageError(f"{output} would be written as {suffixes[0][1:].upper()}: end its name in {suffixes[0]}")
+
+
 def check_outside(output: str, data: str | None) -> None:
     """A picture written among the data would become one of its images."""
     if data is not None and Path(output).resolve().is_relative_to(Path(data).expanduser().resolve()):

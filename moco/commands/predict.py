@@ -34,6 +34,7 @@ def run(given: Given) -> None:
     asked = Asked.of(PredictOptions, given)
     options = asked.settings().options
     outputs.check(options, [options.output], asked.inputs(*options.files))
+    outputs.check_suffix(options.output, ".csv", ".txt")
     rows, count, failed = predictions(asked), 0, 0
     if dist.rank() != 0:
         sum(1 for _ in rows)  # every rank does its share, and rank 0 writes

@@ -88,6 +88,7 @@ def run(given: Given) -> None:
     if not options.runs:
         raise UsageError("name one or more run folders")
     outputs.check(options, [options.output], [])
+    outputs.check_suffix(options.output, ".html", ".htm")
     runs = [_read(number, folder) for number, folder in enumerate(_with_their_probes(map(Path, options.runs)))]
     compared = [run for run in runs if not run.is_probe] or runs
     names = list(dict.fromkeys(name for run in compared for name in run.settings))

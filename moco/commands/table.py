@@ -101,6 +101,8 @@ class EmbedOptions(WritingOptions, EncoderOptions):
 class PredictOptions(WritingOptions, EncoderOptions):
     """the predictions"""
 
+    judges_each_file = True
+
     checkpoint: str = option("", "a trained probe, or its run folder", scope=RUN, positional="PROBE")
     data: str | None = option(None, "a folder, an image, or any other layout", scope=RUN, positional="DATA")
     files: tuple[str, ...] = option((), "more images, after a first one", positional="FILE...", repeated=True)

@@ -69,6 +69,7 @@ class InputOptions(LayoutOptions):
     """data and backbone"""
 
     weights_flag: ClassVar[str] = "--pretrained"  # names the weights that a new run starts from
+    judges_each_file: ClassVar[bool] = False  # for whether the weights fit it, and not only the data as a whole
 
     data: str | None = option(None, "a folder, archive, array file or table of images", scope=RUN, positional="DIR")
     arch: str = option("resnet50", "a torchvision ResNet, RegNet or ShuffleNet, vit_[conv_]small|base, convnet", "-a")

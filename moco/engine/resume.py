@@ -117,7 +117,8 @@ def _by_its_table(begun: Checkpoint, then: DataRecord, options: TrainingOptions,
     is_finished = dist.from_rank_zero(lambda: run_folder.read_summary(begun.path.parent), "to read").get("finished")
     mended = bool(begun.state["skipped"]) and bool(options.resume or not is_finished)
     samples = dist.once_per_node_first(
-        lambda: stored.rejoin(table, data, options, may_have_mended=mended), "to find the images"
+        lambda: stored.rejoin(table, data, options, may_have_mended=mended, minds_labels=begun.kind == LINCLS),
+        "to find the images",
     )
     samples = _with_checksums(samples)
     changed = _changed(deserialise(table), samples)

@@ -13,7 +13,7 @@ from PIL import ExifTags, Image
 
 from common.errors import CommandError, UsageError
 from moco.config.options import InputOptions
-from moco.config.resolve import Settings
+from moco.config.resolve import Origin, Settings
 from moco.config.spec import EncoderSpec
 from moco.images import dicom, levels, scientific, tiff
 from moco.images.raw import NeedsAdvice, Raw, UnreadableImage, check_size, is_present, top_of, upright
@@ -57,6 +57,7 @@ class Decoder:
     band_names: tuple[str, ...] | None = None  # these choose in place of `bands`, where a file names its own
     channels: int | None = None  # None makes RGB
     bits: int = EncoderSpec.bits
+    checks_units: bool = False  # whether a file that is plainly in other units than the range is refused
 
     @classmethod
     def of(cls, settings: Settings[InputOptions], packed_bands: tuple[int, ...] | None = None) -> "Decoder":
@@ -75,6 +76,7 @@ class Decoder:
             band_names=spec.band_names,
             channels=spec.channels,
             bits=spec.bits,
+            checks_units=settings.options.judges_each_file and settings.origins.get("value_range") == Origin.WEIGHTS,
         )
 
     @property
@@ -163,6 +165,11 @@ class Decoder:
         values, top = self.chosen(raw), 255 if self.dtype == np.uint8 else DEEP_TOP
         if raw.is_deep or top != 255:
             ends = self._range(raw, values) if raw.is_deep else (0, 255)
+            if raw.is_deep and self.checks_units and levels.is_off_scale(values.reshape(-1, values.shape[2]), ends):
+                raise NeedsAdvice(
+                    "it would be nearly blank in these weights' range: say which values are black and white with "
+                    "--value-range (moco check suggests one)"
+                )
             values = levels.scaled(values, ends, self.value_tails, top).round().astype(self.dtype)
         if raw.has_alpha:  # over white: what lies under a transparent pixel is often garbage
             alpha = (raw.samples[..., -1:] / np.float32(top_of(raw.samples.dtype))).clip(0, 1)

@@ -28,6 +28,7 @@ class Survey:
     sizes: tuple[tuple[int, int], ...] = ((1, 1),)  # width and height of each sampled image
     frames: int = 1  # the most in any file, of which one is read
     has_windows: bool = False
+    has_names: bool = False  # for the bands
     is_off_scale: bool = False  # whether the range would show the deep images nearly blank
     mean: tuple[float, ...] = (0.5,)
     std: tuple[float, ...] = (0.5,)
@@ -115,8 +116,13 @@ def _channels(looks: list[_Look], decoder: Decoder) -> int | None:
 
 
 def _band_names(looks: list[_Look], decoder: Decoder) -> tuple[str, ...] | None:
-    """In the commonest order. --bands means places, so it gets names only if the files agree on them."""
+    """In the commonest order. --bands means places, so it gets names only if the files agree on them.
+
+    Labels that differ from file to file, as ImageJ's often do, are no names.
+    """
     orders = Counter(look.raw.names for look in looks if len(look.raw.names) >= max(decoder.bands or [1]))
+    if len({frozenset(names) for names in orders}) > max(1, orders.total() / 2):
+        return None
     if not decoder.bands:
         return orders.most_common(1)[0][0] if orders else None
     chosen = {tuple(names[band - 1] for band in decoder.bands) for names in orders}
@@ -152,6 +158,7 @@ def _summary(raws: list[Raw], decoder: Decoder) -> Survey:
         sizes=tuple(raw.size for raw in raws),
         frames=max(raw.frames for raw in raws),
         has_windows=any(raw.is_windowed for raw in raws),
+        has_names=any(raw.names for raw in raws),
         is_off_scale=bool(values) and levels.is_off_scale(np.concatenate(values), decoder.value_range or (0, 1)),
         mean=tuple(np.nanmean(some, 0).round(3).tolist()),
         std=tuple(np.nanstd(some, 0).clip(min=_LEAST_STD).round(3).tolist()),

@@ -118,9 +118,12 @@ def _one_frame(series: Any, axes: str, shape: tuple[int, ...]) -> tuple[NDArray[
 
 
 def _band_names(series: Any) -> tuple[str, ...]:
-    """From OME's metadata, or from `moco pack`'s."""
+    """From the metadata of OME, of ImageJ or of `moco pack`."""
     if series.kind == "shaped":
         return tuple(str(name).lower() for name in series.parent.shaped_metadata[0].get("band_names") or ())
+    if series.kind == "imagej":  # it labels each plane, and the channels run fastest
+        metadata = series.parent.imagej_metadata
+        return tuple(str(name).strip().lower() for name in metadata.get("Labels", ())[: metadata.get("channels", 1)])
     if series.kind != "ome":
         return ()
     channels = ElementTree.fromstring(series.parent.ome_metadata).findall("{*}Image[1]/{*}Pixels/{*}Channel")

@@ -16,7 +16,7 @@ from moco.checkpoints.named import RANDOM, DownloadError, load_weights
 from moco.checkpoints.weights import Weights
 from moco.config.pretrain import PretrainOptions
 from moco.config.resolve import Derived, Facts, Pretrained, Settings, resolve, stated
-from moco.config.spec import CUSTOM, VIT_WIDTHS
+from moco.config.spec import CUSTOM, PAD, SQUASH, VIT_WIDTHS
 from moco.engine.request import Request, load_resumed
 from moco.methods.method import Method
 from moco.methods.table import METHOD_OPTIONS, METHODS
@@ -55,6 +55,8 @@ def request_for(given: Given, own: type[Method] | None = None) -> Request:
     weights, teacher = _load_start_and_teacher(given.settings, teacher_name)
     if teacher is not None:
         given = given.with_typed(teacher=os.path.abspath(teacher.path) if teacher.path.exists() else str(teacher.path))
+        if teacher.trained_on and teacher.spec.fit in (PAD, SQUASH):  # a run of ours that saw whole images
+            given = given.with_implied(fit=teacher.spec.fit)
     elif teacher_name:
         given = given.with_typed(teacher="")
     given = replace(with_implied(given, own), at=given.at + time.time() - began)

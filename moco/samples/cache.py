@@ -19,7 +19,7 @@ from moco.samples.ipc import DamagedTable, deserialise, serialise
 from moco.samples.table import Samples, Stamp
 
 SMALL = 20_000  # images; a smaller data set is listed anew each time, which sees every change
-_VERSION = 7  # of the rules and of the files' contents
+_VERSION = 8  # of the rules and of the files' contents
 
 Write = Callable[[IO[bytes]], object]
 
@@ -66,7 +66,7 @@ def cached(key: Sequence[object], build: Callable[[], Samples]) -> Samples:
 def copy_of(original: Path, part: object, write: Write) -> Path:
     """A file that `write` makes from this part of the original. Another state of the original gets another file."""
     folder = cache_folder() / "copies"
-    name = _hashed([stamp(original), part])
+    name = _hashed([stamp(original), original.stat().st_ctime_ns, part])
     if not (folder / name).exists():
         try:
             folder.mkdir(parents=True, exist_ok=True)

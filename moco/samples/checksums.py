@@ -75,7 +75,7 @@ def _states(samples: Samples) -> Iterator[bytes]:
         files = samples.files
         for name in (*files.containers, *map(files.name, np.flatnonzero(files.is_loose).tolist())):
             with suppress(OSError):
-                yield str(os.stat(os.path.join(files.root, name)).st_mtime_ns).encode()
+                yield str(os.stat(os.path.join(files.root, name)).st_ctime_ns).encode()
 
 
 def _content(source: Source, index: int) -> bytes:

@@ -48,6 +48,8 @@ class Data:
                 f"these images would be nearly blank, since for these weights {_in_words(decoder.value_range or ())}: "
                 "say which values are black and white with --value-range (moco check suggests one)"
             )
+        if settings.origins.get("band_names") == Origin.TYPED and not seen.has_names and samples.packed_bands is None:
+            raise UsageError("--band-names: these images don't name their bands; choose by place with --bands")
         if not trains:  # an RGB network sees bands 1, 4, 7 and so on as red
             count = seen.decoder.channels or 3
             mean, std = (np.resize(values, count) for values in (settings.spec.mean, settings.spec.std))

@@ -146,6 +146,11 @@ def check_score(samples: Samples, otherwise: WithoutValidation = WithoutValidati
             "no image can be held out to score on, as no class has two that are neither copies nor of one group"
             + no_groups
         )
+    if samples.groups is not None and len(samples.scoring):
+        sides = {"score": samples.groups[scored], "teach": samples.groups[samples.teaching]}
+        for role, groups in sides.items():
+            if len(groups) and (groups < 0).all() and len(own_split(samples)[1]):
+                raise UsageError(f"the data has groups, but none of the images that {role} has one{no_groups}")
     why = "has taught the classifier or its backbone, or is a copy of one that has, or of the same group"
     leaking = int(samples.leaks[scored].sum())
     if leaking == len(scored):

@@ -19,9 +19,10 @@ from moco.samples import listing
 from moco.samples.cache import is_fresh
 from moco.samples.files import MISSING, Files, FilesBuilder, Place, decoded, encoded, size_of
 from moco.samples.ipc import DamagedTable, deserialise, serialise
-from moco.samples.layouts import arrays, cifar
+from moco.samples.layouts import arrays, cifar, read_samples
 from moco.samples.layouts.draft import NONE, label_table_names
 from moco.samples.layouts.globs import Globs
+from moco.samples.layouts.labelling import TABLE_SUFFIXES
 from moco.samples.listing import Containers, Member, checksum, suffix_of
 from moco.samples.table import Provenance, Samples, unpack_others
 
@@ -33,11 +34,17 @@ class ChangedData(UsageError):
 
 
 def rejoin(
-    stored: bytes | pa.Buffer, data: str | Samples, options: LayoutOptions, *, may_have_mended: bool = False
+    stored: bytes | pa.Buffer,
+    data: str | Samples,
+    options: LayoutOptions,
+    *,
+    may_have_mended: bool = False,
+    minds_labels: bool = False,
 ) -> Samples:
     """The stored rows and columns, with the places and stamps that the images have in this data now.
 
-    With `may_have_mended`, files may have other sizes than they had.
+    With `may_have_mended`, files may have other sizes than they had. If it `minds_labels`, a table that was added may
+    give no other labels, splits or groups: only that is told by the rules.
     """
     then = deserialise(stored)
     if isinstance(data, Samples):
@@ -50,11 +57,11 @@ def rejoin(
     if str(path) == then.provenance.location and has_same_tables and is_fresh(then):
         return then
     with listing.readable(path):
-        now = _at(then, path, options, may_have_mended)
+        now = _at(then, path, options, may_have_mended, minds_labels)
     return now.with_provenance(location=str(path), watched=())
 
 
-def _at(then: Samples, path: Path, options: LayoutOptions, may_have_mended: bool) -> Samples:
+def _at(then: Samples, path: Path, options: LayoutOptions, may_have_mended: bool, minds_labels: bool) -> Samples:
     provenance = then.provenance
     is_listed = provenance.listed_in is not None
     if is_listed and not (path.is_file() and checksum(path.name, opener(path)) == provenance.listed_in):
@@ -75,7 +82,11 @@ def _at(then: Samples, path: Path, options: LayoutOptions, may_have_mended: bool
     others, checksums = unpack_others(provenance.others)
     _check_same(checksums, _checksums(present, checksums))
     if not is_listed:
-        _check_none_added(then, present, others, Globs(options))
+        new = np.flatnonzero(pc.invert(pc.is_in(present.names, pa.concat_arrays([then.files.names, others]))))
+        _check_none_added(then, present.take(new), others, Globs(options))
+        tables = [name for name in map(present.name, new.tolist()) if suffix_of(name) in TABLE_SUFFIXES]
+        if minds_labels and tables and not _is_labelled_alike(then, read_samples(path, options)):
+            raise ChangedData(f"{tables[0]} is new, and the labels, splits or groups are no longer the same")
         now = now.with_provenance(label_tables=_label_tables(then, present, path, options))
     return now
 
@@ -193,9 +204,13 @@ def _label_tables(then: Samples, present: Files, path: Path, options: LayoutOpti
     return now
 
 
-def _check_none_added(then: Samples, present: Files, others: pa.Array, globs: Globs) -> None:
+def _is_labelled_alike(then: Samples, now: Samples) -> bool:
+    columns = ["name", "label", "split", "group"]
+    return then.table.select(columns).equals(now.table.select(columns)) and len(then.warnings) == len(now.warnings)
+
+
+def _check_none_added(then: Samples, new: Files, others: pa.Array, globs: Globs) -> None:
     """A new image counts, unless a flag leaves it out or it lies where all images were left out, as masks are."""
-    new = np.flatnonzero(pc.invert(pc.is_in(present.names, pa.concat_arrays([then.files.names, others]))))
     if not len(new):
         return
     folders = {os.path.dirname(name) for name in decoded(others) if suffix_of(name) in listing.IMAGE_SUFFIXES}
@@ -205,13 +220,13 @@ def _check_none_added(then: Samples, present: Files, others: pa.Array, globs: Gl
         holders.add(listing.ARRAY)
 
     def counts(row: int) -> bool:
-        name = present.name(row)
+        name = new.name(row)
         if suffix_of(name) in holders or (name.endswith("]") and "parquet" in holders):
             return not globs.excludes(name)
         is_wanted = globs.wants(name) and os.path.dirname(name) not in folders
-        return is_wanted and listing.is_image(name, partial(present.open, row))
+        return is_wanted and listing.is_image(name, partial(new.open, row))
 
-    _refuse(encoded(map(present.name, filter(counts, new.tolist()))), "new")
+    _refuse(encoded(map(new.name, filter(counts, range(len(new))))), "new")
 
 
 def _check_arrays(provenance: Provenance, path: Path) -> arrays.Arrays:

@@ -5,6 +5,7 @@ import random
 import re
 import shutil
 import signal
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -184,3 +185,33 @@ def test_an_exports_name_chooses_its_format(capsys):
     succeed("export", "random", "-a", "resnet18", "-o", "a.safetensors")
     assert Path("a.safetensors").read_bytes()[8:9] == b"{"
     assert "a name for onnx" in refusal(capsys, "export", "random", "--format", "timm", "-o", "b.onnx")
+
+
+@pytest.mark.parametrize(
+    "command", ["predict random data -o a.json", "neighbours random data -o a.jpg", "check data --manifest a.xlsx"]
+)
+def test_no_output_is_named_for_another_format(command, tmp_path, capsys):
+    write(tmp_path / "data")
+    assert "end its name in" in refusal(capsys, *command.split())
+
+
+def test_a_probe_notices_a_table_that_was_added_only_if_it_changes_the_reading(tmp_path, capsys):
+    data = write(tmp_path / "data")
+    probe = ["lincls", data, "--pretrained", "random", *TINY, "--cache-features", "--output-dir", "probe"]
+    succeed(*probe)
+    succeed("predict", "probe", data, "-o", data / "answers.csv")
+    succeed(*probe)
+    (data / "val.csv").write_text("file\n0.bmp\n1.bmp\n")
+    assert "is new" in refusal(capsys, *probe)
+
+
+def test_an_archive_of_the_same_size_and_date_is_read_anew(tmp_path):
+    def features(seed):
+        picture(seed).save("a.bmp")
+        with tarfile.open("d.tar.gz", "w:gz", compresslevel=0) as archive:
+            archive.add("a.bmp", filter=lambda member: member.replace(mtime=0, deep=False))
+        os.utime("d.tar.gz", (1, 1))
+        succeed("embed", "random", "d.tar.gz", *TINY)
+        return np.load("features.npz")["features"]
+
+    assert not np.allclose(features(0), features(1))

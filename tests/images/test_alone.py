@@ -239,3 +239,22 @@ def test_a_range_that_is_given_clips_though_the_stored_one_does_not(probe_for):
 def test_a_few_spots_on_a_flat_background_set_the_range():
     pixels, extremes = np.zeros((10_000, 1)), np.array([[[0.0], [0.0]], [[0.0], [700.0]]])
     assert levels.measure(pixels, extremes)[0] == (0, 700)
+
+
+def test_a_file_in_other_units_is_not_predicted_among_good_ones(probe_for):
+    write_classes("mixed", deep, seed=1)
+    Image.fromarray(pattern(60, 0) * np.uint16(256)).save("mixed/dark/odd.png")
+    rows = api.predict(probe_for(deep), "mixed", device="cpu")
+    assert [row["path"] for row in rows if row["error"]] == ["dark/odd.png"]
+
+
+def test_imagejs_labels_name_the_bands_unless_they_differ_from_file_to_file(probe_for, capsys):
+    def imagej(path, first, second, names=("DAPI", "GFP")):
+        planes, labels = np.stack([second, first]) * np.uint16(12) + 100, [name.format(path) for name in names]
+        tifffile.imwrite(f"{path}.tif", planes, imagej=True, metadata={"axes": "CYX", "Labels": labels})
+
+    assert predicts_rightly(probe_for(named_stack), write_classes("named", imagej))
+    succeed("lincls", write_classes("numbered", imagej, names=["c:1 {}", "c:2 {}"]), *RANDOM, "--output-dir", "probe")
+    assert load(Path("probe"))["spec"]["band_names"] is None
+    bare = write_classes("bare", five_bands)
+    assert "by place" in refusal(capsys, "lincls", bare, *RANDOM, "--band-names", *"abcde")

@@ -68,6 +68,9 @@ def test_auto_and_all_that_starts_from_it_see_the_marks(wide, tmp_path):
         succeed("lincls", "--pretrained", "run", "--cache-features", *flags, "--output-dir", name)
     assert summary(tmp_path / "whole")["top1"] > 90 > 75 > summary(tmp_path / "cropped")["top1"]
 
+    succeed("pretrain", wide, "--teacher", "run", *TINY, "-b", 8, "--max-steps", 0, "--output-dir", "student")
+    assert load(tmp_path / "student")["spec"]["fit"] == "squash"
+
     succeed("export", "whole", "-o", "b.safetensors")
     assert json.loads((tmp_path / "b.json").read_text())["preprocessing"]["fit"] == "squash"
     image = blotches(0, (60, 40))

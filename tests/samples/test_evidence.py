@@ -233,6 +233,8 @@ def test_the_patients_of_dicom_files_are_groups_however_they_are_given(path):
     write({"ids.csv": lines(lambda n, _: f"k{n},{n % 2}", "id,label\n", range(6))})
     shutil.make_archive("packed", "tar", "data")
     assert groups(path) == [3, 3]
+    write({"k2_screenshot.jpg": None})
+    assert len(read_samples("data", LayoutOptions(labels=("none",))).group_names) == 2
 
 
 def test_a_series_of_folders_is_groups_where_a_table_puts_it_below_the_classes():
@@ -459,3 +461,34 @@ def test_a_large_index_notices_any_file_that_is_rewritten_in_place(monkeypatch):
     assert read_samples("data").digest != first.digest
     write({"k0001.json": '{"label": "b"}'})
     assert read_samples("data").label_name(1) == "b"
+
+
+def test_patients_folders_hold_over_a_table_of_their_videos():
+    names = [f"{'ab'[n // 8]}/patient_{n // 4}/k{n}.png" for n in range(16)]
+    write(pictures(names) | {"t.csv": lines(lambda n, name: f"{name},v{n // 2}", "path,video_id\n", names)})
+    assert groups() == [4, 4, 4, 4]
+
+
+def test_an_id_that_lost_its_zeros_is_the_same_group():
+    ids = ["007", "7", "010", "10"]
+    write(pictures(CLASSES) | {"t.csv": lines(lambda n, name: f"{name},{ids[n % 4]}", "path,patient\n", CLASSES)})
+    assert groups() == [6, 6]
+
+
+def test_groups_that_only_one_side_has_give_no_score(capsys):
+    write(pictures([*(f"train/{name}" for name in CLASSES), "val/a/x.png", "val/b/y.png"]))
+    assert "none of the images that score" in refusal(capsys, "lincls", "data", *PROBE, "--group-pattern", r"k(\d)")
+
+
+def test_the_folders_of_a_partitioned_parquet_table_are_columns():
+    rows = [{"image": picture("PNG"), "label": "ab"[n % 2], "patient_id": f"P {n // 4}"} for n in range(12)]
+    pyarrow.parquet.write_to_dataset(pyarrow.Table.from_pylist(rows), "data", partition_cols=["label", "patient_id"])
+    assert (set(labels().values()), groups()) == ({"a", "b"}, [4, 4, 4])
+
+
+@pytest.mark.parametrize(("numbers", "is_sure"), [([0, 1, 2], True), ([1, 2, 3], True), ([0, 1, 3], False)])
+def test_names_fit_numbers_from_0_or_from_1_or_are_in_doubt(numbers, is_sure):
+    np.savez("d.npz", x=np.zeros((3, 8, 8, 3), np.uint8), y=numbers, classes=["red", "green", "blue"])
+    data = read_samples("d.npz")
+    assert bool(data.warnings) != is_sure
+    assert ([data.label_name(row) for row in range(3)] == ["red", "green", "blue"]) == is_sure

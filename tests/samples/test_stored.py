@@ -137,7 +137,8 @@ def again(stored, data, may_have_mended=False, **flags):
 
 
 def images_of(samples):
-    return [np.asarray(samples.source.read(row)).tobytes() for row in range(len(samples))]
+    contents = map(samples.source.read, range(len(samples)))
+    return [content if isinstance(content, dict) else np.asarray(content).tobytes() for content in contents]
 
 
 def break_the_rules(monkeypatch):

@@ -190,6 +190,7 @@ class Listing:
 
     def _add_parquet(self, path: Path, name: str, folder: Folder) -> None:
         column, *others = parquet.image_columns(path)
+        folder = tuple(level for level in folder if "=" not in level)  # the others are columns
         table = parquet.table(name, opener(path))
         self.tables.append(table)
         self.account.opened[name] = column

@@ -123,9 +123,15 @@ class Draft:
         return by_folder(Counter(dict(zip(chosen.values, np.bincount(chosen.codes).tolist(), strict=True))))
 
     def name_classes(self, names: Sequence[str]) -> None:
-        """Of labels that are numbers from 0."""
+        """Of labels that are numbers from 0, or that are just the numbers from 1 to the last name's."""
         names = distinct(names)
-        named: dict[Label, str] = {str(number): name for number, name in enumerate(names)}
+        first = int(set(self.labels.values) == {str(number + 1) for number in range(len(names))})
+        named: dict[Label, str] = {str(number): name for number, name in enumerate(names, first)}
+        numbers = [label for label in self.labels.values if isinstance(label, str) and label.isdecimal()]
+        if names and (unnamed := sorted(set(numbers) - named.keys() - set(names))):
+            self.warn(
+                f"the label {unnamed[0]} has no name among the {len(names)} that are listed: list a name for each"
+            )
         self.labels = self.labels.map(lambda label: named.get(label, label))
         self.class_order = names or self.class_order
 
@@ -186,7 +192,8 @@ class Draft:
             others=pack_others(account.others, account.checksums),
         )
         labels, tag_names = numbered(self.labels, self.class_order)
-        groups = self.groups.take(np.arange(len(self)))
+        spellings: dict[str, str] = {}  # a spreadsheet turns the id 007 into 7
+        groups = self.groups.take(np.arange(len(self))).map(lambda name: spellings.setdefault(name.lstrip("0"), name))
         columns = {
             "name": self.names,
             **self.files.as_columns(self.width),

@@ -7,14 +7,16 @@ from functools import partial
 
 import numpy as np
 
+from common.seeded import sample
 from moco.config.options import LayoutOptions
 from moco.images import dicom
-from moco.samples.layouts.column import Column
+from moco.samples.layouts.column import Column, side_by_side
 from moco.samples.layouts.draft import Draft, Shard, few, words_of
 from moco.samples.layouts.splits import PLAIN_WORDS, is_plainly_a_split
 from moco.samples.listing import Folder, is_dicom
 from moco.samples.table import Split
 
+_TRIED = 64  # files, to see whether there is DICOM among them
 # Followed by a number, these name one individual, whose images are a group, or else a mere portion of the files.
 _INDIVIDUALS = frozenset(
     "patient pat pt subject subj sub case study series scan exam visit slide plate well site scene session sample "
@@ -25,21 +27,36 @@ _CODE = re.compile(r"(?=.*\d)[0-9a-f-]{16,}|[\d.]{16,}|(19|20)\d\d[-_]?[01]\d[-_
 
 
 def find_groups(draft: Draft, options: LayoutOptions) -> None:
-    """Unless a flag gives them. DICOM's patients come before a table's groups, and those before the folders."""
+    """Unless a flag gives them. They add to those that tables have given."""
     if options.group_column or options.group_pattern:
         return
-    if draft.width == 1 and is_dicom(partial(draft.files.open, len(draft) // 2)):
+    some = sample(np.arange(len(draft)), _TRIED, "dicom").tolist()
+    if draft.width == 1 and any(is_dicom(partial(draft.files.open, row)) for row in some):
         patients = Column.of(dicom.patient_of(partial(draft.files.open, row)) for row in range(len(draft)))
         if len(patients.values) > 1:
             draft.watch(draft.files, range(len(draft)))
-            draft.groups = patients
+            draft.groups = _wider(patients, draft.groups)
             draft.note(f"groups: the {len(patients.values):,} patients that the DICOM files name")
-            return
-    groups = _from_folders(draft)
-    if not draft.groups.values and 1 < len(groups.values) < groups.filled.sum() and not _are_the_classes(draft, groups):
-        draft.groups = groups
-        flag = f"--label-column {draft.level_of(groups.values[0])}"
-        draft.note(f"groups, not classes: the folders {few(groups.values)}; {flag} would make them classes")
+    folders = _from_folders(draft)
+    if 1 < len(folders.values) < folders.filled.sum() and not _are_the_classes(draft, folders):
+        before = draft.groups
+        draft.groups = _wider(before, folders)
+        if draft.groups.values != before.values:
+            flag = f"--label-column {draft.level_of(folders.values[0])}"
+            draft.note(f"groups, not classes: the folders {few(folders.values)}; {flag} would make them classes")
+
+
+def _wider(first: Column[str], second: Column[str]) -> Column[str]:
+    """The first, unless its groups lie within fewer of the second's, as videos do within patients.
+
+    The other one serves the rows that it leaves empty.
+    """
+    rows = np.arange(len(first.codes))
+    both = first.filled & second.filled
+    inner, outer = first.take(both), second.take(both)
+    if len(outer.values) < len(inner.values) == len(side_by_side([inner, outer]).values):
+        first, second = second, first
+    return second.with_rows(rows, first).take(rows)
 
 
 def _from_folders(draft: Draft) -> Column[str]:

@@ -7,6 +7,7 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeGuard
+from urllib.parse import unquote
 
 import pyarrow as pa
 
@@ -16,6 +17,7 @@ from moco.samples.layouts.tables import Row, Table, as_text, plain_head
 from moco.samples.listing import embedded_files, is_image, parquet_file
 
 _TRIED = 16
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
 def _features(file: Any) -> dict[str, Any]:
@@ -53,11 +55,19 @@ def image_columns(path: Path) -> list[str]:
     return sorted([*filter(is_declared, embedded)] or filter(holds_images, embedded), key=is_mask_name)
 
 
+def partitions_in(name: str) -> dict[str, str]:
+    """A folder such as patient=7 is a column of the files below it, as pyarrow and Spark write them."""
+    pairs = (folder.split("=", 1) for folder in name.split("/")[:-1] if "=" in folder)
+    return {head: "" if value == _NULL_PARTITION else unquote(value) for head, value in pairs}
+
+
 def table(name: str, open_: Open) -> Table:
-    """Without the columns that hold files."""
+    """Without the columns that hold files, and with those that its folders stand for."""
+    partitions = partitions_in(name)
     with parquet_file(name, open_) as file:
         embedded = _embedded(file)
         heads = [head for head in file.schema_arrow.names if head not in embedded]
+        partitions = {head: value for head, value in partitions.items() if head not in heads}
         features = _features(file)
         count = file.metadata.num_rows
 
@@ -65,10 +75,11 @@ def table(name: str, open_: Open) -> Table:
         with parquet_file(name, open_) as file:
             batches = file.iter_batches(4096, columns=heads)
             records = (record for batch in batches for record in batch.to_pylist()) if heads else [{}] * count
-            yield from (Row(line, [as_text(record[h]) for h in heads]) for line, record in enumerate(records, 1))
+            for line, record in enumerate(records, 1):
+                yield Row(line, [*(as_text(record[head]) for head in heads), *partitions.values()])
 
     declared = {number: _class_names(features.get(head)) for number, head in enumerate(heads)}
-    return Table(name, heads, rows, {number: names for number, names in declared.items() if names})
+    return Table(name, [*heads, *partitions], rows, {number: names for number, names in declared.items() if names})
 
 
 def _class_names(feature: Any) -> list[str]:
