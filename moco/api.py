@@ -23,16 +23,15 @@ from moco.checkpoints.migration import RECIPES
 from moco.commands.encoder import Asked
 from moco.commands.frame import explained
 from moco.commands.predict import predictions
-from moco.commands.table import EncoderOptions, PredictOptions
+from moco.commands.table import PatchOptions, PredictOptions
 from moco.config.lincls import LinclsOptions
 from moco.config.spec import EncoderSpec
 from moco.images.decode import Decoder, hide_pillow_warnings
+from moco.images.feed import plainly_fitted
 from moco.images.pixels import alone
 from moco.images.routing import canvas_for
 from moco.images.transform import Transform
-from moco.images.views import fitted
-from moco.kernels.bands import render_any
-from moco.kernels.views import Canvas, render
+from moco.kernels.views import Canvas
 from moco.lincls import setup as lincls_setup
 from moco.methods.method import Method
 from moco.methods.table import METHOD_OPTIONS
@@ -53,6 +52,7 @@ def pretrain(
     backbone: nn.Module | None = None,
     transform: Transform | None = None,
     method: str | type[Method] | None = None,
+    teacher: Location | nn.Module | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
     """Pretrain, or resume, and return the summary with the run's `folder`.
@@ -60,13 +60,18 @@ def pretrain(
     `data` is a path, or a PyTorch Dataset of images, beside which `val` may be another. `backbone` maps a batch of
     images to features; it is copied, not changed. `transform` makes one normalised view from a Pillow image.
     `method` is the name of one of ours, or a class of your own, whose `Options` then add to the settings.
+    `teacher` names weights, or is a module like `backbone`.
     """
     own_method = method if isinstance(method, type) else None
     classes = METHOD_OPTIONS if own_method is None else (own_method.Options,)
-    given, samples = _given(classes, settings | {"method": None if own_method else method}, data, val)
+    module = teacher if isinstance(teacher, nn.Module) else None
+    named = {"method": None if own_method else method, "teacher": teacher if module is None else None}
+    given, samples = _given(classes, settings | named, data, val)
     with _as_a_guest(given):
         samples = samples and stamped(samples)
-        return pretrain_setup.pretrain(given, samples, backbone=backbone, transform=transform, own_method=own_method)
+        return pretrain_setup.pretrain(
+            given, samples, backbone=backbone, transform=transform, own_method=own_method, teacher_module=module
+        )
 
 
 def lincls(
@@ -90,9 +95,12 @@ def predict(
 
 
 def load(checkpoint: Location, *, backbone: nn.Module | None = None, **settings: Any) -> tuple[nn.Module, "Preprocess"]:
-    """A checkpoint's backbone, in eval mode on the CPU, and the function that prepares an image for it."""
-    given, _ = _given([EncoderOptions], settings | {"checkpoint": checkpoint}, None, None)
-    asked = Asked.of(EncoderOptions, given, backbone)
+    """A checkpoint's backbone, in eval mode on the CPU, and the function that prepares an image for it.
+
+    With `patches=True`, the backbone takes any height and width, and returns `pooled` and `patches` as a named tuple.
+    """
+    given, _ = _given([PatchOptions], settings | {"checkpoint": checkpoint}, None, None)
+    asked = Asked.of(PatchOptions, given, backbone)
     spec, decoder = asked.settings().spec, Decoder.of(asked.settings())
     return asked.backbone(spec), Preprocess(decoder, canvas_for(spec, decoder), spec)
 
@@ -120,7 +128,7 @@ class Preprocess:
         with warnings.catch_warnings():
             hide_pillow_warnings()
             images = alone(self.decoder.pixels(self.decoder.open(content)))
-        return render_any(render, images, fitted(images.sizes, self.spec), self.canvas)[0]
+        return plainly_fitted(images, self.spec, self.canvas)[0]
 
 
 def _given(

@@ -1,4 +1,4 @@
-"""A network in other libraries' plain forms. Each file holds its own notes, which also go beside it as JSON."""
+"""A network in other libraries' plain forms. Each file holds its notes, which also go beside it, with a script."""
 
 import json
 import logging
@@ -7,23 +7,27 @@ import re
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import nn
 
 from common.errors import UsageError
 from common.extras import require
-from moco.checkpoints import loaders, migration
+from moco.checkpoints import dino, migration, scripts
 from moco.checkpoints.format import Tensors
-from moco.config.spec import CROP, CROP_PHOTOS, PAD, SQUASH, VIT_WIDTHS, EncoderSpec
+from moco.config.spec import CROP, CROP_PHOTOS, PAD, SQUASH, SQUASH_CROP, VIT_WIDTHS, EncoderSpec
 from moco.images import levels
-from moco.models.backbones import Headed
+from moco.models.backbones import TIMM, Headed
+from moco.models.patches import WithPatches
+from moco.models.transformers import HUGGING_FACE, ImageFeatures, as_on_disk
 from moco.samples.seen import NOTHING, Seen
 
 NOTES = "written by moco export"  # the notes' key inside each file
+NOTES_IN_A_FOLDER = "moco.json"
 
 _STEPS = {
     CROP: "resize the shorter side to resize_shorter_side, and keep the central square of centre_crop",
@@ -31,7 +35,10 @@ _STEPS = {
     PAD: "resize the longer side to centre_crop, and centre that on a black square",
     CROP_PHOTOS: "resize both sides to centre_crop if one is over 1.79 times the other; or else resize the shorter "
     "side to resize_shorter_side, and keep the central square of centre_crop",
+    SQUASH_CROP: "resize both sides to centre_crop if one is over 1.79 times the other; or else resize both to "
+    "resize_shorter_side, and keep the central square of centre_crop",
 }
+_LARGEST_ONNX = 2**31 - 2**26  # bytes of weights that fit one protobuf
 
 Notes = dict[str, Any]
 
@@ -42,24 +49,25 @@ class Export:
     spec: EncoderSpec
     classifier: Any = None  # the same network with the step to probabilities
     seen: Seen = NOTHING
+    has_patches: bool = False
 
     @property
     def outputs(self) -> int:
         return len(self.classifier.names) if self.classifier else 0
 
     def example(self, count: int) -> torch.Tensor:
-        return torch.zeros(count, *self.spec.image_shape)
+        return torch.zeros(count, self.spec.image_shape[0], self.spec.image_size, self.spec.image_size)
 
     def weights(self) -> Tensors:
         module = self.network.body if isinstance(self.network, Headed) and not self.outputs else self.network
-        return {name: tensor.contiguous() for name, tensor in module.state_dict().items()}
+        return {name: tensor.contiguous() for name, tensor in as_on_disk(module).items()}
 
-    def load_line(self, library: str, read: str) -> str:
-        line = loaders.load_line(self.network, self.spec, library, read, self.outputs)
-        if not self.classifier:
-            return line
-        step = "sigmoid()" if self.classifier.has_tags else "softmax(1)"
-        return f"{line}; logits = model; model = lambda images: logits(images).{step}"
+    def steps(self, kind: str) -> list[str]:
+        """Of the script's `load`."""
+        if kind == "onnx":
+            return scripts.onnx_steps(has_patches=self.has_patches)
+        last = "" if not self.classifier else ".sigmoid()" if self.classifier.has_tags else ".softmax(1)"
+        return scripts.torch_steps(self.network, self.spec, kind, self.outputs, last)
 
     def notes(self, kind: str) -> Notes:
         """What they say whatever the format."""
@@ -68,7 +76,10 @@ class Export:
             "fit": spec.fit,
             "steps": _STEPS[spec.fit],
             "resize_shorter_side": round(spec.image_size / spec.centre_crop),
-            "interpolation": "bilinear, antialiased",
+            "interpolation": f"{spec.resample}, antialiased",
+            "resample": spec.resample,
+            "crop_rounding": spec.crop_rounding,
+            "bgr": spec.bgr,
             "centre_crop": spec.image_size,
             "channels": f"{f'{spec.channels} bands' if spec.channels else 'RGB'}, scaled to 0..1",
             **{name: getattr(spec, name) for name in ("mean", "std", "value_range", "bands")},
@@ -83,13 +94,13 @@ class Export:
         else:
             with torch.no_grad():
                 notes["features"] = self.network(self.example(1)).shape[1]
-        if changes := loaders.stem_changes(self.network, spec):
+        if changes := scripts.stem_changes(self.network, spec):
             notes["stem_change"] = f"set {' and '.join(changes)}"
         if spec.arch in VIT_WIDTHS:
             notes["vit_heads"] = spec.heads
         if self.seen:
             notes |= {"fine_tuned": True, "seen": self.seen.as_notes()}
-        return notes | {"settings": spec.stored()}
+        return notes | {"settings": replace(spec, image_width=None).stored()}
 
 
 def as_notes(found: Any) -> Notes:
@@ -100,6 +111,46 @@ def as_notes(found: Any) -> Notes:
         return {}
 
 
+def notes_path(output: Path) -> Path:
+    return output.with_suffix(".json")
+
+
+def write(export: Export, kind: str, path: Path) -> list[Path]:
+    """Into an empty folder. Returns all of its files."""
+    export = _standing_alone(export)
+    if dino.is_dinov2(export.spec) and not export.classifier:
+        convert = {("timm", HUGGING_FACE): dino.for_timm, ("huggingface", TIMM): dino.for_transformers}
+        if function := convert.get((kind, export.spec.arch.partition("/")[0] + "/")):
+            network, spec = function(export.network, export.spec)
+            export = replace(export, network=network, spec=spec)
+    notes = export.notes(kind)
+    if kind != "detectron2":
+        steps = export.steps(kind)
+        notes["load"] = scripts.load_line(steps)
+        outputs = "probabilities" if export.classifier else "features" + " and patches" * export.has_patches
+        script = scripts.script(path.name, steps, export.spec, outputs, is_torch=kind != "onnx")
+        path.with_name("load_{}.py".format(re.sub(r"\W", "_", path.stem))).write_text(script, "utf-8")
+    WRITERS[kind](export, notes, path)
+    notes_path(path).write_text(json.dumps(notes, indent=2) + "\n")
+    return sorted(filter(Path.is_file, path.parent.rglob("*")))
+
+
+def _standing_alone(export: Export) -> Export:
+    """A Hugging Face model gets a config by which its library alone runs it as we do, and no folder's path."""
+    spec, body = export.spec, getattr(export.network, "body", None)
+    if not isinstance(body, ImageFeatures):
+        return export
+    config = json.loads(spec.arch_config or "{}")
+    if "mask_ratio" in config:
+        config["mask_ratio"] = 0.0
+    for name, positions in body.positions_for(spec.image_size).items():
+        body.model.get_parameter(name).data = positions.detach().contiguous()
+        config.get("vision_config", config)["image_size"] = body.model.config.image_size = spec.image_size
+    source = Path(spec.arch.removeprefix(HUGGING_FACE))
+    arch = HUGGING_FACE + source.name if source.is_absolute() else spec.arch
+    return replace(export, spec=replace(spec, arch=arch, arch_config=json.dumps(config, sort_keys=True)))
+
+
 def _save_state_dict(export: Export, notes: Notes, path: Path) -> None:
     state: Any = OrderedDict(export.weights())
     state._metadata = {NOTES: json.dumps(notes)}  # where torch keeps a state dict's own notes; loaders ignore these
@@ -107,16 +158,15 @@ def _save_state_dict(export: Export, notes: Notes, path: Path) -> None:
 
 
 def _torchvision(export: Export, notes: Notes, path: Path) -> None:
-    if not loaders.is_torchvisions(export.spec.arch):
+    if not scripts.is_torchvisions(export.spec.arch):
         raise UsageError(f"torchvision has no {export.spec.arch}: choose another --format, such as onnx")
-    notes["load"] = export.load_line("torchvision", "torch.load(FILE)")
     _save_state_dict(export, notes, path)
 
 
 def _timm(export: Export, notes: Notes, path: Path) -> None:
-    if (model := loaders.timm_model(export.spec, export.outputs)) is None:
+    if (model := scripts.timm_model(export.network, export.spec, export.outputs)) is None:
         raise UsageError(f"timm has no model that takes {export.spec.arch}'s weights: choose another --format")
-    notes |= {"timm": model, "load": export.load_line("timm", "torch.load(FILE)")}
+    notes["timm"] = model
     _save_state_dict(export, notes, path)
 
 
@@ -127,8 +177,7 @@ def _as_metadata(notes: Notes) -> dict[str, str]:
 
 
 def _safetensors(export: Export, notes: Notes, path: Path) -> None:
-    line = export.load_line("torchvision", "safetensors.torch.load_file(FILE)")
-    notes |= {"timm": loaders.timm_model(export.spec, export.outputs), "load": f"import safetensors.torch; {line}"}
+    notes["timm"] = scripts.timm_model(export.network, export.spec, export.outputs)
     path.write_bytes(
         require("safetensors.torch", "export").save(export.weights(), {"format": "pt"} | _as_metadata(notes))
     )
@@ -137,30 +186,60 @@ def _safetensors(export: Export, notes: Notes, path: Path) -> None:
 def _onnx(export: Export, notes: Notes, path: Path) -> None:
     require("onnxscript", "export")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    network, example = export.classifier or export.network, export.example(2)
+    names, sizes = ["probabilities" if export.classifier else "features"], {0: torch.export.Dim("batch")}
+    if export.has_patches:
+        network, names = WithPatches(network, export.spec), [*names, "patches"]
+        # Far from square and from its own size, so that the graph takes none of the shortcuts for those.
+        step = max(32, network.step)
+        example = torch.nn.functional.pad(example, (0, 3 * step, 0, 2 * step))
+        sizes |= dict.fromkeys((2, 3), torch.export.Dim.AUTO)
     with warnings.catch_warnings(action="ignore"):  # the exporter's own deprecations
         program = torch.onnx.export(
-            export.classifier or export.network,
-            (export.example(2),),
+            network,
+            (example,),
             input_names=["images"],
-            output_names=["probabilities" if export.classifier else "features"],
-            dynamic_shapes=({0: torch.export.Dim("batch")},),
+            output_names=names,
+            dynamic_shapes=(sizes,),
             dynamo=True,
             verbose=False,
         )
     assert program is not None
-    notes["load"] = (
-        "import numpy, onnxruntime; session = onnxruntime.InferenceSession(FILE); "
-        "model = lambda images: session.run(None, {'images': numpy.asarray(images)})[0]"
-    )
-    model = program.model_proto
-    for key, value in _as_metadata(notes).items():
-        model.metadata_props.add(key=key, value=value)
-    path.write_bytes(model.SerializeToString())
+    model = program.model
+    for node in model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with the user's paths
+    model.metadata_props.update(_as_metadata(notes))
+    size = sum(tensor.nbytes for tensor in export.network.state_dict().values())
+    require("onnx_ir", "export").save(model, path, external_data=f"{path.name}.data" if size > _LARGEST_ONNX else None)
+
+
+def _hugging_face(export: Export, notes: Notes, path: Path) -> None:
+    spec, body = export.spec, getattr(export.network, "body", None)
+    if export.classifier or not isinstance(body, ImageFeatures) or not hasattr(body.model, "save_pretrained"):
+        raise UsageError("--format huggingface takes the backbone of a Hugging Face model, or a DINOv2")
+    if spec.channels:
+        body.model.config.num_channels = spec.channels
+    body.model.save_pretrained(path)
+    (path / NOTES_IN_A_FOLDER).write_text(json.dumps(notes, indent=2) + "\n")
+    if spec.channels or spec.bgr or spec.fit == PAD:  # no processor of the library's does that
+        return
+    resized, is_cropped = round(spec.image_size / spec.centre_crop), spec.fit != SQUASH
+    keeps_aspect = spec.fit in (CROP, CROP_PHOTOS)
+    processor = {
+        "image_processor_type": "BitImageProcessor",
+        "size": {"shortest_edge": resized} if keeps_aspect else {"height": resized, "width": resized},
+        "do_center_crop": is_cropped,
+        "crop_size": {"height": spec.image_size, "width": spec.image_size},
+        "resample": int(Image.Resampling[spec.resample.upper()]),
+        "image_mean": spec.mean,
+        "image_std": spec.std,
+    }
+    (path / "preprocessor_config.json").write_text(json.dumps(processor, indent=2) + "\n")
 
 
 def _detectron2(export: Export, notes: Notes, path: Path) -> None:
     spec, backbone = export.spec, export.network
-    if not spec.arch.startswith(loaders.RESNETS) or spec.stem != "standard" or export.classifier:
+    if not spec.arch.startswith(scripts.RESNETS) or spec.stem != "standard" or export.classifier:
         raise UsageError("Detectron2 takes the backbone of a ResNet, ResNeXt or Wide ResNet with the standard stem")
     depth = int(re.findall(r"\d+", spec.arch)[0])
     resnets = {
@@ -200,5 +279,6 @@ WRITERS: dict[str, Callable[[Export, Notes, Path], None]] = {  # each adds to th
     "timm": _timm,
     "safetensors": _safetensors,
     "onnx": _onnx,
+    "huggingface": _hugging_face,
     "detectron2": _detectron2,
 }

@@ -112,7 +112,7 @@ def _read(path: Path) -> tuple[Any, Any]:
         raise DamagedCheckpoint(f"{path} is not a checkpoint: {_what_else(head)}")
     try:
         if head[8:9] == b"{" and not head.startswith(b"PK"):
-            with require("safetensors", "export").safe_open(path, "pt") as file:
+            with require("safetensors", "export", least=(0, 6)).safe_open(path, "pt") as file:
                 content, metadata = {name: file.get_tensor(name) for name in file.offset_keys()}, file.metadata()
         elif head.startswith(b"\x80\x04") and b"\x8c\x05model" in head:  # as we write it for Detectron2
             metadata = unpickle_arrays(path.read_bytes())

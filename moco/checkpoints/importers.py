@@ -10,7 +10,7 @@ from common.dist import rank_zero_warn
 from common.errors import UsageError
 from common.log import log_row
 from common.options import flag
-from moco.checkpoints import foreign, statements
+from moco.checkpoints import dino, foreign, statements
 from moco.checkpoints.files import File
 from moco.checkpoints.foreign import Found
 from moco.checkpoints.format import LINCLS, PRETRAIN, WEIGHTS, Checkpoint, Tensors, Trained
@@ -52,13 +52,17 @@ def weights_in(file: File, given: Mapping[str, Any]) -> Weights:
         return weights_of(file.content, key)
     model, values = _model(file), foreign.flattened(file.content)
     unplaced = _tensors_in(values)
-    found = _choose(foreign.backbones(unplaced), key, file.path) if key or not file.notes else None
+    found, refusal = None, ""
+    if key or not file.notes:
+        found = _choose(dino.backbones(unplaced) or foreign.backbones(unplaced), key, file.path)
     if file.notes:
         settings = file.notes["settings"]
     else:
         settings = _evident_settings(found, model, values)
+        stated, refusal = statements.read(settings, values, given)
+        settings |= stated
         if found:
-            _warn_of_guesses(file, found, settings, values, given)
+            _warn_of_guesses(file, found, values, given)
     return Weights(
         path=file.path,
         spec=EncoderSpec.of(settings),
@@ -71,6 +75,7 @@ def weights_in(file: File, given: Mapping[str, Any]) -> Weights:
         unplaced=unplaced,
         key=key,
         has_v3_keys=has_v3_keys(model),
+        refusal=refusal and f"{file.path} {refusal}",
     )
 
 
@@ -164,11 +169,7 @@ def _evident_settings(found: Found | None, model: Tensors, values: Mapping[str, 
     return settings
 
 
-def _warn_of_guesses(
-    file: File, found: Found, settings: Mapping[str, Any], values: Mapping[str, Any], given: Mapping[str, Any]
-) -> None:
+def _warn_of_guesses(file: File, found: Found, values: Mapping[str, Any], given: Mapping[str, Any]) -> None:
     for name, guess in foreign.guesses(found, values).items():
         if guess.reason and name not in given:
             rank_zero_warn(f"{file.path}: {guess.reason}; {flag(name)} settles it")
-    for contradiction in statements.contradictions(settings, values, given):
-        rank_zero_warn(f"{file.path}: {contradiction}")

@@ -1,13 +1,13 @@
 """What another program's file says in words about its network, where shapes can't show it."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
 
 from common.extras import require
 from common.options import flag
-from moco.config.spec import VIT_WIDTHS, EncoderSpec
+from moco.config.spec import VIT_WIDTHS
 from moco.models.backbones import NAMES, TIMM
 
 _KEYS = {
@@ -33,33 +33,36 @@ def arch(values: Mapping[str, Any]) -> str:
     return ""
 
 
-def contradictions(found: Mapping[str, Any], values: Mapping[str, Any], given: Mapping[str, Any]) -> Iterator[str]:
-    """Between the settings that were `found` by the shapes, and the file's words."""
-    is_vit = found["arch"] in VIT_WIDTHS
-    if given.get("arch", found["arch"]) == found["arch"] and not is_vit and (named := arch(values)).startswith(TIMM):
-        yield f"it is read as {found['arch']}, but names another network of the same shapes; -a {named} builds that"
+def read(found: Mapping[str, Any], values: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
+    """The settings that the file's words add to those `found` by its shapes; and why it is refused, if it is."""
+    settings: dict[str, Any] = {}
+    is_vit = found.get("arch") in VIT_WIDTHS
+    if found.get("arch") in NAMES and not is_vit and (named := arch(values)).startswith(TIMM):
+        settings["arch"] = named  # another network of the same shapes
+    refusal = ""
+    for name in ("image_size", "mean", "std"):
+        stated = {_as_setting(name, value) for value in _stated(values, name)} - {None}
+        if len(stated) == 1 and not (is_vit and name in found):  # its positions show a ViT's size
+            settings[name] = stated.pop()
+        elif len(stated) > 1 and name not in given and name not in found:
+            refusal = f"states several values for {flag(name)}: give the one that its backbone was trained with"
     text = "\n".join(f"{key}={value}" for key, value in values.items() if isinstance(value, str | int))
     if variant := _VARIANT.search(text) or (is_vit and _OF_A_VIT.search(text)):
-        yield (
-            f"it says {' '.join(re.findall(r'[a-zA-Z0-9_]+', variant[0]))}, unlike the {found['arch']} that is built "
-            "here, so its features will differ; from Python, pass the right network as `backbone`"
+        refusal = (
+            f"says {' '.join(re.findall(r'[a-zA-Z0-9_]+', variant[0]))}, unlike the network that is built here, so its "
+            "features would differ: name the right one with -a timm/NAME and --arch-config, or pass it from Python"
         )
-    flags = [
-        f"{flag(name)} {stated}"
-        for name in ("image_size", "mean", "std")
-        for stated in {_in_words(value) for value in _stated(values, name)} - {""}
-        if name not in given and stated != _in_words(found.get(name, getattr(EncoderSpec, name)))
-    ]
-    if flags:
-        yield f"it gets ImageNet's preprocessing, but seems to have been trained with {' '.join(flags)}"
+    return settings, "" if "arch_config" in given else refusal
 
 
 def _stated(values: Mapping[str, Any], name: str) -> list[Any]:
     return [value for key, value in values.items() if re.fullmatch(_KEYS[name], key.rpartition(".")[2])]
 
 
-def _in_words(value: Any) -> str:
+def _as_setting(name: str, value: Any) -> int | tuple[float, ...] | None:
     """A size, or a value for each colour on a scale of 0 to 1."""
-    if isinstance(value, list | tuple):
-        return " ".join(f"{item / 255 if max(value) > 2 else item:.3g}" for item in value)
-    return str(value) if isinstance(value, int) else ""
+    if name == "image_size":
+        return value if isinstance(value, int) and 16 <= value <= 4096 else None
+    if not isinstance(value, list | tuple) or (name == "std" and min(value) <= 0):
+        return None
+    return tuple(round(item / 255 if max(value) > 2 else item, 6) for item in value)

@@ -1,7 +1,7 @@
 """Trained weights, wherever they came from, and loading them into a network."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from moco.config.spec import VIT_WIDTHS, EncoderSpec
 from moco.models.backbones import Headed
 from moco.models.bands import widened
 from moco.models.heads import HEAD_NAMES, without_head
+from moco.models.transformers import HUGGING_FACE, as_in_memory
 from moco.models.vit import resized_positions
 from moco.samples.seen import NOTHING, Seen
 
@@ -46,9 +47,19 @@ class Weights:
     unplaced: Tensors = field(default_factory=dict)  # all of another program's file, for a network that we don't build
     key: str = ""  # --weights-key
     has_v3_keys: bool = False
+    module: nn.Module | None = None  # a caller's own, which holds them
+    refusal: str = ""  # why nothing new may be made of them; a run that has begun needs only their digest
+    former_digest: str | None = None  # by which runs of format 1 know them
+
+    def are(self, digest: str | None) -> bool:
+        return digest is not None and digest in (self.digest, self.former_digest)
 
     def load_into(self, network: nn.Module, spec: EncoderSpec) -> int:
         """Load every weight of the network but its head's, or none. Returns how many tensors that was."""
+        if self.refusal and spec.arch == self.spec.arch:
+            raise UsageError(self.refusal)
+        if self.module is not None:
+            return len(self.module.state_dict())
         if self.is_exact:
             self._check_built_alike(spec)
         backbone = without_head(network)
@@ -56,9 +67,10 @@ class Weights:
         if isinstance(network, Headed) and not all(name.startswith("body.") for name in tensors):
             backbone = network.body
             tensors = self._of_a_body(network.body, tensors)
-        wanted = backbone.state_dict()
+        wanted, tensors = backbone.state_dict(), as_in_memory(backbone, tensors)
         if self.spec.arch in VIT_WIDTHS and spec.arch in VIT_WIDTHS:
-            tensors["pos_embed"] = resized_positions(tensors["pos_embed"], math.isqrt(wanted["pos_embed"].shape[1] - 1))
+            side = math.isqrt(wanted["pos_embed"].shape[1] - 1)
+            tensors["pos_embed"] = resized_positions(tensors["pos_embed"], (side, side))
         for name in tensors.keys() & wanted.keys():
             if tensors[name].ndim == wanted[name].ndim == 4 and tensors[name].shape[1] == 3 != wanted[name].shape[1]:
                 tensors[name] = widened(tensors[name], wanted[name].shape[1])
@@ -80,6 +92,8 @@ class Weights:
     def _check_built_alike(self, spec: EncoderSpec) -> None:
         """Other heads or another stride would load without a word, and give other features."""
         flags = {"arch": "-a", "stem": "--stem", "heads": flag("vit_heads"), "patch": flag("vit_patch")}
+        if self.spec.arch.startswith(HUGGING_FACE) and not self.spec.arch_config and spec.arch.startswith(HUGGING_FACE):
+            del flags["arch"]  # it says where the model is now
         for name, spelling in (flags | {"padding": flag("stem_padding")}).items():
             if (its := getattr(self.spec, name)) != (asked := getattr(spec, name)):
                 raise UsageError(f"{self.path} does not fit {spelling} {asked}; it holds {its}: leave that flag out")
@@ -88,6 +102,7 @@ class Weights:
 def load_exactly(module: nn.Module, tensors: Mapping[str, Tensor], path: Path, target: str, *, holds: str) -> None:
     """All of them, or none. Old files lack BatchNorm's step counters, which nothing reads."""
     wanted = module.state_dict()
+    tensors = as_in_memory(module, tensors)
     faults = {
         "missing": [name for name in wanted if name not in tensors and not name.endswith(foreign.STEP_COUNTER)],
         "left over": [name for name in tensors if name not in wanted],
@@ -99,3 +114,14 @@ def load_exactly(module: nn.Module, tensors: Mapping[str, Tensor], path: Path, t
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
         raise UsageError(f"{path} holds weights that are NaN or infinite")
     module.load_state_dict(tensors, strict=False)
+
+
+def stored_order(module: nn.Module, tensors: Mapping[str, Tensor]) -> Callable[[list[Tensor]], list[Tensor]]:
+    """Puts its parameters in the order that they had when they were stored, which its library may have changed."""
+    named = dict(module.named_parameters())
+    places: dict[Tensor, int] = {
+        named[name]: place for place, name in enumerate(as_in_memory(module, tensors)) if name in named
+    }
+    if [*map(id, places)] == [*map(id, named.values())]:
+        return list
+    return lambda some: sorted(some, key=places.__getitem__) if all(each in places for each in some) else some

@@ -4,6 +4,7 @@ import shutil
 import tempfile
 import zipfile
 from collections.abc import Iterable
+from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
 
@@ -29,6 +30,8 @@ def run(given: Given) -> None:
     write = {".npz": _write_npz, ".csv": _write_csv}.get(output.suffix.lower())
     if write is None:
         raise UsageError(f"-o {output}: the name must end in .npz or .csv")
+    if options.patches and write is not _write_npz:
+        raise UsageError(f"-o {output}: patches need an .npz file")
     outputs.check(options, [output], asked.inputs())
     with asked.open() as (backbone, extractor, data):
         batches = extractor.stream(backbone, np.arange(len(data.samples.source)), "embedding")
@@ -44,18 +47,24 @@ def run(given: Given) -> None:
 
 def _write_npz(path: Path, batches: Iterable[Features], samples: Samples) -> None:
     """An array's header holds its length, which is known only at the end, so the rows wait in a file."""
-    with tempfile.TemporaryFile(dir=path.parent) as rows, zipfile.ZipFile(path, "w") as archive:
-        parts, width = [], 0
+    with ExitStack() as stack, zipfile.ZipFile(path, "w") as archive:
+        waiting = {
+            name: stack.enter_context(tempfile.TemporaryFile(dir=path.parent)) for name in ("features", "patches")
+        }
+        parts, shapes = [], {}
         for batch in batches:
-            rows.write(batch.values.float().cpu().numpy().tobytes())
             parts.append(batch.indices)
-            width = batch.values.shape[1]
+            for name, values in {"features": batch.pooled, "patches": batch.patches}.items():
+                if values is not None:
+                    waiting[name].write(values.float().contiguous().cpu().numpy().data)
+                    shapes[name] = tuple(values.shape[1:])
         indices = np.concatenate(parts)
-        rows.seek(0)
-        with archive.open("features.npy", "w", force_zip64=True) as member:
-            header = {"descr": np.dtype(np.float32).str, "fortran_order": False, "shape": (len(indices), width)}
-            np.lib.format.write_array_header_1_0(member, header)
-            shutil.copyfileobj(rows, member)
+        for name, shape in shapes.items():
+            waiting[name].seek(0)
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                header = {"descr": np.dtype(np.float32).str, "fortran_order": False, "shape": (len(indices), *shape)}
+                np.lib.format.write_array_header_1_0(member, header)
+                shutil.copyfileobj(waiting[name], member)
         others = {
             "paths": np.array([samples.source.name(index) for index in indices.tolist()], str),
             "labels": samples.labels[indices],
@@ -64,16 +73,16 @@ def _write_npz(path: Path, batches: Iterable[Features], samples: Samples) -> Non
         }
         if (tags := samples.tags) is not None:
             others |= {"tags": tags.of(indices), "tag_names": np.array(tags.names, str)}
-        for name, values in others.items():
+        for name, array in others.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, values, allow_pickle=False)
+                np.lib.format.write_array(member, array, allow_pickle=False)
 
 
 def _write_csv(path: Path, batches: Iterable[Features], samples: Samples) -> None:
     first = next(batches := iter(batches))
     with csv_rows(
-        path, ["path", "label", "split", *(f"f{column}" for column in range(first.values.shape[1]))]
+        path, ["path", "label", "split", *(f"f{column}" for column in range(first.pooled.shape[1]))]
     ) as write:
         for batch in chain([first], batches):
-            for index, values in zip(batch.indices.tolist(), batch.values.float().cpu().numpy(), strict=True):
+            for index, values in zip(batch.indices.tolist(), batch.pooled.float().cpu().numpy(), strict=True):
                 write([samples.source.name(index), samples.label_name(index), _SPLITS[samples.splits[index]], *values])

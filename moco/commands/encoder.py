@@ -14,11 +14,12 @@ from moco.checkpoints.named import load_weights
 from moco.checkpoints.weights import Weights
 from moco.commands.table import EncoderOptions
 from moco.config.resolve import Facts, Settings, resolve
-from moco.config.spec import CROP_PHOTOS, CUSTOM, EncoderSpec
+from moco.config.spec import CROP_PHOTOS, CUSTOM, SQUASH, EncoderSpec
 from moco.evaluate.encoder import frozen_backbone
 from moco.evaluate.features import Extractor
 from moco.images.skipped import Skipped
 from moco.models.backbones import place
+from moco.models.patches import WithPatches
 from moco.samples.data import Data, describe_data, open_data
 
 E = TypeVar("E", bound=EncoderOptions)
@@ -39,6 +40,8 @@ class Asked(Generic[E]):
             raise UsageError("no checkpoint given: name one, or a run folder, as CKPT")
         weights = load_weights(given.settings["checkpoint"], given.settings)
         given = given.with_implied(fit=CROP_PHOTOS)  # for random weights; all others bring their own
+        if given.settings.get("patches") and given.settings.keys().isdisjoint(("fit", "centre_crop")):
+            given = given.with_typed(fit=SQUASH)
         return cls(options, given if custom is None else given.with_typed(arch=CUSTOM), weights, custom)
 
     def settings(self, facts: Facts | None = None) -> Settings[E]:
@@ -48,10 +51,14 @@ class Asked(Generic[E]):
         options = self.settings().options
         return [self.weights.path if self.weights else None, options.data, *options.labels, *more]
 
-    def backbone(self, spec: EncoderSpec) -> nn.Module:
+    def frozen(self, spec: EncoderSpec) -> nn.Module:
         """In eval mode, on the CPU."""
         spec.check_channels()
         return frozen_backbone(self.weights, spec, self.custom)
+
+    def backbone(self, spec: EncoderSpec) -> nn.Module:
+        """The same, with its patches if they are asked for."""
+        return WithPatches(self.frozen(spec), spec) if self.given.settings.get("patches") else self.frozen(spec)
 
     @contextmanager
     def open(self, *, trains: bool = False) -> Iterator[tuple[nn.Module, Extractor, Data]]:

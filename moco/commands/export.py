@@ -1,6 +1,7 @@
-"""`moco export`: a backbone or a classifier in another library's plain form, with its notes as JSON beside it."""
+"""`moco export`: a backbone or a classifier in another library's plain form, with notes and a script beside it."""
 
-import json
+import shutil
+import tempfile
 from pathlib import Path
 
 from common import dist
@@ -11,34 +12,43 @@ from moco.commands import outputs
 from moco.commands.encoder import Asked
 from moco.commands.table import EXPORT_SUFFIXES, ExportOptions
 from moco.evaluate.classifier import Classifier
+from moco.models.backbones import with_its_config
 from moco.samples.seen import NOTHING
 
 
 def run(given: Given) -> None:
     asked = Asked.of(ExportOptions, given)
-    options, spec = asked.settings().options, asked.settings().spec
+    options, spec = asked.settings().options, with_its_config(asked.settings().spec)
     kind = _format_for(options)
     output = Path(options.output or f"{'classifier' if options.classifier else 'backbone'}{EXPORT_SUFFIXES[kind]}")
-    beside = output.with_suffix(".json")
-    outputs.check(options, [output, beside], asked.inputs())
+    outputs.check(options, [output, exports.notes_path(output)], asked.inputs())
     seen = asked.weights.seen if asked.weights else NOTHING
     if options.classifier:
         classifier = Classifier(asked.weights, spec, None)
         export = exports.Export(classifier.network, spec, classifier, seen)
     else:
-        export = exports.Export(asked.backbone(spec), spec, None, seen)
-    if dist.rank() == 0:
-        with outputs.creating(options, output) as partial, outputs.creating(options, beside) as partial_notes:
-            exports.WRITERS[kind](export, notes := export.notes(kind), partial)
-            partial_notes.write_text(json.dumps(notes, indent=2) + "\n")
-    dist.rank_zero_info(f"wrote {output}, and {beside} with how to load it and prepare its input")
+        export = exports.Export(asked.frozen(spec), spec, None, seen, has_patches=options.patches)
+
+    with tempfile.TemporaryDirectory() as folder:  # which files there are is known only once they are written
+        made = exports.write(export, kind, Path(folder, output.name))
+        places = [output.parent / path.relative_to(folder) for path in made]
+        outputs.check(options, places, asked.inputs())
+        if dist.rank() == 0:
+            for path, place in zip(made, places, strict=True):
+                with outputs.creating(options, place) as partial:
+                    shutil.move(path, partial)
+    beside = [str(place) for place in places if output not in (place, place.parent)]
+    dist.rank_zero_info(f"wrote {output}, and beside it how to load it and prepare its input: {', '.join(beside)}")
     if asked.weights and asked.weights.head and not options.classifier:
         dist.rank_zero_info("the probe's head was left out, so this gives features: --classifier keeps it")
 
 
 def _format_for(options: ExportOptions) -> str:
     suffix = Path(options.output or "").suffix.lower().replace(".pth", ".pt")
-    named = [kind for kind, its in EXPORT_SUFFIXES.items() if its.replace(".pth", ".pt") == suffix]
+    named = [kind for kind, its in EXPORT_SUFFIXES.items() if its and its.replace(".pth", ".pt") == suffix]
     if named and options.format not in (None, *named):
         raise UsageError(f"-o {options.output} is a name for {named[0]}, not for --format {options.format}")
-    return options.format or next(iter(named), "onnx" if options.classifier else "torchvision")
+    kind = options.format or next(iter(named), "onnx" if options.classifier or options.patches else "torchvision")
+    if options.patches and (kind != "onnx" or options.classifier):
+        raise UsageError("--patches goes with --format onnx, and without --classifier")
+    return kind

@@ -93,7 +93,7 @@ def _rows(classifier: Classifier, extractor: Extractor, samples: Samples, indice
     for batch in extractor.stream(classifier, indices, "predicting"):
         if len(batch.indices) < extractor.batch_size:
             extractor.skipped.announce()
-        for index, answer in zip(batch.indices.tolist(), _answers(batch.values.float().cpu(), classifier), strict=True):
+        for index, answer in zip(batch.indices.tolist(), _answers(batch.pooled.float().cpu(), classifier), strict=True):
             while (next_index := next(waiting)) != index:
                 yield row(next_index, None)
             yield row(index, answer)

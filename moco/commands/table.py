@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from common.command_line import Command
+from common.errors import UsageError
 from common.options import Options, option
 from moco.checkpoints.migration import RECIPES
 from moco.config.lincls import LinclsOptions
 from moco.config.options import LAYOUT_SETTINGS, RUN, InputOptions
 from moco.config.pretrain import PretrainOptions
+from moco.config.spec import SQUASH
 from moco.methods.table import METHOD_OPTIONS
 
 EXPORT_SUFFIXES = {
@@ -20,6 +22,7 @@ EXPORT_SUFFIXES = {
     "timm": ".pth",
     "safetensors": ".safetensors",
     "onnx": ".onnx",
+    "huggingface": "",
     "detectron2": ".pkl",
 }
 
@@ -47,6 +50,21 @@ class EncoderOptions(InputOptions):
     @classmethod
     def inherited(cls, given: Mapping[str, Any]) -> Collection[str]:
         return (*super().inherited(given), "knn_k", "knn_t")
+
+
+@dataclass(frozen=True)
+class PatchOptions(EncoderOptions):
+    """patches"""
+
+    patches: bool = option(False, "also give features for each place in the image, which is then seen whole")
+    image_width: int | None = option(
+        None, "with --patches: the width, and --image-size is the height", low=4, high=4096
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.image_width and not (self.patches and self.fit == SQUASH):
+            raise UsageError("--image-width goes with --patches, and with no other --fit than squash")
 
 
 @dataclass(frozen=True)
@@ -91,7 +109,7 @@ class NeighboursOptions(WritingOptions, EncoderOptions):
 
 
 @dataclass(frozen=True)
-class EmbedOptions(WritingOptions, EncoderOptions):
+class EmbedOptions(WritingOptions, PatchOptions):
     """the output"""
 
     output: str = option("features.npz", "an .npz or .csv file", "-o")
@@ -117,7 +135,7 @@ class PredictOptions(WritingOptions, EncoderOptions):
 
 
 @dataclass(frozen=True)
-class ExportOptions(WritingOptions, EncoderOptions):
+class ExportOptions(WritingOptions, PatchOptions):
     """the output"""
 
     format: str | None = option(
@@ -139,6 +157,7 @@ class ReportOptions(WritingOptions):
 
 _LAYOUT = " ".join(LAYOUT_SETTINGS)
 _NETWORK = "arch stem vit_heads vit_patch stem_padding weights_key image_size fit centre_crop mean std"
+_NETWORK += " arch_config crop_rounding resample bgr"
 _PROCESSES = "multiprocessing_distributed nprocs world_size rank dist_url dist_backend dist_timeout"
 _FEEDING = "workers precision fast_path decode keep_decoded batch_size max_skipped"
 _LOGGING = "knn_freq knn_images knn_features knn_k knn_t unseen print_freq profile"
@@ -199,7 +218,7 @@ COMMANDS = {
     "embed": Command(
         "Write each image's features to .npz or .csv.",
         EmbedOptions,
-        common=f"checkpoint data output include exclude {_ENCODING}",
+        common=f"checkpoint data output patches image_width include exclude {_ENCODING}",
         without="keep_decoded",
     ),
     "predict": Command(
@@ -211,7 +230,7 @@ COMMANDS = {
     "export": Command(
         "Convert a backbone or a classifier for torchvision, timm, ONNX and others.",
         ExportOptions,
-        common="checkpoint format output classifier overwrite image_size fit centre_crop",
+        common="checkpoint format output classifier patches overwrite image_size fit centre_crop",
         without=f"data {_LAYOUT} {_PROCESSES} {_FEEDING} max_pixels",
     ),
 }

@@ -1,9 +1,11 @@
 """The settings that more than one command has. Each class is one group of --help, under its docstring's first line."""
 
+import json
 import math
 import operator
 import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -11,7 +13,7 @@ from typing import Any, ClassVar
 from common.errors import UsageError
 from common.launch_options import LaunchOptions
 from common.options import Scope, option
-from moco.config.spec import ENCODER_SETTINGS, FITS, PAD, SQUASH, EncoderSpec
+from moco.config.spec import ENCODER_SETTINGS, FITS, PAD, RESAMPLINGS, ROUNDINGS, SQUASH, EncoderSpec
 
 _PACKAGE = Path(__file__).parent.parent  # a wheel has the recipes inside it, and a checkout beside it
 RECIPE_FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -73,6 +75,7 @@ class InputOptions(LayoutOptions):
 
     data: str | None = option(None, "a folder, archive, array file or table of images", scope=RUN, positional="DIR")
     arch: str = option("resnet50", "a torchvision ResNet, RegNet or ShuffleNet, vit_[conv_]small|base, convnet", "-a")
+    arch_config: str | None = option(None, "as JSON: the config of an -a hf/NAME, or the arguments of an -a timm/NAME")
     stem: str = option("standard", "small keeps full resolution, for tiny images", choices=("standard", "small"))
     vit_heads: int | None = option(None, "a ViT's attention heads (default: 12)", low=1)
     vit_patch: int | None = option(
@@ -85,12 +88,15 @@ class InputOptions(LayoutOptions):
     )
     fit: str = option(
         EncoderSpec.fit,
-        "how an image becomes a square; crop-photos crops one of up to 16:9, and squashes a longer one",
+        "how an image becomes a square; the last two crop one of up to 16:9, and squash a longer one",
         choices=FITS,
     )
     centre_crop: float = option(
         EncoderSpec.centre_crop, "crop, to this share of the shorter side, for evaluation", high=1, low=0.1
     )
+    crop_rounding: str = option(EncoderSpec.crop_rounding, "of that crop's place, in pixels", choices=ROUNDINGS)
+    resample: str = option(EncoderSpec.resample, "for evaluation; training views are bilinear", choices=RESAMPLINGS)
+    bgr: bool = option(False, "feed blue first; --mean and --std still begin with red")
     mean: tuple[float, ...] = option(EncoderSpec.mean, "of each channel, on a scale of 0 to 1", count=3, low=-1, high=1)
     std: tuple[float, ...] = option(EncoderSpec.std, "of each channel", count=3, low=1e-6, high=2)
     value_range: tuple[float, ...] | None = option(
@@ -112,6 +118,11 @@ class InputOptions(LayoutOptions):
         super().__post_init__()
         if self.fit in (PAD, SQUASH) and self.centre_crop < 1:
             raise UsageError(f"--fit {self.fit} sees the whole image, so it can't go with --centre-crop")
+        is_object = False
+        with suppress(ValueError, RecursionError):
+            is_object = isinstance(json.loads(self.arch_config or "{}"), dict)
+        if not is_object:
+            raise UsageError("""--arch-config takes a JSON object, such as '{"depth": 6}'""")
         for name, bands in {"--bands": self.bands, "--band-names": self.band_names}.items():
             if bands is not None and (not bands or self.channels not in (None, len(bands))):
                 raise UsageError(

@@ -106,4 +106,4 @@ class PretrainOptions(ContinuationOptions):
         if given.get("resume"):
             return ()
         names = set(ENCODER_SETTINGS) - set(PIXEL_SETTINGS)
-        return names - {"image_size", "fit", "centre_crop"} if given.get("auto") else names
+        return names - {"image_size", "fit", "centre_crop", "resample"} if given.get("auto") else names

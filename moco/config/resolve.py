@@ -28,7 +28,8 @@ class Origin(StrEnum):
 
 
 GIVEN = (Origin.RECIPE, Origin.TYPED)
-_FOLLOWERS = {"value_range": "value_tails", "bands": "band_names"}  # each holds only for that value of its leader
+# Each holds only for that value of its leader.
+_LEADERS = {"value_tails": "value_range", "band_names": "bands", "arch_config": "arch", "revision": "arch"}
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,9 @@ class Facts:
     device: str = "cpu"
     devices: int = 1
     weights_size: int | None = None  # of the images that the starting weights were trained on
-    teacher_size: int | None = None  # the same for a teacher that can take other sizes
+    teacher_size: int | None = None  # the same for a teacher
+    nearest_size: Callable[[int], int] = int  # that the backbone takes
+    teachers_nearest_size: Callable[[int], int] = int
     fits: Callable[[Any], bool] = lambda options: True  # into a device's memory
 
 
@@ -147,6 +150,8 @@ def differences(
     for name in names_in(cls, Scope.RECIPE):
         then = convert(specs[name], run.settings.get(name, specs[name].default))
         now = convert(specs[name], values.get(name, specs[name].default))
+        if name == "arch_config" and then is None:  # it was not stored
+            continue
         if origins.get(name) in GIVEN:
             if now != then and not (is_resume and name in _extension(given, run)):
                 found.append(f"{flag(name)} {then} there, {now} here")
@@ -183,7 +188,7 @@ def stated(
     origins: dict[str, Origin] = {}
     for origin, layer in layers.items():
         is_for_rgb = origin != Origin.TYPED and len(layer.get("mean") or ()) != layer.get("channels")
-        for name, follower in _FOLLOWERS.items():
+        for follower, name in _LEADERS.items():
             if layer.get(name) is not None and list(layer[name]) != list(values.get(name, ())):
                 values.pop(follower, None)
                 origins.pop(follower, None)

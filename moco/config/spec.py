@@ -11,15 +11,19 @@ CUSTOM = "custom"  # the arch of a backbone that was passed from Python
 VIT_WIDTHS = {"vit_small": 384, "vit_base": 768, "vit_conv_small": 384, "vit_conv_base": 768}
 VIT_PATCHES = {"standard": 16, "small": 4}  # by stem
 VIT_HEADS = 12  # also in ViT-S, where timm has 6
-# How an image of any shape becomes a square. The last crops one of up to 16:9, and squashes a longer one.
-FITS = CROP, PAD, SQUASH, CROP_PHOTOS = "crop", "pad", "squash", "crop-photos"
+# How an image of any shape becomes a square. The last two crop only photos, and squash all of a longer image.
+FITS = CROP, PAD, SQUASH, CROP_PHOTOS, SQUASH_CROP = "crop", "pad", "squash", "crop-photos", "squash-crop"
+LONGEST_PHOTO = 1.79  # 16:9, with room for a side that was rounded
+RESAMPLINGS = ("bilinear", "bicubic", "nearest")
+ROUNDINGS = ("even", "down")  # of half a crop's margin: torchvision's way, and that of transformers
 
 
 @dataclass(frozen=True)
 class EncoderSpec:
-    """Weights bring one, and each field but the last is also a flag, which `InputOptions` explains."""
+    """Weights bring one, and each field but the last three is also a flag, which `InputOptions` explains."""
 
     arch: str = ""  # empty where a file does not show it
+    arch_config: str | None = None
     stem: str = "standard"
     vit_heads: int | None = None
     vit_patch: int | None = None
@@ -27,6 +31,9 @@ class EncoderSpec:
     image_size: int = 224
     fit: str = CROP
     centre_crop: float = 0.875
+    crop_rounding: str = "even"
+    resample: str = "bilinear"
+    bgr: bool = False
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     value_range: tuple[float, ...] | None = None
@@ -35,6 +42,8 @@ class EncoderSpec:
     band_names: tuple[str, ...] | None = None
     channels: int | None = None  # None is RGB
     bits: int = 15  # that `value_range` is scaled to
+    revision: str | None = None  # on the Hub, of the weights that the backbone came from
+    image_width: int | None = None  # where a command asks for patches of images that are not square
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> "EncoderSpec":
@@ -62,7 +71,7 @@ class EncoderSpec:
 
     @property
     def image_shape(self) -> tuple[int, int, int]:
-        return self.channels or 3, self.image_size, self.image_size
+        return self.channels or 3, self.image_size, self.image_width or self.image_size
 
     def check_channels(self) -> None:
         """Once it is complete: before the data has been seen, the number of channels may be open."""
@@ -77,6 +86,6 @@ class EncoderSpec:
                 raise UsageError(f"these weights take RGB, so {name} takes 3 bands, or 1 for grey, not {len(bands)}")
 
 
-ENCODER_SETTINGS = tuple(spec.name for spec in fields(EncoderSpec))
+ENCODER_SETTINGS = tuple(spec.name for spec in fields(EncoderSpec) if spec.name != "image_width")
 # How a file's numbers become pixels.
 PIXEL_SETTINGS = ("value_range", "value_tails", "bands", "band_names", "channels", "bits")

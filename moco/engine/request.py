@@ -54,6 +54,9 @@ class Request:
             "objects": self.objects,
         }
 
+    def has_teacher(self, digest: str | None) -> bool:
+        return self.teacher.are(digest) if self.teacher else digest is None
+
     def resumes(self, run: Checkpoint) -> bool:
         """Whether --resume names a checkpoint in that one's folder."""
         return self.resumed is not None and is_same_folder(self.resumed.path.parent, run.path.parent)
@@ -65,9 +68,9 @@ class Request:
         cls, then, now = self.options_for(run.settings), run.lineage, self.begins_from
         if found := differences(cls, self.given, self.weights, run, is_resume=self.resumed is not None):
             return f"with other settings: {found}"
-        if now["weights"] != then.weights:
+        if now["weights"] != then.weights and not (self.weights and self.weights.are(then.weights)):
             return f"that began from other {cls.weights_flag} weights"
-        if now["teacher"] != then.teacher:
+        if not self.has_teacher(then.teacher):
             return "that has another --teacher"
         if now["own_transform"] != then.own_transform:
             return "with a transform of your own" if then.own_transform else "without a transform of your own"

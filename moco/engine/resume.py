@@ -17,13 +17,14 @@ from moco.checkpoints import files
 from moco.checkpoints.format import KINDS, LINCLS, PRETRAIN, Checkpoint, DataRecord, Lineage
 from moco.checkpoints.importers import checkpoint_in
 from moco.checkpoints.migration.data import Match, compare, with_its_split
+from moco.checkpoints.migration.encoders import was_misread
 from moco.checkpoints.migration.pixels import misread_image
 from moco.config.options import TrainingOptions
 from moco.config.resolve import Settings, differences, go_on, resolve
 from moco.config.spec import CUSTOM
 from moco.engine.request import Request
 from moco.engine.run import Run
-from moco.models.backbones import check_spec
+from moco.models.backbones import check_spec, with_its_config
 from moco.samples import stored
 from moco.samples.checksums import UNREAD, checksums
 from moco.samples.data import Data, list_asked, list_samples
@@ -73,7 +74,7 @@ def _new_run(request: Request, folder: Path, decide: Decide) -> Run:
     if asked.spec.arch != CUSTOM and not getattr(asked.options, "auto", False):
         check_spec(asked.spec)  # before the data is listed, which can take minutes
     data = Data.of(_with_checksums(list_asked(asked, request.own_samples)), asked)
-    settings = decide(data)
+    settings = _standing_alone(decide(data))
     backbone_seen = NOTHING
     for weights in filter(None, (request.weights, request.teacher)):
         backbone_seen |= weights.seen
@@ -83,6 +84,9 @@ def _new_run(request: Request, folder: Path, decide: Decide) -> Run:
 
 def _begun_run(request: Request, folder: Path, begun: Checkpoint, lineage: Lineage) -> Run:
     settings = go_on(request.options_for(begun.settings), request.given, begun, is_resume=request.resumed is not None)
+    settings = _standing_alone(settings)
+    if begun.kind == LINCLS and was_misread(lineage.data, settings.spec):
+        raise UsageError(f"{begun.path} was begun by a release that misread this backbone: give a new --output-dir")
     try:
         samples = _by_its_table(begun, lineage.data, settings.options, request.own_samples)
         if samples is None:
@@ -100,6 +104,11 @@ def _begun_run(request: Request, folder: Path, begun: Checkpoint, lineage: Linea
         dist.rank_zero_warn(f"files such as {name} were misread when this run began: it goes on by today's reading")
     lineage = lineage._replace(data=DataRecord.of(samples))
     return Run(request.kind, folder, settings, Data.of(samples, settings), lineage, begun)
+
+
+def _standing_alone(settings: Settings[Any]) -> Settings[Any]:
+    spec = dist.from_rank_zero(lambda: with_its_config(settings.spec), "to read the model's config")
+    return replace(settings, spec=spec, options=replace(settings.options, arch_config=spec.arch_config))
 
 
 def _by_its_table(begun: Checkpoint, then: DataRecord, options: TrainingOptions, own: Samples | None) -> Samples | None:
@@ -231,9 +240,9 @@ def _check_resumed(request: Request) -> None:
         )
     if resumed.lineage and resumed.lineage.own_transform and not request.own_transform:
         raise UsageError("this run has a transform of your own: use it from Python, and pass that as `transform`")
-    if resumed.lineage and resumed.lineage.teacher != request.begins_from["teacher"]:
+    if resumed.lineage and not request.has_teacher(resumed.lineage.teacher):
         raise UsageError(f"{resumed.path} was trained with another --teacher, or with other weights under its name")
-    if request.weights and not (resumed.lineage and resumed.lineage.weights == request.weights.digest):
+    if request.weights and not (resumed.lineage and request.weights.are(resumed.lineage.weights)):
         unused = f"{cls.weights_flag} has no effect: all weights come from --resume"
         if request.kind == PRETRAIN:
             raise UsageError(f"{unused}, and that run did not begin from these. Give one of the two")

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from common import dist, hardware, seeded
 from moco.engine.optim.optimizers import set_lrs
+from moco.models.backbones import Headed
 
 
 def seed_step(seed: int, step: int) -> None:
@@ -60,8 +61,12 @@ class EagerStep:
         self.metric_names: list[str] = []
         self._loss: nn.Module = _LossOf(model)
         if dist.world_size() > 1:
+            # Another library's backbone may hold weights that no image reaches, such as DINOv2's mask token.
+            may_be_unused = any(isinstance(part, Headed) for part in model.modules())
             with dist.waiting("to share the model"):
-                self._loss = DistributedDataParallel(self._loss, gradient_as_bucket_view=True)
+                self._loss = DistributedDataParallel(
+                    self._loss, gradient_as_bucket_view=True, find_unused_parameters=may_be_unused
+                )
             self._loss.broadcast_buffers = False  # every rank keeps the same queue without its being sent
 
     def __call__(self, inputs: Sequence[Any], lrs: Sequence[float]) -> Tensor:

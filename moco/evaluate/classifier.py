@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from common import dist
 from common.errors import UsageError
+from moco.checkpoints.migration.encoders import was_misread
 from moco.checkpoints.weights import Head, Weights, load_exactly
 from moco.config.spec import EncoderSpec
 from moco.evaluate.scores import probabilities
@@ -14,6 +15,11 @@ from moco.models.heads import get_head
 
 def trained_network(probe: Weights, head: Head, spec: EncoderSpec, custom: nn.Module | None) -> nn.Module:
     """With its calibrated head, in eval mode, on the CPU."""
+    if probe.trained_on and was_misread(probe.trained_on, spec):
+        raise UsageError(
+            f"{probe.path} was fitted by a release that misread this backbone's features: fit it again with moco "
+            f"lincls --pretrained {probe.path} and a new --output-dir"
+        )
     with torch.random.fork_rng(devices=[]):
         network = build(spec, len(head.bias), custom)
     probe.load_into(network, spec)

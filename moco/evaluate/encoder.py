@@ -26,7 +26,7 @@ def frozen_backbone(weights: Weights | None, spec: EncoderSpec, custom: nn.Modul
     """In eval mode, on the CPU. Without weights it is random, and the same every time."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        network = build(spec, 1, custom)
+        network = build(spec, 1, weights.module if weights and weights.module else custom)
     if weights is not None:
         weights.load_into(network, spec)
     return without_head(network).eval()

@@ -14,22 +14,24 @@ from common.errors import RunError
 from moco.images.feed import Feed
 from moco.images.order import PADDING
 from moco.images.skipped import Skipped
+from moco.models.patches import Encoded
 from moco.samples.table import Samples
 
 
 @dataclass(frozen=True)
 class Features:
-    values: Tensor  # [n, width]
+    pooled: Tensor  # [n, width]
     indices: NDArray[np.int64]  # of their images
+    patches: Tensor | None = None  # [n, h, w, width], from a network `WithPatches`
 
     def labels(self, samples: Samples) -> Tensor:
-        return torch.from_numpy(samples.targets(self.indices)).to(self.values.device)
+        return torch.from_numpy(samples.targets(self.indices)).to(self.pooled.device)
 
     def float(self) -> "Features":
-        return Features(self.values.float(), self.indices)
+        return Features(self.pooled.float(), self.indices)
 
     def __getitem__(self, rows: NDArray[np.bool_] | NDArray[np.int64]) -> "Features":
-        return Features(self.values[torch.from_numpy(rows).to(self.values.device)], self.indices[rows])
+        return Features(self.pooled[torch.from_numpy(rows).to(self.pooled.device)], self.indices[rows])
 
 
 @contextmanager
@@ -63,10 +65,12 @@ class Extractor:
                 dist.check_for_stop()
                 self.skipped.note(batch.unreadable)
                 with torch.no_grad(), hardware.autocast(device, self.feed.precision):
-                    values = dist.all_gather(network(batch.views[0]))
+                    output = network(batch.views[0])
+                parts = [dist.all_gather(part) for part in (output if isinstance(output, Encoded) else [output])]
                 present = np.concatenate(dist.all_gather_objects(batch.indices))
                 rows = np.flatnonzero(present != PADDING)
-                yield Features(values[hardware.to_device(torch.from_numpy(rows), device)], present[rows])
+                pooled, *patches = (part[hardware.to_device(torch.from_numpy(rows), device)] for part in parts)
+                yield Features(pooled, present[rows], *patches)
                 progress.advance(len(rows))
         self.skipped.announce()
 
@@ -76,10 +80,10 @@ class Extractor:
         count = 0
         for batch in self.stream(network, indices, label):
             if not len(values):  # filled in place, as joining the batches at the end would hold them all twice
-                shape = (len(indices), batch.values.shape[1])
-                values = batch.values.new_empty(shape, dtype=None if compact else torch.float32)
+                shape = (len(indices), batch.pooled.shape[1])
+                values = batch.pooled.new_empty(shape, dtype=None if compact else torch.float32)
             rows = slice(count, count + len(batch.indices))
-            values[rows], found[rows], count = batch.values, batch.indices, rows.stop
+            values[rows], found[rows], count = batch.pooled, batch.indices, rows.stop
         if not count:
             raise RunError(f"none of the {len(indices):,} images for {label} can be read")
         return Features(values[:count], found[:count])

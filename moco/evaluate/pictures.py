@@ -49,6 +49,7 @@ def pair_sheet(feed: TrainingFeed, order: Order, plans: Sequence[ViewPlan], opti
     """The two views of each image of the first batch, side by side and at one size."""
     (batch,) = feed.training(order, range(1), [replace(plan, shuffled=False) for plan in plans])
     views = [F.interpolate(view[:_PAIRS].float(), batch.views[0].shape[2:]) for view in batch.views]
+    views = [view.flip(1) if options.bgr and not options.channels else view for view in views]
     return sheet(to_bytes(torch.stack(views, 1).flatten(0, 1), options.mean, options.std), _COLUMNS)
 
 
@@ -76,6 +77,7 @@ def view_sheet(feed: Feed, samples: Samples, order: Order, plans: Sequence[ViewP
 
 def _shown(views: Tensor, canvas: Canvas, decoder: Decoder) -> Tensor:
     black, span = decoder.black_and_span
+    views = views.flip(1) if canvas.is_bgr else views
     return to_bytes(views, [(mean - black) / span for mean in canvas.mean], [std / span for std in canvas.std])
 
 
@@ -157,7 +159,7 @@ def neighbour_sheet(queries: Shown, bank: Shown, k: int) -> NDArray[np.uint8]:
     k = min(k, len(bank.features.indices) - is_own)
     cosines, rows = (
         torch.cat(parts)
-        for parts in zip(*nearest(queries.features.values, bank.features.values, k + is_own), strict=True)
+        for parts in zip(*nearest(queries.features.pooled, bank.features.pooled, k + is_own), strict=True)
     )
     tiles, captions, bars = [], list[list[str]](), list[Any]()
     for query, its_cosines, its_rows in zip(

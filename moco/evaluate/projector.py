@@ -25,7 +25,7 @@ _CONFIG = """embeddings {{
 def write_projector(folder: Path, features: Features, samples: Samples, thumbnails: Tensor) -> None:
     """In place of the last set: a projector that kept every check's points would grow without bound."""
     values = io.StringIO()
-    for row in features.values.tolist():
+    for row in features.pooled.tolist():
         values.write("\t".join(f"{value:.4g}" for value in row) + "\n")
     lines = ["label\tpath"]
     for index in features.indices.tolist():

@@ -1,6 +1,7 @@
 """From a file's bytes, whatever its name, to the upright picture that a viewer would show, or to its bands."""
 
 import io
+import math
 import sys
 import warnings
 from contextlib import suppress
@@ -14,7 +15,7 @@ from PIL import ExifTags, Image
 from common.errors import CommandError, UsageError
 from moco.config.options import InputOptions
 from moco.config.resolve import Origin, Settings
-from moco.config.spec import EncoderSpec
+from moco.config.spec import CROP_PHOTOS, EncoderSpec
 from moco.images import dicom, levels, scientific, tiff
 from moco.images.raw import NeedsAdvice, Raw, UnreadableImage, check_size, is_present, top_of, upright
 from moco.images.source import Content, Source
@@ -36,6 +37,7 @@ _FORMATS: list[str] = [
     if name in Image.OPEN
 ]
 
+_HUGE = 1024  # images far beyond this side are shrunk at any price
 DEEP_TOP = 2**15 - 1  # white in pixels of int16, which PyTorch supports better than uint16
 WINDOWS = (0.0, 1.0)  # as the value range of DICOM files: each one's own window
 
@@ -57,6 +59,7 @@ class Decoder:
     band_names: tuple[str, ...] | None = None  # these choose in place of `bands`, where a file names its own
     channels: int | None = None  # None makes RGB
     bits: int = EncoderSpec.bits
+    keeps_aspect: bool = False  # exactly, as the place of a crop depends on it
     checks_units: bool = False  # whether a file that is plainly in other units than the range is refused
 
     @classmethod
@@ -67,8 +70,10 @@ class Decoder:
             if packed_bands and not set(bands) <= set(packed_bands):
                 raise UsageError(f"--bands: this packed copy holds only the bands {' '.join(map(str, packed_bands))}")
             bands = tuple(packed_bands.index(band) + 1 for band in bands) if packed_bands else None
+        least_side = settings.options.least_side(max(spec.image_shape[1:]))
         return cls(
-            least_side=settings.options.least_side(spec.image_size),
+            least_side=max(least_side, _HUGE) if spec.resample == "nearest" else least_side,
+            keeps_aspect=spec.fit == CROP_PHOTOS,
             max_pixels=settings.options.max_pixels,
             value_range=spec.value_range,
             value_tails=spec.value_tails,
@@ -132,7 +137,11 @@ class Decoder:
         return image
 
     def shrink_factor(self, width: int, height: int) -> int:
-        return 1 << max(0, (min(width, height) // self.least_side).bit_length() - 1) if self.least_side else 1
+        def down_to(side: int) -> int:
+            return 1 << max(0, (min(width, height) // side).bit_length() - 1)
+
+        factor = down_to(self.least_side) if self.least_side else 1
+        return max(math.gcd(factor, width, height), min(factor, down_to(_HUGE))) if self.keeps_aspect else factor
 
     def chosen(self, raw: Raw) -> NDArray[Any]:
         """The samples of the bands that are used."""

@@ -20,7 +20,7 @@ from moco.images.pixels import Loaded, PixelStore
 from moco.images.views import ViewPlan, fitted
 from moco.kernels.bands import render_any
 from moco.kernels.choose import Render
-from moco.kernels.views import Canvas, Images, Views
+from moco.kernels.views import Canvas, Images, Views, render
 
 _AHEAD = 3  # batches in the making: one decoding, one on its way to the device, one rendering
 STAND_IN_TRIES = 20
@@ -40,15 +40,21 @@ class TrainingFeed(Protocol):
     def training(self, order: Order, steps: range, plans: Sequence[ViewPlan]) -> Iterator[Batch]: ...
 
 
+def plainly_fitted(images: Images, spec: EncoderSpec, canvas: Canvas) -> Tensor:
+    """By the plain twin, which has every way of resampling and any shape."""
+    canvas = replace(canvas, resample=spec.resample, width=spec.image_width)
+    return render_any(render, images, fitted(images.sizes, spec), canvas)
+
+
 class Feed:
-    def __init__(self, store: PixelStore, render: Render, canvas: Canvas, spec: EncoderSpec, parts: int = 1) -> None:
+    def __init__(self, store: PixelStore, kernel: Render, canvas: Canvas, spec: EncoderSpec, parts: int = 1) -> None:
         """With several `parts`, memory is short: only one part's pixels are held at a time, and one batch ahead."""
         self.store = store
         self.canvas = canvas
         self.spec = spec
         self.parts = parts
         self.precision = next(name for name, dtype in hardware.DTYPES.items() if dtype == canvas.dtype)
-        self._kernel = render
+        self._kernel = kernel
         # MPS can't be driven from two threads, so its views are made on the host.
         self._workbench = replace(canvas, device=torch.device("cpu")) if canvas.device.type == "mps" else canvas
         self._render_lock = threading.Lock()  # Triton compiles on first use, which is not thread-safe
@@ -102,7 +108,10 @@ class Feed:
         def make(start: int) -> Batch:
             wanted = padded(indices[start : start + batch_size], batch_size)[mine]
             loaded = self.store.load(wanted)
-            view = self._render(loaded.images, fitted(loaded.images.sizes, self.spec), self.canvas.size)
+            if self.spec.resample == "bilinear" and not self.spec.image_width:
+                view = self._render(loaded.images, fitted(loaded.images.sizes, self.spec), self.canvas.size)
+            else:
+                view = plainly_fitted(loaded.images, self.spec, self._workbench)
             return Batch([view], np.where(np.isin(wanted, list(loaded.unreadable)), PADDING, wanted), loaded.unreadable)
 
         return self._ahead(make, range(0, len(indices), batch_size), _AHEAD)

@@ -83,7 +83,15 @@ def canvas_for(spec: EncoderSpec, decoder: Decoder) -> Canvas:
     black, span = decoder.black_and_span
     mean = tuple(black + span * value for value in spec.mean)
     std = tuple(span * value for value in spec.std)
-    return Canvas(spec.image_size, mean, std, torch.device("cpu"), has_bands=has_bands, is_deep=is_deep)
+    return Canvas(
+        spec.image_size,
+        mean,
+        std,
+        torch.device("cpu"),
+        has_bands=has_bands,
+        is_deep=is_deep,
+        is_bgr=spec.bgr and not has_bands,
+    )
 
 
 def _describe_devices(precision: str, canvas: Canvas) -> None:

@@ -6,12 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common import seeded
-from moco.config.spec import CROP, CROP_PHOTOS, PAD, SQUASH, EncoderSpec
+from moco.config.spec import CROP, CROP_PHOTOS, LONGEST_PHOTO, PAD, SQUASH, SQUASH_CROP, EncoderSpec
 from moco.kernels.views import VIEW, Colour, Views
 
 _CROP_TRIES = 10
 _ASPECT = 4 / 3  # of a crop, at most, either way
-_LONGEST_PHOTO = 1.79  # 16:9, with room for a side that was rounded
 _LONGEST_ASPECT = 16  # of the part of a strip that is resized for a centre crop
 
 Sizes = NDArray[np.int64]  # [n, 2]: height and width
@@ -98,31 +97,30 @@ class ViewPlan:
 
 def fitted(sizes: Sizes, spec: EncoderSpec) -> Views:
     """The one view that features are taken from."""
-    size = spec.image_size
-    views = centre_crops(sizes, size, spec.centre_crop)
-    whole = np.zeros(len(sizes), VIEW)
-    whole["box"][:, 2:] = sizes[:, ::-1]
-    whole["resized"] = size
+    full, target = sizes[:, ::-1], np.array(spec.image_shape[:0:-1])  # width and height
+    views = np.zeros(len(sizes), VIEW)
+    views["box"][:, 2:] = full
+    views["resized"] = target
+    shorter_side = round(spec.image_size / spec.centre_crop)
+    is_cropped = np.full(len(sizes), True) if spec.fit == CROP else ~_is_long(sizes)[:, 0]
     if spec.fit == PAD:
-        whole["resized"] = np.maximum(1, (size * sizes[:, ::-1] / sizes.max(1, keepdims=True)).round())
-        whole["window"] = ((whole["resized"] - size) / 2).round()
-        return whole
-    return np.where(_is_squashed(sizes, spec.fit)[:, 0], whole, views)
+        views["resized"] = np.maximum(1, (spec.image_size * full / sizes.max(1, keepdims=True)).round())
+    elif spec.fit == SQUASH_CROP:
+        views["resized"][is_cropped] = shorter_side
+    elif spec.fit != SQUASH:
+        shorter = full.min(1, keepdims=True)
+        extent = np.minimum(full, _LONGEST_ASPECT * shorter)
+        views["box"][is_cropped] = np.column_stack([(full - extent) // 2, extent])[is_cropped]
+        views["resized"][is_cropped] = (shorter_side * extent // shorter)[is_cropped]
+    rounded = np.floor if spec.crop_rounding == "down" and spec.fit != PAD else np.round
+    views["window"] = rounded((views["resized"] - target) / 2)
+    return views
+
+
+def _is_long(sizes: Sizes) -> NDArray[np.bool_]:
+    """[n, 1]"""
+    return np.asarray(sizes.max(1, keepdims=True) > LONGEST_PHOTO * sizes.min(1, keepdims=True))
 
 
 def _is_squashed(sizes: Sizes, fit: str) -> NDArray[np.bool_]:
-    """[n, 1]"""
-    is_long = sizes.max(1, keepdims=True) > _LONGEST_PHOTO * sizes.min(1, keepdims=True)
-    return np.asarray((fit == SQUASH) | (is_long & (fit == CROP_PHOTOS)))
-
-
-def centre_crops(sizes: Sizes, size: int, share: float) -> Views:
-    """Resize the shorter side to `size / share`, and keep the central square."""
-    full = sizes[:, ::-1]
-    shorter = full.min(1, keepdims=True)
-    extent = np.minimum(full, _LONGEST_ASPECT * shorter)
-    views = np.zeros(len(sizes), VIEW)
-    views["box"] = np.column_stack([(full - extent) // 2, extent])
-    views["resized"] = round(size / share) * extent // shorter
-    views["window"] = ((views["resized"] - size) / 2).round()
-    return views
+    return (fit in (SQUASH, SQUASH_CROP)) | (_is_long(sizes) & (fit == CROP_PHOTOS))

@@ -49,7 +49,8 @@ def render_any(
 ) -> Tensor:
     """[n, channels, size, size]. With bands, the views may mix no colours, and `gains` is [n, channels]."""
     if not canvas.has_bands:
-        return render(images, views, canvas)
+        x = render(images, views, canvas)
+        return x.flip(1) if canvas.is_bgr else x
     threes = -(-canvas.channels // 3)
     table = images.table.repeat(threes, 0)
     table[:, 0] += np.tile(np.arange(threes), len(views)) * 3 * table[:, 1] * table[:, 2]

@@ -85,27 +85,31 @@ class Canvas:
     memory_format: torch.memory_format = torch.contiguous_format
     has_bands: bool = False  # and no colours
     is_deep: bool = False  # its pixels come as int16
+    is_bgr: bool = False  # see `bands.render_any`
+    # Only the plain twin serves other values of these, and only for views that are not augmented.
+    resample: str = "bilinear"
+    width: int | None = None  # if it is not `size`
 
     @property
     def channels(self) -> int:
         return len(self.mean)
 
     def empty(self, count: int) -> Tensor:
-        shape = (count, self.channels, self.size, self.size)
+        shape = (count, self.channels, self.size, self.width or self.size)
         return torch.empty(shape, dtype=self.dtype, device=self.device, memory_format=self.memory_format)
 
 
 def render(images: Images, views: Views, canvas: Canvas) -> Tensor:
-    """[n, 3, size, size]. The pixels are on the host, which resizes them; the canvas's device does the rest."""
+    """[n, 3, size, size]. The pixels' device resizes them, and the canvas's device does the rest."""
     out = canvas.empty(len(views))
     std = torch.tensor(canvas.std).view(3, 1, 1)
     scale, shift = to_device(torch.stack([1 / std, -torch.tensor(canvas.mean).view(3, 1, 1) / std]), canvas.device)
     step = max(1, _CACHED_PIXELS // canvas.size**2 if canvas.device.type == "cpu" else len(views))
     for start in range(0, len(views), step):
         part = views[start : start + step]
-        x = _crop(images.pixels, images.table[start : start + step], part, canvas.size)
+        x = _crop(images.pixels, images.table[start : start + step], part, canvas)
         # Grey pictures stay grey whatever is done to them, so one channel can stand for all three.
-        is_grey = torch.equal(x[:, 0], x[:, 1]) and torch.equal(x[:, 0], x[:, 2])
+        is_grey = not x.is_cuda and torch.equal(x[:, 0], x[:, 1]) and torch.equal(x[:, 0], x[:, 2])
         x = to_device(x[:, :1] if is_grey else x, canvas.device)
         x = x.to(torch.float32, memory_format=torch.contiguous_format).mul_(1 / images.white)
         for name, turn in _TURNS.items():
@@ -119,15 +123,19 @@ def render(images: Images, views: Views, canvas: Canvas) -> Tensor:
     return out
 
 
-def _crop(pixels: Tensor, table: NDArray[np.int64], views: Views, size: int) -> Tensor:
+def _crop(pixels: Tensor, table: NDArray[np.int64], views: Views, canvas: Canvas) -> Tensor:
     crops, geometry = [], np.column_stack([views[name] for name in ("box", "resized", "window")]).astype(int)
     for (offset, _, width), row in zip(table.tolist(), geometry.tolist(), strict=True):
         x, y, w, h, resized_w, resized_h, left, top = row
         box = pixels.as_strided((1, 3, h, w), (3 * width * h, 1, 3 * width, 3), offset + 3 * (y * width + x))
         # On bytes in channels-last order, this takes the same vectorised route as Pillow-SIMD.
-        box = box.float() if box.dtype == torch.int16 else box
-        resized = F.interpolate(box, (resized_h, resized_w), mode="bilinear", antialias=True)
-        margins = (-left, left + size - resized_w, -top, top + size - resized_h)  # a negative one cuts off
+        box = box.float() if box.dtype == torch.int16 or box.is_cuda else box
+        mode = canvas.resample.replace("nearest", "nearest-exact")
+        resized = F.interpolate(box, (resized_h, resized_w), mode=mode, antialias=mode != "nearest-exact")
+        if mode == "bicubic" and resized.is_floating_point():  # it overshoots
+            resized.clamp_(0, torch.iinfo(pixels.dtype).max)
+        # A negative margin cuts off.
+        margins = (-left, left + (canvas.width or canvas.size) - resized_w, -top, top + canvas.size - resized_h)
         crops.append(F.pad(resized, margins) if any(margins) else resized)
     return torch.cat(crops)
 

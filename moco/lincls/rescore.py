@@ -86,7 +86,7 @@ def _score(
         return extractor.extract(without_head(network), images, label)
 
     def predict(features: Features) -> Predictions:
-        logits, labels = get_head(network)(features.values), features.labels(samples)
+        logits, labels = get_head(network)(features.pooled), features.labels(samples)
         if samples.tags is not None:
             return Predictions(features.indices, logits[:, outputs], labels)
         return Predictions(features.indices, logits, outputs[labels])

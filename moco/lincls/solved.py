@@ -26,6 +26,7 @@ from moco.lincls.heads import FEW_LABELS
 from moco.lincls.outcome import Predictions, with_copies, write_outcome
 from moco.models.backbones import place
 from moco.models.heads import get_head, without_head
+from moco.models.transformers import as_on_disk
 from moco.samples.draws import assign_folds
 from moco.samples.seen import Seen
 from moco.samples.split import strata
@@ -68,7 +69,7 @@ def solve_probe(run: Run, network: nn.Module, seen: Seen, extractor: Extractor) 
         results = dist.from_rank_zero(solve, "to solve the probe")
         run.log_metrics("validation", {name: results[name] for name in _LOGGED if results.get(name) is not None})
         trained = Trained(
-            network.state_dict(),
+            as_on_disk(network),
             best_top1=results["best_top1"],
             seen=seen,
             temperature=1.0,
@@ -92,12 +93,12 @@ def _solve_and_score(run: Run, network: nn.Module, found: Features) -> tuple[dic
     )
     labels, by_folds = train.labels(samples), not len(samples.scoring)
     folds = assign_folds(train.indices, strata(samples), samples.units, options.folds)
-    solution = solver.solve(train.values, labels, len(names), folds, every_fold=by_folds)
+    solution = solver.solve(train.pooled, labels, len(names), folds, every_fold=by_folds)
     get_head(network).weight.copy_(solution.weight)
     get_head(network).bias.copy_(solution.bias)
 
     def predict(features: Features) -> Predictions:
-        logits = F.linear(features.values.float(), solution.weight, solution.bias)
+        logits = F.linear(features.pooled.float(), solution.weight, solution.bias)
         return Predictions(features.indices, logits, features.labels(samples))
 
     out_of_fold = Predictions(train.indices[solution.rows], solution.out_of_fold, labels[solution.rows])
@@ -145,8 +146,8 @@ def _with_fewer_labels(
     points = solver.curve_points(samples.labels[train.indices].astype(np.int64), float(tests[0][0].mean()))
     counts = [np.full_like(sizes, point) for point in points]
     counts += [np.maximum(1, np.round(share * sizes)).astype(np.int64) for share in FEW_LABELS]
-    scored = [(may, test.values, test.labels(samples)) for may, test in tests]
-    top1 = solver.few_label_scores(solution, (train.values, train.labels(samples)), scored, counts)
+    scored = [(may, test.pooled, test.labels(samples)) for may, test in tests]
+    top1 = solver.few_label_scores(solution, (train.pooled, train.labels(samples)), scored, counts)
     return {
         "top1_by_labels_a_class": dict(zip(map(str, points), top1, strict=False)),
         "few_label_top1": {f"{share:.0%}": value for share, value in zip(FEW_LABELS, top1[len(points) :], strict=True)},

@@ -18,6 +18,7 @@ from common.text import counted
 from moco.checkpoints import files
 from moco.checkpoints.format import Checkpoint, Sweep, Trained
 from moco.checkpoints.importers import head_in
+from moco.checkpoints.weights import stored_order
 from moco.config.lincls import LinclsOptions
 from moco.config.schedules import lr_factor
 from moco.engine.executor import Executor, why_no_graph
@@ -47,6 +48,7 @@ from moco.lincls.outcome import Predictions, with_copies, write_outcome
 from moco.models import norm
 from moco.models.backbones import place
 from moco.models.heads import get_head, head_name, without_head
+from moco.models.transformers import as_on_disk
 from moco.samples.seen import Seen
 from moco.samples.split import draw, strata
 from moco.samples.table import Role
@@ -119,7 +121,7 @@ class Probing:
             if options.cache_features:
                 self._stored_features("training images", self.samples.teaching)
             scale_images = sample(self.samples.teaching, _SCALE_IMAGES, "scales")
-            self.probe.measure_scales(self._features_of("feature scales", scale_images).values)
+            self.probe.measure_scales(self._features_of("feature scales", scale_images).pooled)
         self.probe.shown.fill_(self.chosen)
 
     @property
@@ -135,7 +137,7 @@ class Probing:
         for step in steps:
             indices = self.order.batch(step)[dist.share(self.order.batch_size)]
             rows = np.searchsorted(cached.indices, indices).clip(max=len(cached.indices) - 1)
-            values = cached.values[hardware.to_device(torch.from_numpy(rows), dist.device())]
+            values = cached.pooled[hardware.to_device(torch.from_numpy(rows), dist.device())]
             yield Batch([values], np.where(cached.indices[rows] == indices, indices, PADDING), {})
 
     def step(self, batch: Batch, step: int) -> Tensor:
@@ -168,7 +170,7 @@ class Probing:
             dist.broadcast(norm.running_statistics(self.probe))
         val = self._features_of("validation", self.samples.scoring)
         chosen, details = self._best_lr(self.subsets.choosing_row), {}
-        logits, labels = F.linear(val.values, *self.probe.head(chosen)), val.labels(self.samples)
+        logits, labels = F.linear(val.pooled, *self.probe.head(chosen)), val.labels(self.samples)
         metrics = scores.accuracies(logits, labels, len(self.samples.outputs))
         temperature, headline = scores.fit_temperature(logits, labels), scores.headline(metrics)
         if final:
@@ -197,7 +199,7 @@ class Probing:
         if len(self.samples.left_out):
             seen = self._features_of("copies", self.samples.left_out)
             copies = Predictions(
-                seen.indices, F.linear(seen.values, *self.probe.head(chosen)), seen.labels(self.samples)
+                seen.indices, F.linear(seen.pooled, *self.probe.head(chosen)), seen.labels(self.samples)
             )
         dist.from_rank_zero(lambda: write_outcome(self.run, store, scored), "to list the mistakes")
         return scored.metrics(self.samples.outputs, self.samples.units) | with_copies(scored, copies)
@@ -217,7 +219,7 @@ class Probing:
     def _held_out_errors(self, row: int) -> list[float]:
         held_out = self._features_of("held-out images", self.subsets.held_out)
         labels, heads = held_out.labels(self.samples), (self.probe.head(lr, row) for lr in range(len(self.lrs)))
-        return torch.stack([calibrated_error(F.linear(held_out.values, *head), labels) for head in heads]).tolist()
+        return torch.stack([calibrated_error(F.linear(held_out.pooled, *head), labels) for head in heads]).tolist()
 
     def _best_lr(self, row: int) -> int:
         return int(np.argmin(self._held_out_errors(row))) if self.sweeps else 0
@@ -227,7 +229,7 @@ class Probing:
             return {}
         few = {}
         for share, row in self.subsets.few_labels.items():
-            logits = F.linear(val.values, *self.probe.head(self._best_lr(row), row))
+            logits = F.linear(val.pooled, *self.probe.head(self._best_lr(row), row))
             metrics = scores.accuracies(logits, val.labels(self.samples), 0)
             few[f"{share:.0%}"] = metrics[scores.headline(metrics)]
         by_lr = dict(zip(map(str, self.lrs), self._held_out_errors(self.subsets.choosing_row), strict=True))
@@ -236,7 +238,7 @@ class Probing:
     def trained(self) -> Trained:
         """The model and its optimizer hold the chosen head alone, as the reference's do."""
         weight, bias = self.probe.head(self.chosen)
-        model = self.probe.backbone.state_dict() | {f"{self.head_name}.weight": weight, f"{self.head_name}.bias": bias}
+        model = as_on_disk(self.probe.backbone) | {f"{self.head_name}.weight": weight, f"{self.head_name}.bias": bias}
         optimizer, sweep = optimizers.portable_state(self.optimizer), None
         if self.lrs[-1].standardised:
             sweep = Sweep(optimizer, self._trained_tensors())
@@ -260,7 +262,8 @@ class Probing:
     def _restore(self, resumed: Checkpoint) -> None:
         for ours, theirs in zip(self._trained_tensors(), _sweep_of(resumed).heads, strict=True):
             ours.copy_(theirs)
-        optimizers.load_state(self.optimizer, _sweep_of(resumed).optimizer, resumed.path)
+        order = stored_order(self.probe.backbone, resumed.trained.model)
+        optimizers.load_state(self.optimizer, _sweep_of(resumed).optimizer, resumed.path, order)
         self.executor.load_scaler(resumed.trained.scaler)
 
     def names_to_keep(self) -> tuple[list[str], list[str]]:

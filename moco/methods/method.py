@@ -195,6 +195,11 @@ class Method(nn.Module):
         """What a resume needs besides the state dict. It is restored in place."""
         return {f"anchor.{number}": weight for number, weight in enumerate(self._anchors)}
 
+    def anchor_names(self, order: Callable[[list[Tensor]], list[Tensor]]) -> dict[str, str]:
+        """Those that they would have with the weights in this order."""
+        places = {weight: number for number, weight in enumerate(order(self._anchored))}
+        return {f"anchor.{number}": f"anchor.{places[weight]}" for number, weight in enumerate(self._anchored)}
+
     @classmethod
     def derive(cls, options: Any, fixed: Mapping[str, Any], facts: Facts) -> dict[str, Derived]:
         """Settings that a new run takes from its data and its devices, other than those that are `fixed`."""

@@ -1,8 +1,10 @@
 """The networks that can be trained. Each ends in one linear layer, its head; what comes before is the backbone."""
 
 import copy
+import json
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,7 +18,7 @@ from common.extras import require
 from common.options import did_you_mean
 from moco.config.spec import CUSTOM, VIT_PATCHES, VIT_WIDTHS, EncoderSpec
 from moco.models import transformers
-from moco.models.bands import take_channels
+from moco.models.bands import first_convolution, take_channels
 from moco.models.heads import get_head, without_head
 from moco.models.norm import running_statistics
 from moco.models.transformers import HUGGING_FACE
@@ -29,6 +31,7 @@ NAMES = (
     "convnet",
 )
 TIMM = "timm/"
+_MISFITS = (RuntimeError, AssertionError, AttributeError, TypeError, ValueError)  # as other libraries report one
 
 
 def check_spec(spec: EncoderSpec, custom: nn.Module | None = None) -> None:
@@ -38,6 +41,8 @@ def check_spec(spec: EncoderSpec, custom: nn.Module | None = None) -> None:
     if arch not in (*NAMES, CUSTOM) and not arch.startswith((TIMM, HUGGING_FACE)):
         hint = did_you_mean(arch, NAMES) or f"; choose from {', '.join(NAMES)}"
         raise UsageError(f"--arch {arch} is not known{hint}")
+    if spec.arch_config and not arch.startswith((TIMM, HUGGING_FACE)):
+        raise UsageError(f"--arch-config has no effect with -a {arch}")
     if arch not in VIT_WIDTHS:
         return
     if spec.image_size % spec.patch:
@@ -51,25 +56,73 @@ def check_spec(spec: EncoderSpec, custom: nn.Module | None = None) -> None:
 def build(spec: EncoderSpec, num_classes: int, custom: nn.Module | None = None) -> nn.Module:
     """With random weights, unless it is `custom`: a user's own backbone, which is copied."""
     check_spec(spec, custom)
-    if custom is not None:
-        body = copy.deepcopy(custom)
-    elif spec.arch.startswith(TIMM):
-        body = _from_timm(spec.arch.removeprefix(TIMM))
-    elif spec.arch.startswith(HUGGING_FACE):
-        body = transformers.build(spec.arch.removeprefix(HUGGING_FACE))
-    else:
-        network = _built_in(spec, num_classes)
-        take_channels(network, spec.channels or 3)
-        return network
+    if custom is not None or spec.arch.startswith((TIMM, HUGGING_FACE)):
+        return Headed(_body(spec, custom), (spec.image_shape[0], spec.image_size, spec.image_size), num_classes)
+    network = _built_in(spec, num_classes)
+    take_channels(network, spec.channels or 3)
+    return network
+
+
+def with_its_config(spec: EncoderSpec) -> EncoderSpec:
+    """So that what is stored with it can be built offline."""
+    if spec.arch_config or not spec.arch.startswith((TIMM, HUGGING_FACE)):
+        return spec
+    if spec.arch.startswith(TIMM):
+        return replace(spec, arch_config="{}")
+    config, revision = transformers.config_of(spec.arch.removeprefix(HUGGING_FACE))
+    return replace(spec, arch_config=config, revision=revision)
+
+
+def nearest_size(spec: EncoderSpec, wanted: int) -> int:
+    """For another library's network: rounded up to whole patches, or else the one size that it takes."""
+    if not spec.arch.startswith((TIMM, HUGGING_FACE)):
+        return wanted
+    with torch.random.fork_rng(devices=[]):
+        body: Any = _body(spec).eval()
+    size = wanted + -wanted % patch_side(body)
+    if accepts(body, (spec.image_shape[0], size, size)):
+        return size
+    if spec.arch.startswith(HUGGING_FACE):
+        return int(getattr(body.model.config, "image_size", spec.image_size))
+    return int(json.loads(spec.arch_config or "{}").get("img_size", body.pretrained_cfg["input_size"][-1]))
+
+
+def patch_side(network: nn.Module) -> int:
+    """1 unless it begins by cutting the image into patches."""
+    first = first_convolution(network)
+    return first.stride[0] if first is not None and first.kernel_size == first.stride else 1
+
+
+def accepts(network: nn.Module, image_shape: tuple[int, int, int]) -> bool:
+    try:
+        with torch.no_grad():
+            network(torch.zeros(1, *image_shape))
+    except _MISFITS:
+        return False
+    return True
+
+
+def _body(spec: EncoderSpec, custom: nn.Module | None = None) -> nn.Module:
+    try:
+        if custom is not None:
+            body = copy.deepcopy(custom)
+        elif spec.arch.startswith(TIMM):
+            body = _from_timm(spec.arch.removeprefix(TIMM), json.loads(spec.arch_config or "{}"))
+        else:
+            body = transformers.build(spec.arch.removeprefix(HUGGING_FACE), spec.arch_config)
+    except _MISFITS as error:
+        raise UsageError(f"-a {spec.arch} can't be built: {str(error).strip().splitlines()[0]}") from None
     take_channels(body, spec.channels or 3)
-    return Headed(body, spec.image_shape, num_classes)
+    return body
 
 
-def _from_timm(name: str) -> nn.Module:
+def _from_timm(name: str, arguments: dict[str, Any]) -> nn.Module:
     timm = require("timm", "timm")
     if not timm.is_model(name):
         raise UsageError(f"timm has no model {name}{did_you_mean(name, timm.list_models())}")
-    return timm.create_model(name, num_classes=0)
+    with suppress(TypeError):  # most of its ViTs can take any size, if they are asked to
+        return timm.create_model(name, **{"dynamic_img_size": True, **arguments, "num_classes": 0})
+    return timm.create_model(name, **arguments | {"num_classes": 0})
 
 
 def _built_in(spec: EncoderSpec, num_classes: int) -> nn.Module:
@@ -124,7 +177,7 @@ class Headed(nn.Module):
         try:
             with torch.no_grad():
                 features = self.body(torch.zeros(2, *image_shape)).flatten(1)
-        except (RuntimeError, AssertionError, AttributeError, TypeError, ValueError) as error:
+        except _MISFITS as error:
             raise UsageError(
                 f"the backbone must turn images of {list(image_shape)} (--image-size) into one tensor: {error}"
             ) from None

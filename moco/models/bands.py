@@ -11,9 +11,13 @@ def widened(weight: Tensor, channels: int) -> Tensor:
     return torch.einsum("ocyx,cb->obyx", weight, to_colours(channels).to(weight.dtype))
 
 
+def first_convolution(network: nn.Module) -> nn.Conv2d | None:
+    return next((layer for layer in network.modules() if isinstance(layer, nn.Conv2d)), None)
+
+
 def take_channels(network: nn.Module, channels: int) -> None:
     """Give the first convolution this many inputs, drawn anew with the same variance of its outputs."""
-    first = next((layer for layer in network.modules() if isinstance(layer, nn.Conv2d)), None)
+    first = first_convolution(network)
     if first is None or first.in_channels != 3 or channels == 3:
         return
     shape = (first.out_channels, channels, *first.kernel_size)

@@ -1,16 +1,28 @@
 """Hugging Face models as backbones, through their own library. A repository's code is never run."""
 
 import inspect
+import json
 import math
+from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from common.errors import UsageError
 from common.extras import require
 from moco.models.vit import resized_positions
 
 HUGGING_FACE = "hf/"  # before a name or a folder, as an arch
+POOLINGS = {  # as expressions of the model's output, which exported scripts show
+    "pooler": "output.pooler_output.flatten(1)",
+    "class token": "output.last_hidden_state[:, 0]",
+    "mean token": "output.last_hidden_state.mean(1)",
+    "mean of the map": "output.last_hidden_state.mean((2, 3))",
+}
+_NOT_OF_THE_BACKBONE = {"_name_or_path", "_commit_hash", "id2label", "label2id", "dtype", "torch_dtype"}
+_POSITIONS = "embeddings.position_embeddings"
 
 
 def library() -> Any:
@@ -20,34 +32,166 @@ def library() -> Any:
     return transformers
 
 
-def build(source: str) -> nn.Module:
+def config_of(source: str) -> tuple[str, str | None]:
+    """Its config.json, which every version of the library reads, and the Hub's revision."""
+    try:
+        values = library().PretrainedConfig.get_config_dict(source)[0]
+    except (OSError, ValueError):
+        values = {}
+    if "model_type" not in values:
+        raise UsageError(
+            f"the model {source} can't be found. If it has moved, give -a {HUGGING_FACE}FOLDER; to resume a run, put "
+            "it back, or a link to it"
+        )
+    plain = json.loads(
+        json.dumps(values), object_hook=lambda its: {k: its[k] for k in its.keys() - _NOT_OF_THE_BACKBONE}
+    )
+    return json.dumps(plain, sort_keys=True), values.get("_commit_hash")
+
+
+def configured(config: str) -> Any:
+    """A masked autoencoder would hide most of each image."""
+    values = json.loads(config)
+    return library().AutoConfig.for_model(**values | ({"mask_ratio": 0.0} if "mask_ratio" in values else {}))
+
+
+def build(source: str, config: str | None) -> "ImageFeatures":
     """With random weights."""
-    config = library().AutoConfig.from_pretrained(source, trust_remote_code=False)
-    return ImageFeatures(library().AutoModel.from_config(config, trust_remote_code=False).float())
+    model = library().AutoModel.from_config(configured(config or config_of(source)[0]), trust_remote_code=False)
+    return ImageFeatures(model.float())
 
 
 class ImageFeatures(nn.Module):
-    """From images to the model's pooled output, or else its class token."""
+    """From images to the model's pooled output, or else its class token, or else the mean over the image."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = getattr(model, "vision_model", model)  # of CLIP and its like
+        self.is_tower = self.model is not model
         if hasattr(getattr(self.model, "pooler", None), "dense"):  # BERT's, which image models leave untrained
             self.model.pooler = None
-        can_resize = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
-        self.settings = {"interpolate_pos_encoding": True} if can_resize else {}
+        arguments = inspect.signature(self.model.forward).parameters
+        self.settings = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in arguments else {}
+        self.shuffles = "noise" in arguments and hasattr(self.model.config, "mask_ratio")  # its patches, by that noise
+        patch = getattr(self.model.config, "patch_size", None)
+        self.patch = patch if isinstance(patch, int) else 1
 
     def forward(self, images: Tensor) -> Tensor:
-        output = functional_call(self.model, self._smoothed(images), kwargs={"pixel_values": images, **self.settings})
-        pooled: Tensor | None = getattr(output, "pooler_output", None)
-        return output.last_hidden_state[:, 0] if pooled is None else pooled
+        return self._pooled(self._run(images, max(images.shape[2:])), images)
 
-    def _smoothed(self, images: Tensor) -> dict[str, Tensor]:
+    def with_maps(self, images: Tensor, size: int) -> tuple[Tensor, list[Tensor]]:
+        """And each layer's [N, D, h, w]. The positions are those for images of this `size`."""
+        output = self._run(images, size, output_hidden_states=True)
+        layers = [*(output.hidden_states or ()), output.last_hidden_state]
+        return self._pooled(output, images), [self._as_map(layer, images) for layer in layers]
+
+    def pooling(self, images: Tensor) -> str:
+        return self._pooling(self._run(images, max(images.shape[2:])), images)
+
+    def positions_for(self, size: int) -> dict[str, Tensor]:
         """Far below its size, the library skips most of a ViT's positions. That costs DINOv2 9 points at 112 px."""
         positions = getattr(getattr(self.model, "embeddings", None), "position_embeddings", None)
         if not isinstance(positions, Tensor) or math.isqrt(cells := positions.shape[1] - 1) ** 2 != cells:
             return {}
-        side = images.shape[-1] // self.model.config.patch_size
-        if 3 * side >= math.isqrt(cells):
+        if 3 * (side := size // self.patch) >= math.isqrt(cells):
             return {}
-        return {"embeddings.position_embeddings": resized_positions(positions, side, antialias=True)}
+        return {_POSITIONS: resized_positions(positions, (side, side), antialias=True)}
+
+    def _run(self, images: Tensor, size: int, **settings: Any) -> Any:
+        if self.shuffles:
+            count = (images.shape[2] // self.patch) * (images.shape[3] // self.patch)
+            settings["noise"] = torch.arange(count, device=images.device).expand(images.shape[0], -1)
+        inputs = {"pixel_values": images, **self.settings, **settings}
+        return functional_call(self.model, self.positions_for(size), kwargs=inputs)
+
+    def _pooling(self, output: Any, images: Tensor) -> str:
+        if getattr(output, "pooler_output", None) is not None:
+            return "pooler"
+        if (last := output.last_hidden_state).ndim == 4:
+            return "mean of the map"
+        return "class token" if last.shape[1] > math.prod(self._grid(last, images)) else "mean token"
+
+    def _pooled(self, output: Any, images: Tensor) -> Tensor:
+        pooling = self._pooling(output, images)
+        if pooling == "pooler":
+            return output.pooler_output.flatten(1)
+        last: Tensor = output.last_hidden_state
+        return last[:, 0] if pooling == "class token" else last.mean(1 if last.ndim == 3 else (2, 3))
+
+    def _grid(self, tokens: Tensor, images: Tensor) -> tuple[int, int]:
+        """The patches' grid, halved as often as the stages before these tokens have halved it."""
+        height, width = images.shape[2] // self.patch, images.shape[3] // self.patch
+        while height * width > tokens.shape[1]:
+            height, width = (height + 1) // 2, (width + 1) // 2
+        return height, width
+
+    def _as_map(self, layer: Tensor, images: Tensor) -> Tensor:
+        """Class and register tokens come first."""
+        if layer.ndim == 4:
+            return layer
+        height, width = self._grid(layer, images)
+        return layer[:, layer.shape[1] - height * width :].mT.unflatten(2, (height, width))
+
+
+def as_on_disk(module: nn.Module) -> dict[str, Tensor]:
+    """Its state dict. The library's names in memory change from version to version, and those in its files don't."""
+    state = module.state_dict()
+    for prefix, model in _models_in(module):
+        own = model.state_dict()
+        state = _replaced(state, prefix, _reverted(model, own))
+    return state
+
+
+def as_in_memory(module: nn.Module, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Back from `as_on_disk`. Whatever does not fit stays as it is."""
+    state = dict(stored)
+    for prefix, model in _models_in(module):
+        given = {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}
+        if given.keys() - (own := model.state_dict()).keys():
+            state = _replaced(state, prefix, _converted(model, own, given))
+    return state
+
+
+def _models_in(module: nn.Module) -> list[tuple[str, Any]]:
+    found = ((name, part) for name, part in module.named_modules() if isinstance(part, ImageFeatures))
+    return [(f"{name}.model.".lstrip("."), part.model) for name, part in found]
+
+
+def _replaced(state: Mapping[str, Tensor], prefix: str, part: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """In the same place, since an optimizer's state goes by the order."""
+    result: dict[str, Tensor] = {}
+    waiting = {prefix + name: tensor for name, tensor in part.items()}
+    for name, tensor in state.items():
+        result |= waiting if name.startswith(prefix) else {name: tensor}
+        waiting = {} if name.startswith(prefix) else waiting
+    return result
+
+
+def _reverted(model: Any, own: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """In the order of `own`. Before version 5, the library has the same names in memory as on disk."""
+    if int(library().__version__.partition(".")[0]) < 5 or not isinstance(model, library().PreTrainedModel):
+        return dict(own)
+    on_disk = require("transformers.core_model_loading", "adapt").revert_weight_conversion(model, dict(own))
+    places = {tensor.data_ptr(): place for place, tensor in enumerate(own.values())}
+    return dict(sorted(on_disk.items(), key=lambda item: places.get(item[1].data_ptr(), len(places))))
+
+
+def _converted(model: Any, own: Mapping[str, Tensor], given: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Most tensors are only renamed. For those that are cut or joined, numbering their cells shows where each goes."""
+    names = {(tensor.data_ptr(), tensor.shape): name for name, tensor in own.items()}
+    renamed = {name: names.get((tensor.data_ptr(), tensor.shape)) for name, tensor in _reverted(model, own).items()}
+    state = {renamed.get(name) or name: tensor for name, tensor in given.items()}
+    joined = [name for name, own_name in renamed.items() if own_name is None]
+    if not joined or not all(name in state for name in joined):
+        return state
+    rest = {name: tensor for name, tensor in own.items() if name not in renamed.values()}
+    sizes = [tensor.numel() for tensor in rest.values()]
+
+    def cut(cells: Tensor) -> dict[str, Tensor]:
+        return {name: part.view(rest[name].shape) for name, part in zip(rest, cells.split(sizes), strict=True)}
+
+    cells = torch.empty(sum(sizes))
+    for name, numbers in _reverted(model, cut(torch.arange(len(cells)))).items():
+        cells[numbers] = state.pop(name).float()
+    state |= cut(cells)
+    return {name: state[name] for name in [*own, *state] if name in state}

@@ -1,6 +1,7 @@
 """The Vision Transformer as MoCo v3 trains it. Parameter names are timm's, so weights move between the two."""
 
 import math
+from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
@@ -40,10 +41,13 @@ class VisionTransformer(nn.Module):
                 nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
 
     def forward(self, images: Tensor) -> Tensor:
-        patches = self.patch_embed["proj"](images)  # [N, width, side, side]
+        return self.head(self.norm(self.tokens(images)[0][:, 0]))
+
+    def tokens(self, images: Tensor) -> tuple[Tensor, Sequence[int]]:
+        """[N, 1 + h * w, width] before the last norm, and the patches' h and w."""
+        patches = self.patch_embed["proj"](images)  # [N, width, h, w]
         tokens = torch.cat([self.cls_token.expand(images.shape[0], -1, -1), patches.flatten(2).mT], 1)
-        tokens = self.blocks(tokens + resized_positions(self.pos_embed, patches.shape[-1]))
-        return self.head(self.norm(tokens[:, 0]))
+        return self.blocks(tokens + resized_positions(self.pos_embed, patches.shape[2:])), patches.shape[2:]
 
 
 def _conv_stem(width: int) -> nn.Sequential:
@@ -77,12 +81,12 @@ def sine_cosine_positions(side: int, width: int) -> Tensor:
     return F.pad(torch.cat([rows.sin(), rows.cos(), columns.sin(), columns.cos()], 1), (0, 0, 1, 0))[None]
 
 
-def resized_positions(positions: Tensor, side: int, *, antialias: bool = False) -> Tensor:
+def resized_positions(positions: Tensor, shape: Sequence[int], *, antialias: bool = False) -> Tensor:
     """The same positions for a grid with another number of patches."""
     old_side = math.isqrt(positions.shape[1] - 1)
-    if side == old_side:
+    if tuple(shape) == (old_side, old_side):
         return positions
     grid = F.interpolate(
-        positions[:, 1:].mT.unflatten(2, (old_side, old_side)), side, mode="bicubic", antialias=antialias
+        positions[:, 1:].mT.unflatten(2, (old_side, old_side)), tuple(shape), mode="bicubic", antialias=antialias
     )
     return torch.cat([positions[:, :1], grid.flatten(2).mT], 1)

@@ -76,7 +76,9 @@ def _derive(
     else:
         choose("warmup_epochs", round(0.05 * epochs, 2), "5% of the run")
     if facts.teacher_size and not on_gpu and facts.side <= _TEACHER_SIZE < facts.teacher_size:
-        choose("teacher_size", _TEACHER_SIZE, "enough for images this small, and a quarter of the time")
+        small_size = facts.teachers_nearest_size(_TEACHER_SIZE)
+        if small_size < facts.teacher_size:
+            choose("teacher_size", small_size, "enough for images this small, and a quarter of the time")
     choose("cos", True, "as in MoCo v2 and v3")
     if small or pretrained:
         choose("blur", False, "blur would leave little of a small view" if small else "mild views suit trained weights")
@@ -120,6 +122,8 @@ def _choose_network(choose: Choose, facts: Facts, is_vit: bool) -> int:
     if facts.weights_size:  # their strides leave too little of a tiny view
         size = min(facts.weights_size, max(side // 4 * 4, 128 if on_gpu else 64))
         why_size = f"images are about {side} px, and the weights were trained on {facts.weights_size}"
+    if (accepted := facts.nearest_size(size)) != size:
+        size, why_size = accepted, f"{why_size}; the nearest that the backbone takes"
     size = int(choose("image_size", size, why_size))
     if size <= 64 and on_gpu and not facts.weights_size:
         stem = choose("stem", "small", "small views need the resolution")

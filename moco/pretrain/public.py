@@ -3,7 +3,8 @@
 from common import dist
 from common.log import log_row
 from common.options import Given, flag
-from moco.checkpoints.named import RANDOM, TORCHVISION
+from moco.checkpoints.libraries import TORCHVISION
+from moco.checkpoints.named import RANDOM
 from moco.models.backbones import NAMES, TIMM
 
 # A run is found by its weights, so another choice here would leave stopped runs behind.

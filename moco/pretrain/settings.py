@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 from common.errors import UsageError
@@ -16,11 +17,11 @@ from moco.checkpoints.named import RANDOM, DownloadError, load_weights
 from moco.checkpoints.weights import Weights
 from moco.config.pretrain import PretrainOptions
 from moco.config.resolve import Derived, Facts, Pretrained, Settings, resolve, stated
-from moco.config.spec import CUSTOM, PAD, SQUASH, VIT_WIDTHS
+from moco.config.spec import CUSTOM, PAD, SQUASH, VIT_WIDTHS, EncoderSpec
 from moco.engine.request import Request, load_resumed
 from moco.methods.method import Method
 from moco.methods.table import METHOD_OPTIONS, METHODS
-from moco.models.backbones import TIMM
+from moco.models.backbones import nearest_size
 from moco.pretrain import auto
 from moco.pretrain.memory import DeviceMemory
 from moco.pretrain.public import OFFLINE, with_public_weights
@@ -42,9 +43,11 @@ def method_class(settings: Mapping[str, Any], own: type[Method] | None = None) -
     return METHODS[name].load()
 
 
-def request_for(given: Given, own: type[Method] | None = None) -> Request:
+def request_for(given: Given, own: type[Method] | None = None, own_teacher: Weights | None = None) -> Request:
     """The time that loading weights takes, downloads and all, does not count for --time."""
     resumed = load_resumed(given.settings.get("resume"), PRETRAIN)
+    if own_teacher is not None:
+        given = given.with_typed(teacher=CUSTOM)
     if resumed is not None:
         given = _with_what_is_resumed(given, resumed)
     elif given.settings.get("adapt"):
@@ -52,8 +55,12 @@ def request_for(given: Given, own: type[Method] | None = None) -> Request:
 
     began = time.time()
     teacher_name = given.settings.get("teacher", resumed.settings.get("teacher", "") if resumed else "")
-    weights, teacher = _load_start_and_teacher(given.settings, teacher_name)
-    if teacher is not None:
+    if teacher_name == CUSTOM and own_teacher is None:
+        raise UsageError("this run has a teacher of your own: use it from Python, and pass that as `teacher`")
+    weights, teacher = _load_start_and_teacher(given.settings, "" if own_teacher else teacher_name)
+    if own_teacher is not None:
+        teacher = own_teacher
+    elif teacher is not None:
         given = given.with_typed(teacher=os.path.abspath(teacher.path) if teacher.path.exists() else str(teacher.path))
         if teacher.trained_on and teacher.spec.fit in (PAD, SQUASH):  # a run of ours that saw whole images
             given = given.with_implied(fit=teacher.spec.fit)
@@ -87,12 +94,14 @@ def decide(given: Given, weights: Pretrained | None, facts: Facts, own: type[Met
 
 def facts_for(request: Request, data: Data, memory: DeviceMemory) -> Facts:
     weights, teacher = request.weights, request.teacher
-    can_resize = teacher is not None and not teacher.spec.arch.startswith(TIMM)  # timm's ViTs take one size only
+    spec = EncoderSpec.of({**request.stated, "channels": data.facts.channels})
     return replace(
         data.facts,
         fits=memory.fits,
         weights_size=weights.spec.image_size if weights else None,
-        teacher_size=teacher.spec.image_size if teacher and can_resize else None,
+        teacher_size=teacher.spec.image_size if teacher and teacher.module is None else None,
+        nearest_size=cache(partial(nearest_size, spec)),
+        teachers_nearest_size=cache(partial(nearest_size, teacher.spec)) if teacher else int,
     )
 
 

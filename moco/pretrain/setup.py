@@ -16,6 +16,7 @@ from common import dist
 from common.errors import RunError, UsageError
 from common.log import log_row
 from common.options import Given
+from moco.checkpoints.libraries import from_module
 from moco.checkpoints.weights import Weights
 from moco.config.pretrain import PretrainOptions
 from moco.config.resolve import Facts, Settings
@@ -51,8 +52,10 @@ def pretrain(
     backbone: nn.Module | None = None,
     transform: Transform | None = None,
     own_method: type[Method] | None = None,
+    teacher_module: nn.Module | None = None,
 ) -> dict[str, Any]:
-    request = request_for(given if backbone is None else given.with_typed(arch=CUSTOM), own_method)
+    own_teacher = None if teacher_module is None else from_module(teacher_module)
+    request = request_for(given if backbone is None else given.with_typed(arch=CUSTOM), own_method, own_teacher)
     request = replace(
         request, own_samples=samples, own_transform=transform is not None, objects=digest_of(backbone, transform)
     )
@@ -74,7 +77,8 @@ def pretrain(
         teacher = None
         if request.teacher is not None:
             seeing = {"image_size": run.options.teacher_size, "fit": run.options.fit, "centre_crop": 1.0}
-            teacher = Encoder.beside(run.settings, request.teacher, **seeing)
+            like_the_run = {"resample": run.options.resample, "crop_rounding": run.options.crop_rounding}
+            teacher = Encoder.beside(run.settings, request.teacher, **seeing, **like_the_run)
         budget.fit_images(run, teacher)
         images = training_images(run.data, run.options.train_images)
         targets = teacher_features(teacher, run.data, images, dry_run=run.options.dry_run) if teacher else None

@@ -10,7 +10,7 @@ from common import dist, hardware
 from common.log import log_row
 from moco.checkpoints import files
 from moco.checkpoints.format import Checkpoint, Trained
-from moco.checkpoints.weights import load_exactly
+from moco.checkpoints.weights import load_exactly, stored_order
 from moco.engine.executor import Executor, why_no_graph
 from moco.engine.fast_path import use_fast_kernels
 from moco.engine.optim import optimizers
@@ -23,6 +23,7 @@ from moco.methods.method import Inputs, Method, Progress
 from moco.models import norm
 from moco.models.backbones import place
 from moco.models.heads import head_name, without_head
+from moco.models.transformers import as_on_disk
 from moco.pretrain.monitor import Monitor
 from moco.pretrain.teacher import TeacherFeatures
 
@@ -128,7 +129,7 @@ class Pretraining:
 
     def trained(self) -> Trained:
         return Trained(
-            model=self.method.state_dict(),
+            model=as_on_disk(self.method),
             optimizer=optimizers.portable_state(self.optimizer),
             scaler=self.executor.scaler.state_dict(),
             encoder=self.method.exported_name or self.method.encoder_name,
@@ -138,10 +139,12 @@ class Pretraining:
     def _restore(self, resumed: Checkpoint) -> None:
         target = "the model that these settings describe"
         load_exactly(self.method, resumed.trained.model, resumed.path, target, holds=resumed.spec.arch)
-        optimizers.load_state(self.optimizer, resumed.trained.optimizer, resumed.path)
+        order = stored_order(self.method, resumed.trained.model)
+        optimizers.load_state(self.optimizer, resumed.trained.optimizer, resumed.path, order)
         self.executor.load_scaler(resumed.trained.scaler)
+        renumbered = self.method.anchor_names(order)
         for name, tensor in self.method.extra_state().items():
-            if (saved := resumed.trained.extra.get(name)) is not None:
+            if (saved := resumed.trained.extra.get(renumbered.get(name, name))) is not None:
                 tensor.copy_(saved)
 
     def names_to_keep(self) -> tuple[list[str], list[str]]:

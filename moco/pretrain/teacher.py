@@ -119,15 +119,15 @@ def _compute(teacher: Encoder, data: Data, images: NDArray[np.int64], path: Path
             for batch in extractor.stream(backbone, images[done:], "the teacher's pass"):
                 places = row_of[batch.indices] - done
                 if len(places):
-                    rows = np.zeros((places[-1] + 1, batch.values.shape[1]), _STORED)
-                    rows[places] = F.normalize(batch.values.float(), dim=1).cpu().numpy()
+                    rows = np.zeros((places[-1] + 1, batch.pooled.shape[1]), _STORED)
+                    rows[places] = F.normalize(batch.pooled.float(), dim=1).cpu().numpy()
                     waiting.append(rows)
                     done += len(rows)
                 if time.monotonic() - marked > _MARK_SECONDS:
                     write()
                     marked = time.monotonic()
             skipped.check()
-            waiting.append(np.zeros((len(images) - done, batch.values.shape[1]), _STORED))  # unreadable ones at the end
+            waiting.append(np.zeros((len(images) - done, batch.pooled.shape[1]), _STORED))  # unreadable ones at the end
             done = len(images)
         finally:
             write()

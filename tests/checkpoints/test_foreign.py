@@ -113,20 +113,28 @@ def test_flags_that_contradict_our_own_checkpoint_are_refused(pretrained, images
 
 
 @pytest.mark.parametrize(
-    ("stated", "doubt"),
+    ("stated", "variant"),
     [
-        ({"arch": "resnetblur18"}, "-a timm/resnetblur18"),
         ({"args": argparse.Namespace(model="resnet18", model_kwargs={"act_layer": "gelu"})}, "act_layer gelu"),
         ({"meta": {"cfg": "model = dict(backbone=dict(type='ResNet', style='caffe'))"}}, "style caffe"),
-        ({"args": {"img_size": 160, "mean": [127.5] * 3}}, "--image-size 160 --mean 0.5 0.5 0.5"),
-        ({"args": {"model": "resnet18", "img_size": 224, "std": [58.395, 57.12, 57.375], "gp": "avg"}}, None),
+        ({"train": {"img_size": 160}, "test": {"img_size": 192}}, "several values for --image-size"),
     ],
 )
-def test_what_a_file_states_against_the_reading_of_its_shapes_is_named(stated, doubt, recwarn):
+def test_a_file_that_states_what_we_dont_build_is_refused(stated, variant):
     torch.save({"state_dict": keyed("", resnet()), **stated}, "weights.pth")
-    api.load("weights.pth")
-    ours = [str(warning.message) for warning in recwarn if "weights.pth" in str(warning.message)]
-    assert [doubt in message for message in ours] == ([True] if doubt else [])
+    with pytest.raises(api.UsageError, match=variant):
+        api.load("weights.pth")
+
+
+def test_what_a_file_states_is_used():
+    network = timm.create_model("resnet18", num_classes=0, act_layer="gelu").eval()
+    content = {"state_dict": keyed("", network), "args": {"act_layer": "gelu"}}
+    assert_gives_its_features(content, network, arch="timm/resnet18", arch_config='{"act_layer": "gelu"}')
+    network = timm.create_model("resnetblur18", num_classes=0).eval()
+    stated = {"arch": "resnetblur18", "img_size": 160, "mean": [127.5] * 3, "gp": "avg"}
+    assert_gives_its_features({"state_dict": keyed("", network), "args": stated}, network)
+    spec = api.load("weights.pth")[1].spec
+    assert (spec.image_size, spec.mean) == (160, (0.5, 0.5, 0.5))
 
 
 def test_a_network_of_timm_is_built_if_the_file_names_it():

@@ -12,10 +12,11 @@ from helpers import TINY, load, refusal, succeed, summary
 from PIL import Image
 
 from moco import api
+from moco.config.spec import EncoderSpec
 from moco.images.decode import Decoder
 from moco.images.pixels import alone
 from moco.images.survey import survey
-from moco.images.views import centre_crops
+from moco.images.views import fitted
 from moco.kernels.bands import render_any
 from moco.kernels.views import Canvas, render
 from moco.samples.layouts import read_samples
@@ -105,7 +106,9 @@ def test_rgb_weights_grow_a_first_layer_with_the_same_response(pretrained, chann
 def test_views_of_bands_keep_more_than_8_bits_and_each_band_its_gain():
     picture, gains = RNG.integers(0, 2**14, (8, 8, 5), np.int16), RNG.uniform(0.5, 1.5, (1, 5)).astype(np.float32)
     canvas = Canvas(8, (0.1, 0.2, 0.3, 0.4, 0.5), (2.0,) * 5, torch.device("cpu"), has_bands=True)
-    got = render_any(render, images := alone(picture), centre_crops(images.sizes, 8, 1.0), canvas, gains)
+    got = render_any(
+        render, images := alone(picture), fitted(images.sizes, EncoderSpec(image_size=8, centre_crop=1)), canvas, gains
+    )
     np.testing.assert_allclose(got[0].permute(1, 2, 0), (picture / 32767 * gains - canvas.mean) / 2, atol=1e-6)
 
 

@@ -9,8 +9,9 @@ from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as T
 
 from common import seeded
+from moco.config.spec import EncoderSpec
 from moco.images.pixels import table_of
-from moco.images.views import Augmentation, centre_crops
+from moco.images.views import Augmentation, fitted
 from moco.kernels.views import Canvas, Colour, Images, render
 from moco.methods.table import METHODS
 
@@ -89,7 +90,7 @@ def test_bytes_are_resized_to_within_rounding():
 
 def test_evaluation_is_a_resize_and_a_centre_crop():
     pictures, images = noise(100)
-    got = render(images, centre_crops(images.sizes, 24, 0.75), CANVAS)
+    got = render(images, fitted(images.sizes, EncoderSpec(image_size=24, centre_crop=0.75)), CANVAS)
     assert worst_error(got, [T.center_crop(T.resize(picture, 32), 24) for picture in pictures]) < 0.01
 
 

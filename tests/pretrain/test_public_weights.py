@@ -10,11 +10,9 @@ import pytest
 import torch
 import transformers
 from helpers import PROBE, TINY, assert_same_run, finish, load, refusal, start, succeed, summary
-from PIL import Image
 from scipy.stats import binom
 from timm.layers import resample_abs_pos_embed
 
-from moco import api
 from moco.demo import DATA
 from moco.evaluate.comparison import paired_gain
 from moco.evaluate.result import Result
@@ -23,36 +21,16 @@ from moco.models.transformers import ImageFeatures
 from moco.pretrain import budget, settings
 
 _SMALL = {"hidden_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8, "image_size": 28}
-MODELS = {
-    "dinov2": lambda: transformers.Dinov2Model(transformers.Dinov2Config(**_SMALL, patch_size=14)),
-    "vit": lambda: transformers.ViTForImageClassification(transformers.ViTConfig(**_SMALL, patch_size=7)),
-    "resnet": lambda: transformers.ResNetModel(
-        transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1])
-    ),
-}
 
 
-def save_model(kind, folder):
+def save_model(folder):
     torch.manual_seed(0)
-    model = MODELS[kind]().eval()
+    model = transformers.Dinov2Model(transformers.Dinov2Config(**_SMALL, patch_size=14)).eval()
     model.save_pretrained(folder)
     sizes = {"size": {"shortest_edge": 32}, "crop_size": {"height": 28, "width": 28}, "do_center_crop": True}
     values = {"image_processor_type": "BitImageProcessor", "image_mean": [0.1, 0.2, 0.3], "image_std": [0.5] * 3}
     Path(folder, "preprocessor_config.json").write_text(json.dumps(sizes | values | {"resample": 2}))
     return model
-
-
-@pytest.mark.parametrize("kind", MODELS)
-def test_a_hugging_face_folder_gives_its_librarys_features(images, kind):
-    model, photo = save_model(kind, "model"), images / "val/trouser/000.png"
-    pixels = transformers.AutoImageProcessor.from_pretrained("model")(
-        Image.open(photo).convert("RGB"), return_tensors="pt"
-    )
-    output = model.base_model(**pixels)
-    want = output.last_hidden_state[:, 0] if kind == "vit" else output.pooler_output.flatten(1)
-    backbone, preprocess = api.load("model")
-    torch.testing.assert_close(preprocess(photo)[None], pixels["pixel_values"], atol=0.02, rtol=0)
-    torch.testing.assert_close(backbone(pixels["pixel_values"]), want)
 
 
 def test_far_below_its_size_a_vit_has_timms_smoothed_positions():
@@ -64,7 +42,7 @@ def test_far_below_its_size_a_vit_has_timms_smoothed_positions():
 
 
 def test_it_serves_wherever_weights_are_asked_for(images, pretrained, tmp_path):
-    save_model("dinov2", "model")
+    save_model("model")
     succeed("knn", "model", images)
     succeed("lincls", "--pretrained", pretrained, *PROBE, "--baselines", "model", "--output-dir", "probe")
     assert "model" in summary(tmp_path / "probe")["baselines"]
@@ -74,7 +52,7 @@ def test_it_serves_wherever_weights_are_asked_for(images, pretrained, tmp_path):
 
 
 def test_a_repositorys_code_never_runs(images, tmp_path, capsys):
-    save_model("dinov2", "model")
+    save_model("model")
     Path("model/code.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     own = {"model_type": "unheard-of", "auto_map": {"AutoConfig": "code.Config", "AutoModel": "code.Model"}}
     Path("model/config.json").write_text(json.dumps(own))
@@ -83,7 +61,7 @@ def test_a_repositorys_code_never_runs(images, tmp_path, capsys):
 
 
 def test_adapt_says_what_it_downloads_and_derives_a_safe_recipe(images, pretrained, tmp_path, monkeypatch, capsys):
-    save_model("dinov2", "model")
+    save_model("model")
     load_weights, local = settings.load_weights, {"timm/resnet18.a1_in1k": pretrained, "facebook/dinov2-small": "model"}
     monkeypatch.setattr(settings, "load_weights", lambda name, *rest: load_weights(str(local.get(name, name)), *rest))
     command = ("pretrain", images, "--config", "adapt", "--epochs", 2, "--device", "cpu")

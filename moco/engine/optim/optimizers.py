@@ -1,7 +1,7 @@
 """Optimizers, and their state as checkpoints hold it."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -121,12 +121,17 @@ def one_group(state: dict[str, Any], number: int, rows: int) -> dict[str, Any]:
     }
 
 
-def load_state(optimizer: Optimizer, saved: dict[str, Any] | None, origin: object) -> None:
+def load_state(
+    optimizer: Optimizer,
+    saved: dict[str, Any] | None,
+    origin: object,
+    order: Callable[[list[Tensor]], list[Tensor]] = list,
+) -> None:
     """Copy the values in. Our tensors keep their parameters' memory order, which the fused kernels rely on."""
     if saved is None:
         return
     numbers = [number for group in saved["param_groups"] for number in group["params"]]
-    parameters = _parameters(optimizer)
+    parameters = [parameter for group in optimizer.param_groups for parameter in order(group["params"])]
     if len(numbers) != len(parameters):
         raise UsageError(f"{origin}: its optimizer has {len(numbers)} parameters, and this model {len(parameters)}")
     for number, parameter in zip(numbers, parameters, strict=True):
