@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -63,7 +64,8 @@ def from_module(module: nn.Module) -> Weights:
     """A caller's own. One of timm's says how it is fed, and any other is fed as on ImageNet."""
     if hasattr(module, "main_input_name"):
         module = ImageFeatures(module)
-    weights = Weights(Path(CUSTOM), EncoderSpec(CUSTOM), {}, _digest(module.state_dict().values()), module=module)
+    digest = _digest(module.state_dict().values(), re.sub(r"0x\w+", "", repr(module)))
+    weights = Weights(Path(CUSTOM), EncoderSpec(CUSTOM), {}, digest, module=module)
     return _fed(weights, _timm_transform(module), is_fed=False) if hasattr(module, "pretrained_cfg") else weights
 
 
@@ -177,8 +179,8 @@ def _checked(weights: Weights, ours: Callable[[Tensor], Tensor], theirs: Callabl
     return weights
 
 
-def _digest(tensors: Iterable[Tensor]) -> str:
-    digest = hashlib.sha256()
+def _digest(tensors: Iterable[Tensor], text: str = "") -> str:
+    digest = hashlib.sha256(text.encode())
     for tensor in tensors:
         digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()[:16]

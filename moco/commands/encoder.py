@@ -39,9 +39,9 @@ class Asked(Generic[E]):
         if not given.settings.get("checkpoint"):
             raise UsageError("no checkpoint given: name one, or a run folder, as CKPT")
         weights = load_weights(given.settings["checkpoint"], given.settings)
-        given = given.with_implied(fit=CROP_PHOTOS)  # for random weights; all others bring their own
         if given.settings.get("patches") and given.settings.keys().isdisjoint(("fit", "centre_crop")):
             given = given.with_typed(fit=SQUASH)
+        given = given.with_implied(fit=CROP_PHOTOS)  # for random weights; all others bring their own
         return cls(options, given if custom is None else given.with_typed(arch=CUSTOM), weights, custom)
 
     def settings(self, facts: Facts | None = None) -> Settings[E]:

@@ -7,6 +7,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 import torchvision
 from torch import Tensor, nn
@@ -31,7 +32,7 @@ NAMES = (
     "convnet",
 )
 TIMM = "timm/"
-_MISFITS = (RuntimeError, AssertionError, AttributeError, TypeError, ValueError)  # as other libraries report one
+MISFITS = (RuntimeError, AssertionError, AttributeError, TypeError, ValueError)  # as other libraries report one
 
 
 def check_spec(spec: EncoderSpec, custom: nn.Module | None = None) -> None:
@@ -83,8 +84,10 @@ def nearest_size(spec: EncoderSpec, wanted: int) -> int:
     if accepts(body, (spec.image_shape[0], size, size)):
         return size
     if spec.arch.startswith(HUGGING_FACE):
-        return int(getattr(body.model.config, "image_size", spec.image_size))
-    return int(json.loads(spec.arch_config or "{}").get("img_size", body.pretrained_cfg["input_size"][-1]))
+        own = getattr(body.model.config, "image_size", spec.image_size)
+    else:
+        own = json.loads(spec.arch_config or "{}").get("img_size", body.pretrained_cfg["input_size"])
+    return int(np.ravel(own)[-1])
 
 
 def patch_side(network: nn.Module) -> int:
@@ -97,7 +100,7 @@ def accepts(network: nn.Module, image_shape: tuple[int, int, int]) -> bool:
     try:
         with torch.no_grad():
             network(torch.zeros(1, *image_shape))
-    except _MISFITS:
+    except MISFITS:
         return False
     return True
 
@@ -110,7 +113,7 @@ def _body(spec: EncoderSpec, custom: nn.Module | None = None) -> nn.Module:
             body = _from_timm(spec.arch.removeprefix(TIMM), json.loads(spec.arch_config or "{}"))
         else:
             body = transformers.build(spec.arch.removeprefix(HUGGING_FACE), spec.arch_config)
-    except _MISFITS as error:
+    except MISFITS as error:
         raise UsageError(f"-a {spec.arch} can't be built: {str(error).strip().splitlines()[0]}") from None
     take_channels(body, spec.channels or 3)
     return body
@@ -177,7 +180,7 @@ class Headed(nn.Module):
         try:
             with torch.no_grad():
                 features = self.body(torch.zeros(2, *image_shape)).flatten(1)
-        except _MISFITS as error:
+        except MISFITS as error:
             raise UsageError(
                 f"the backbone must turn images of {list(image_shape)} (--image-size) into one tensor: {error}"
             ) from None

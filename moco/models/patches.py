@@ -10,7 +10,7 @@ from torchvision.models import RegNet, ResNet, ShuffleNetV2
 
 from common.errors import UsageError
 from moco.config.spec import EncoderSpec
-from moco.models.backbones import ConvNet, Headed, accepts, patch_side
+from moco.models.backbones import MISFITS, ConvNet, Headed, accepts, patch_side
 from moco.models.transformers import ImageFeatures
 from moco.models.vit import VisionTransformer
 
@@ -38,8 +38,11 @@ class WithPatches(nn.Module):
         self.backbone = backbone
         self.size = size = spec.image_size
         channels = spec.image_shape[0]
-        with torch.no_grad():
-            maps = self._maps(torch.zeros(1, channels, size, size))[1]
+        try:
+            with torch.no_grad():
+                maps = self._maps(torch.zeros(1, channels, size, size))[1]
+        except MISFITS as error:
+            raise UsageError(f"the output of {spec.arch} can't be laid out as patches: {error}") from None
         sides = [each.shape[2] for each in maps]
         finer = [number for number, side in enumerate(sides) if side > sides[-1]]
         self.stages = [0, 1] if type(backbone) in _LAST_STAGES else [*finer[-1:], len(maps) - 1]

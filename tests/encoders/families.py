@@ -49,9 +49,9 @@ HUGGING_FACE = {  # the config, the processor with its settings, and what the ma
     "convnext": (STAGES, "ConvNext", dict(size=SHORTER, crop_pct=0.875), pooled),
     "segformer": (STAGES | dict(num_attention_heads=[1, 1, 2, 2], sr_ratios=[2, 2, 1, 1]), "Segformer", dict(size=SQUARE), mean_of_map),
     "poolformer": (STAGES, "PoolFormer", dict(size=SHORTER, crop_size=SQUARE), mean_of_map),
-    "efficientnet": (dict(width_coefficient=0.25, depth_coefficient=0.25, hidden_dim=320, initializer_range=0.4), "EfficientNet", dict(size=SQUARE, resample=0), pooled),
-    "mobilevit": (dict(hidden_sizes=[8, 8, 8], neck_hidden_sizes=[8, 8, 8, 8, 8, 8, 16], image_size=64, initializer_range=0.3), "MobileViT", CROPPED, pooled),
-    "mobilenet_v2": (dict(depth_multiplier=0.25, initializer_range=0.2), "MobileNetV2", CROPPED, pooled),
+    "efficientnet": (dict(width_coefficient=0.25, depth_coefficient=0.25, hidden_dim=320), "EfficientNet", dict(size=SQUARE, resample=0), pooled),
+    "mobilevit": (dict(hidden_sizes=[8, 8, 8], neck_hidden_sizes=[8, 8, 8, 8, 8, 8, 16], image_size=64), "MobileViT", CROPPED, pooled),
+    "mobilenet_v2": (dict(depth_multiplier=0.25), "MobileNetV2", CROPPED, pooled),
 }
 TIMM = {  # the arguments that make each small
     "resnet18": {},
@@ -60,6 +60,7 @@ TIMM = {  # the arguments that make each small
     "deit_tiny_distilled_patch16_224": dict(depth=2),
     "vit_small_patch16_dinov3": dict(depth=2),
     "swin_tiny_patch4_window7_224": dict(depths=[1, 1, 1, 1], embed_dim=24),
+    "cait_xxs24_224": dict(depth=2, init_values=1.0),
     "convnext_atto": {},
     "mobilenetv3_small_050": {},
     "test_efficientnet": {},
@@ -68,11 +69,22 @@ TIMM = {  # the arguments that make each small
 # fmt: on
 
 
+@torch.no_grad()
+def settle(model):
+    """With BatchNorm's statistics at their start, a deep network's output would vanish."""
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = 1
+            layer.weight.fill_(1)
+    model.train()(torch.randn(16, 3, 64, 64))
+
+
 def save_hugging_face(family, folder, **changes):
     """Returns the model, as its library loads it to see whole images, and its processor."""
     config, name, settings, _ = HUGGING_FACE[family]
     torch.manual_seed(0)
     model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **config | changes))
+    settle(getattr(model, "vision_model", model))
     model.save_pretrained(folder)
     getattr(transformers, f"{name}ImageProcessor")(**settings).save_pretrained(folder)
     model = transformers.AutoModel.from_pretrained(folder, **({"mask_ratio": 0.0} if family == "vit_mae" else {}))

@@ -93,7 +93,11 @@ def test_torchvisions_preset_is_followed(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("settings", "words"), [({"resample": 4}, "grey levels off"), ({"do_resize": False}, "no square")]
+    ("settings", "words"),
+    [
+        ({"size": {"height": 48, "width": 48}, "do_center_crop": True, "crop_size": 64}, "grey levels off"),
+        ({"do_resize": False}, "no square"),
+    ],
 )
 def test_an_input_that_we_cant_repeat_is_refused_until_the_user_states_one(images, capsys, settings, words):
     save_hugging_face("vit", "model")
@@ -148,7 +152,7 @@ def test_a_square_in_a_corner_changes_that_corners_patches_most(saved, family):
     change = (patches[1] - patches[0]).norm(dim=-1)
     row, column = np.unravel_index(int(change.argmax()), change.shape)
     assert row + 0.5 > 0.6 * change.shape[0] and column + 0.5 < 0.3 * change.shape[1]
-    assert change.shape[1] > change.shape[0] or "swin_" in family  # which takes one size only
+    assert change.shape[1] > change.shape[0] or "cait" in family  # which takes one size only
 
     image = preprocess(CHINA)[None]
     torch.testing.assert_close(backbone(image).pooled, api.load(weights, **settings)[0](image), atol=1e-4, rtol=1e-4)

@@ -38,12 +38,11 @@ def test_each_trains_at_a_size_that_it_takes_and_opens_without_its_folder(images
     save(family)
     succeed("pretrain", images / "train/trouser", "--init-from", "model", *SHORT, "--steps", 1, "--output-dir", "run")
     size = load(Path("run"))["spec"]["image_size"]
-    assert size == {"swin_tiny_patch4_window7_224": 224, "vit_small_patch14_reg4_dinov2": 70}.get(family, 64)
-    batch = torch.randn(2, 3, size, size)
-    before = features("model", batch)
+    assert size == {"cait_xxs24_224": 224, "vit_small_patch14_reg4_dinov2": 70}.get(family, 64)
+    before = api.load("model")[0].state_dict()
     shutil.rmtree("model")
-    after = features("run", batch)
-    assert 0 < (after - before).norm() < 0.5 * before.norm()
+    after = api.load("run")[0].state_dict()
+    assert 0 < max((after[name] - before[name]).abs().max() for name in before) < 1e-3  # a step of AdamW
 
 
 @pytest.mark.parametrize("family", ["vit", "dinov2_with_registers", "swin"])
@@ -114,7 +113,8 @@ def test_a_released_probe_says_how_to_point_at_a_model_that_has_moved(images, ca
 def test_a_released_probe_of_misread_features_opens_but_asks_to_be_fitted_again(images, capsys, family):
     save(family)
     succeed("lincls", images, "--pretrained", "model", "--cache-features", *CPU, "--output-dir", "probe")
-    assert "fit it again" in refusal(capsys, "predict", probe := as_released("probe"), images)
+    probe = as_released("probe")
+    assert "fit it again" in refusal(capsys, "predict", probe, images)
     succeed("lincls", "--pretrained", probe, "--cache-features", *CPU, "--output-dir", "again")
     assert api.predict("again", images) == api.predict("probe", images)
 
