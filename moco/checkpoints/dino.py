@@ -5,6 +5,7 @@ import math
 import re
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import redirect_stdout
 from dataclasses import replace
 from typing import Any
 
@@ -61,7 +62,8 @@ def _as_timms(key: str, tensors: Tensors) -> Iterator[Found]:
             model = timm.create_model(name, num_classes=0, in_chans=channels, **arguments)
         if model.embed_dim != width or bool(model.reg_token is None) != tensors.keys().isdisjoint(_REGISTERS):
             continue
-        renamed = sys.modules[type(model).__module__].checkpoint_filter_fn(dict(tensors), model)
+        with redirect_stdout(None):  # it prints what does not fit
+            renamed = sys.modules[type(model).__module__].checkpoint_filter_fn(dict(tensors), model)
         if weights := fitting(renamed, {name: tensor.shape for name, tensor in model.state_dict().items()}):
             settings = {"arch": TIMM + name, "arch_config": json.dumps(arguments, sort_keys=True)}
             settings |= {"channels": channels} if channels != 3 else {}

@@ -147,8 +147,13 @@ def as_in_memory(module: nn.Module, stored: Mapping[str, Tensor]) -> dict[str, T
     state = dict(stored)
     for prefix, model in _models_in(module):
         given = {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}
-        if given.keys() - (own := model.state_dict()).keys():
-            state = _replaced(state, prefix, _converted(model, own, given))
+        own = model.state_dict()
+        if given.keys() - own.keys():
+            given = _converted(model, own, given)
+        # Indices follow from the config, and only some versions store them.
+        indices = {name: tensor for name, tensor in own.items() if not tensor.is_floating_point()}
+        given = {name: tensor for name, tensor in given.items() if name in own or tensor.is_floating_point()}
+        state = _replaced(state, prefix, indices | given)
     return state
 
 

@@ -56,6 +56,10 @@ def test_a_probe_has_the_names_on_disk_and_needs_no_folder(images, family):
     stored = {
         name.removeprefix("module.body.model."): value for name, value in load(Path("probe"))["state_dict"].items()
     }
+    content = load(Path("probe"))
+    content["state_dict"]["module.body.model.encoder.relative_position_index"] = torch.arange(4)  # as version 4 has
+    torch.save(content, "other.pth")
+    assert api.predict("other.pth", images) == before
     for name in stored.keys() - {"module.fc.weight", "module.fc.bias"}:
         assert torch.equal(stored[name], on_disk[name])
 
