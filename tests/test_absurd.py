@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import shutil
 import weakref
 from pathlib import Path
@@ -35,6 +36,7 @@ def test_every_numeric_flag_refuses_the_absurd(command, images, capsys):
         "pretrain": [images],
         "check": [images],
         "pack": [images, "out"],
+        "export": ["random"],
         "lincls": [images, "--pretrained", "random"],
     }
     for name in numeric_flags(command):
@@ -122,7 +124,8 @@ def test_a_config_whose_data_has_a_no_break_space_reads_back(images, escaped):
     shutil.copytree(images, "my\xa0photos")
     succeed("pretrain", "my\xa0photos", *TINY, "--max-steps", 1, "--output-dir", "run")
     if not escaped:  # as the first release wrote it
-        Path("run/config.yaml").write_text(Path("run/config.yaml").read_text().replace("\\_", "\xa0").replace('"', ""))
+        unfolded = re.sub(r"\\\n *(\\(?= ))?", "", Path("run/config.yaml").read_text())
+        Path("run/config.yaml").write_text(unfolded.replace("\\_", "\xa0").replace('"', ""))
     succeed("pretrain", "--config", "run/config.yaml", "--output-dir", "run")
 
 

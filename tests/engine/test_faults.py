@@ -251,7 +251,7 @@ def test_changed_data_is_refused_but_moved_data_goes_on(images, paused, pretrain
     shutil.copytree(images, "moved")
     shutil.copy("moved/train/trouser/000.png", "moved/train/trouser/new.png")
     line = refusal(capsys, "pretrain", "moved", "--resume", "run")
-    assert "63 images then, 64 now" in line
+    assert "train/trouser/new.png is new" in line
     assert "--init-from" in line
     os.remove("moved/train/trouser/new.png")
     succeed("pretrain", "moved", "--resume", "run", "--device", "cpu")
@@ -281,7 +281,7 @@ def test_an_output_folder_that_cant_be_written(images, capsys):
 
 def test_out_of_memory_names_what_to_change(images, capsys, monkeypatch):
     """Past the two guards that would refuse this queue first."""
-    monkeypatch.setattr("moco.engine.resume.check_limits", lambda *args, **kwargs: None)
+    monkeypatch.setattr("moco.config.resolve.check_limits", lambda *args, **kwargs: None)
     monkeypatch.setattr("moco.pretrain.memory.DeviceMemory.check", lambda *args: None)
     line = refusal(capsys, "pretrain", images, *TINY, "--moco-k", 2**50, status=1)
     assert "out of memory" in line

@@ -19,7 +19,8 @@ ON_CUDA = ("--device", "cuda")
 HOLDS = 1 if PRETENDING else 2  # steps in an epoch
 
 RECIPES = {
-    "v2": "",
+    "v2": "--no-mask-own-keys",
+    "masked": "--mask-own-keys",
     "symmetric": "--symmetric --mask-own-keys --moco-m-cos",
     "lars": "--method v3 --moco-mlp-dim 64 --optimizer lars --moco-m-cos",
     "muon": "--method v3 --moco-mlp-dim 64 --optimizer muon --no-predictor",
@@ -29,7 +30,7 @@ RECIPES = {
 CASES = [(name, precision) for name in RECIPES for precision in ("fp32", "bf16")]
 if PRETENDING:  # each recipe once, and only the first with a ResNet
     RECIPES = {name: flags if name == "v2" else f"{flags} -a convnet" for name, flags in RECIPES.items()}
-    CASES = list(zip(RECIPES, ("fp32", "bf16", "fp32", "bf16", "fp32", "bf16"), strict=True))
+    CASES = list(zip(RECIPES, ("fp32", "fp32", "bf16", "fp32", "bf16", "fp32", "bf16"), strict=True))
 else:
     RECIPES["adamw"] += " -a vit_small"
 

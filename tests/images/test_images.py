@@ -174,7 +174,7 @@ def test_a_huge_image_is_refused_from_its_header():
 
 @pytest.mark.slow
 def test_broken_files_are_named_once_and_skipped_alike_everywhere(tmp_path, capfd):
-    root = write_folder(tmp_path / "data", fashion(2, 96, 4))
+    root = write_folder(tmp_path / "data", fashion(2, 96, 12))
     (root / "train/trouser/005.png").write_bytes((root / "train/trouser/005.png").read_bytes()[:90])
     (root / "val/T-shirt/001.png").write_text("<html>")
     command = ("pretrain", root, *TINY, "-b", 64, "--output-dir")
@@ -191,5 +191,5 @@ def test_broken_files_are_named_once_and_skipped_alike_everywhere(tmp_path, capf
     assert_same_run(tmp_path / "resumed", tmp_path / "whole")
     assert losses(tmp_path / "two") == pytest.approx(losses(tmp_path / "whole"), rel=1e-4)
     succeed("lincls", "--pretrained", "whole", *PROBE, "--output-dir", "probe")
-    assert summary(tmp_path / "probe")["val_images"] == 7
+    assert summary(tmp_path / "probe")["val_images"] == 23
     assert "more than --max-skipped 0.001" in refusal(capfd, *command, "strict", "--max-skipped", 0.001, status=1)

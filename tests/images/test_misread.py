@@ -76,7 +76,7 @@ def test_a_released_probe_opens_but_asks_to_be_fitted_again_before_it_predicts_t
         Path("data", "ab"[number % 2], f"{number}.jp2").write_bytes(imagecodecs.jpeg2k_encode(image, bitspersample=12))
     old = released["groups"]
     assert "fit it again" in refusal(capsys, "predict", old, "data", "--value-range", 0, 4095)
-    assert "fit it again" in refusal(capsys, "lincls", "data", "--resume", old, "-e")
+    assert "fit it again" in refusal(capsys, "lincls", "data", "--resume", old, "-e", "--group-column", "none")
     succeed("lincls", "data", "--pretrained", old, "--cache-features", "--output-dir", "new")
     succeed("predict", "new", "data")
 

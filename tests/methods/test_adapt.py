@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from helpers import TINY, assert_same_run, load, losses, moco, refusal, rows, succeed, summary
 
-from common import dist
+from common import dist, seeded
 from common.errors import Stopped
 from moco.engine.executor import Executor
 from moco.engine.optim.optimizers import make_optimizer
@@ -117,6 +117,7 @@ def test_the_teacher_sees_whole_images_at_its_own_size_and_a_stopped_pass_goes_o
     succeed("embed", pretrained, "data/train", "--centre-crop", 1, "--precision", "fp32", "--device", "cpu")
     (stored,) = [np.fromfile(path, np.float16).reshape(148, 128) for path in Path("cache/teacher").glob("*.f16")]
     want = np.load("features.npz")["features"]
+    stored = stored[seeded.permutation(("train",), 148).argsort()]
     np.testing.assert_allclose(stored[stored.any(1)], want / np.linalg.norm(want, axis=1, keepdims=True), atol=1e-3)
 
 
@@ -152,7 +153,7 @@ def test_frozen_batch_norm_keeps_its_statistics_and_the_warm_up_spares_the_backb
 
 
 def test_an_anchor_holds_the_backbone_near_its_start_and_resumes_exactly(images, pretrained, tmp_path):
-    flags = ("--method", "adapt", "--init-from", pretrained, "--knn-freq", 0)
+    flags = ("--method", "adapt", "--init-from", pretrained, "--no-auto", "--knn-freq", 0)
     command = ("pretrain", images, *RUN, *flags, "--output-dir")
     succeed(*command, "free")
     succeed(*command, "whole", "--anchor", 150)

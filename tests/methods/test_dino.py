@@ -165,9 +165,9 @@ def test_the_teacher_is_what_is_exported_and_scored(runs, images):
     assert not exported["features.0.weight"].equal(state["student.features.0.weight"])
 
 
-def test_the_checks_score_the_teacher(images, tmp_path):
+def test_the_checks_score_the_teacher(images, pretrained):
     """A teacher that never moves scores as it began, however far the student goes."""
-    still = SETTINGS | {"moco_m": 1, "freeze_bn": True, "lr": 5}
+    still = SETTINGS | {"moco_m": 1, "init_from": pretrained, "auto": False, "freeze_bn": True, "lr": 5}
     result = api.pretrain(images, method=DINO, output_dir="run", **still)
     assert result["knn_top1"] == result["knn_top1_at_start"]
 

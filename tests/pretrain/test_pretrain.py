@@ -61,7 +61,7 @@ def test_the_log_opens_with_the_plan_and_a_dry_run_writes_nothing(images, tmp_pa
         "runs/pretrain-clothes-",
     ):
         assert fact in log.out
-    assert "lower --moco-k" in log.err
+    assert "--mask-own-keys" in log.out
     assert "lower --image-size" in log.err
     assert not any(tmp_path.iterdir())
 
