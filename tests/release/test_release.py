@@ -288,7 +288,8 @@ def test_a_new_run_by_the_same_command_stores_every_documented_key(run):
         found |= {("checkpoint", key) for key in checkpoint.keys() & {"epoch", "arch", "optimizer", "best_acc1"}}
         # adapt's heads have no other program's names to keep.
         weights = {key: value for key, value in checkpoint["state_dict"].items() if ".pupil." not in key}
-        found |= {("state_dict", key, value.shape) for key, value in weights.items()}
+        # A Hugging Face model's tensors are named as in its library's files, which the changelog says.
+        found |= {("state_dict", key.partition(".body.model.")[0], value.shape) for key, value in weights.items()}
         found |= {("summary", key) for key in read_json(folder / "summary.json").keys() - UNDOCUMENTED}
         return found | {("metrics", key) for row in rows(folder / "metrics.jsonl") for key in row.keys() - UNDOCUMENTED}
 
