@@ -72,8 +72,11 @@ def from_module(module: nn.Module) -> Weights:
 def _from_hugging_face(source: str, *, is_fed: bool) -> Weights:
     library = transformers.library()
     config, revision = transformers.config_of(source)
+    if json.loads(config).get("use_mean_pooling"):  # then the class token is untrained, and the pooler may be optional
+        config = json.dumps(json.loads(config) | {transformers.WITH_POOLER: True}, sort_keys=True)
+    settings = {"config": transformers.configured(config), **transformers.arguments_of(config)}
     model, report = library.AutoModel.from_pretrained(
-        source, config=transformers.configured(config), trust_remote_code=False, output_loading_info=True
+        source, trust_remote_code=False, output_loading_info=True, **settings
     )
     if missing := [name for name in report["missing_keys"] if "pooler" not in name and "num_batches" not in name]:
         raise UsageError(f"{source} lacks {len(missing)} of its model's weights, such as {missing[0]}")

@@ -1,7 +1,6 @@
 """For each export, a short script that gives our features without this package."""
 
 import json
-import pprint
 import textwrap
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import nn
 
 from moco.config.spec import CROP, CUSTOM, LONGEST_PHOTO, PAD, SQUASH, SQUASH_CROP, VIT_WIDTHS, EncoderSpec
 from moco.models.backbones import TIMM, Headed
-from moco.models.transformers import POOLINGS, ImageFeatures
+from moco.models.transformers import POOLINGS, ImageFeatures, arguments_of
 
 RESNETS = ("resnet", "resnext", "wide_resnet")
 
@@ -134,7 +133,7 @@ def torch_steps(network: Any, spec: EncoderSpec, kind: str, outputs: int, last: 
     if isinstance(network.body, ImageFeatures):
         library = ["import transformers"]
         steps += (
-            ["body = transformers.AutoModel.from_pretrained(file)"]
+            [f"body = transformers.AutoModel.from_pretrained(file{_arguments(spec)})"]
             if kind == "huggingface"
             else _built(network.body, spec)
         )
@@ -153,13 +152,19 @@ def _built(body: ImageFeatures, spec: EncoderSpec) -> list[str]:
     """`from_pretrained` knows what its own version calls each tensor."""
     values = json.loads(spec.arch_config or "{}") | ({"num_channels": spec.channels} if spec.channels else {})
     steps = [
-        f"config = {pprint.pformat(values, width=100, compact=True)}",
-        "body = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(**config))",
+        "config = {",
+        *(f"    {name!r}: {value!r}," for name, value in values.items()),
+        "}",
+        f"body = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(**config){_arguments(spec)})",
         'state = {name.removeprefix("model."): tensor for name, tensor in state.items()}',
     ]
     if body.is_tower:
         return [*steps, "body = body.vision_model", "body.load_state_dict(state)"]
-    return [*steps, "body = type(body).from_pretrained(None, config=body.config, state_dict=state)"]
+    return [*steps, f"body = type(body).from_pretrained(None, config=body.config, state_dict=state{_arguments(spec)})"]
+
+
+def _arguments(spec: EncoderSpec) -> str:
+    return "".join(f", {name}={value}" for name, value in arguments_of(spec.arch_config or "{}").items())
 
 
 def _running(body: ImageFeatures, spec: EncoderSpec) -> list[str]:

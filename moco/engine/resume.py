@@ -22,7 +22,7 @@ from moco.checkpoints.migration.pixels import misread_image
 from moco.config.options import TrainingOptions
 from moco.config.resolve import Settings, differences, go_on, resolve
 from moco.config.spec import CUSTOM
-from moco.engine.request import Request
+from moco.engine.request import Request, is_same_folder
 from moco.engine.run import Run
 from moco.models.backbones import check_spec, with_its_config
 from moco.samples import stored
@@ -47,7 +47,7 @@ def open_run(request: Request, decide: Decide) -> Iterator[Run]:
             return _newest_in(folder, request.kind, dry_run)
 
         earlier = dist.from_rank_zero(claim, "to open the run folder")
-        _check_resumed(request)
+        _check_resumed(request, folder)
         if earlier is not None:
             _check_earlier(request, earlier)
         begun = earlier or request.resumed
@@ -227,7 +227,7 @@ def _newest_in(folder: Path, kind: str, dry_run: bool) -> Checkpoint | None:
     return newest
 
 
-def _check_resumed(request: Request) -> None:
+def _check_resumed(request: Request, folder: Path) -> None:
     if (resumed := request.resumed) is None:
         return
     cls, given = request.options_for({**request.given.settings, **resumed.settings}), request.given
@@ -246,7 +246,8 @@ def _check_resumed(request: Request) -> None:
         unused = f"{cls.weights_flag} has no effect: all weights come from --resume"
         if request.kind == PRETRAIN:
             raise UsageError(f"{unused}, and that run did not begin from these. Give one of the two")
-        dist.rank_zero_warn(unused)  # the reference's commands have both
+        if resumed.lineage is None or not is_same_folder(resumed.path.parent, folder):  # or else it is refused next
+            dist.rank_zero_warn(unused)  # the reference's commands have both
 
 
 def _check_earlier(request: Request, earlier: Checkpoint) -> None:

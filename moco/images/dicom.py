@@ -32,6 +32,8 @@ def read(content: bytes, max_pixels: int, *, windowed: bool) -> Raw:
     stored = pydicom.pixels.pixel_array(file, index=frames // 2)
     if not colours.startswith("MONOCHROME"):
         pixels = pydicom.pixels.apply_color_lut(stored, file) if colours == "PALETTE COLOR" else stored
+        if colours == "PALETTE COLOR" and pixels.dtype == np.uint16:  # its colours fill their 16 bits
+            pixels = (pixels >> 8).astype(np.uint8)
         return Raw.of(pixels, "DICOM", frames=frames)
 
     _take_steps_of_frame(file, frames // 2)

@@ -40,6 +40,8 @@ class WithPatches(nn.Module):
         channels = spec.image_shape[0]
         try:
             with torch.no_grad():
+                if isinstance(body := getattr(backbone, "body", None), ImageFeatures):
+                    body.check_maps((channels, size, size))
                 maps = self._maps(torch.zeros(1, channels, size, size))[1]
         except MISFITS as error:
             raise UsageError(f"the output of {spec.arch} can't be laid out as patches: {error}") from None

@@ -18,10 +18,12 @@ HUGGING_FACE = "hf/"  # before a name or a folder, as an arch
 POOLINGS = {  # as expressions of the model's output, which exported scripts show
     "pooler": "output.pooler_output.flatten(1)",
     "class token": "output.last_hidden_state[:, 0]",
+    "class token apart": "output.cls_token_value[:, 0]",
     "mean token": "output.last_hidden_state.mean(1)",
     "mean of the map": "output.last_hidden_state.mean((2, 3))",
 }
 _NOT_OF_THE_BACKBONE = {"_name_or_path", "_commit_hash", "id2label", "label2id", "dtype", "torch_dtype"}
+WITH_POOLER = "add_pooling_layer"
 _POSITIONS = "embeddings.position_embeddings"
 
 
@@ -55,9 +57,15 @@ def configured(config: str) -> Any:
     return library().AutoConfig.for_model(**values | ({"mask_ratio": 0.0} if "mask_ratio" in values else {}))
 
 
+def arguments_of(config: str) -> dict[str, bool]:
+    """Those of the model's class, which we keep in its config."""
+    return {WITH_POOLER: True} if json.loads(config).get(WITH_POOLER) else {}
+
+
 def build(source: str, config: str | None) -> "ImageFeatures":
     """With random weights."""
-    model = library().AutoModel.from_config(configured(config or config_of(source)[0]), trust_remote_code=False)
+    config = config or config_of(source)[0]
+    model = library().AutoModel.from_config(configured(config), trust_remote_code=False, **arguments_of(config))
     return ImageFeatures(model.float())
 
 
@@ -85,6 +93,19 @@ class ImageFeatures(nn.Module):
         layers = [*(output.hidden_states or ()), output.last_hidden_state]
         return self._pooled(output, images), [self._as_map(layer, images) for layer in layers]
 
+    def check_maps(self, shape: tuple[int, int, int]) -> None:
+        """That its tokens are what `with_maps` takes them for: the patches, in rows, after all others."""
+        images = torch.stack([torch.zeros(shape), torch.randn(shape, generator=torch.Generator().manual_seed(0))])
+        output = self._run(images, shape[1], output_hidden_states=True)
+        first = (output.hidden_states or [output.last_hidden_state])[0]
+        if first.ndim == 3 and torch.equal(first[0, -1], first[1, -1]):
+            raise ValueError("other tokens follow the patches")
+        maps = getattr(output, "reshaped_hidden_states", None) or ()
+        for tokens, theirs in zip(output.hidden_states or (), maps, strict=False):
+            ours = self._as_map(tokens, images)
+            if not (torch.equal(ours, theirs) or torch.equal(ours, theirs.permute(0, 3, 1, 2))):
+                raise ValueError("its tokens are not in rows")
+
     def pooling(self, images: Tensor) -> str:
         return self._pooling(self._run(images, max(images.shape[2:])), images)
 
@@ -107,6 +128,8 @@ class ImageFeatures(nn.Module):
     def _pooling(self, output: Any, images: Tensor) -> str:
         if getattr(output, "pooler_output", None) is not None:
             return "pooler"
+        if getattr(output, "cls_token_value", None) is not None:
+            return "class token apart"
         if (last := output.last_hidden_state).ndim == 4:
             return "mean of the map"
         return "class token" if last.shape[1] > math.prod(self._grid(last, images)) else "mean token"
@@ -115,6 +138,8 @@ class ImageFeatures(nn.Module):
         pooling = self._pooling(output, images)
         if pooling == "pooler":
             return output.pooler_output.flatten(1)
+        if pooling == "class token apart":
+            return output.cls_token_value[:, 0]
         last: Tensor = output.last_hidden_state
         return last[:, 0] if pooling == "class token" else last.mean(1 if last.ndim == 3 else (2, 3))
 

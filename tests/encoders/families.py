@@ -48,6 +48,7 @@ HUGGING_FACE = {  # the config, the processor with its settings, and what the ma
     "resnet": (STAGES | dict(embedding_size=8), "ConvNext", dict(size=SHORTER, crop_pct=0.875), pooled),
     "convnext": (STAGES, "ConvNext", dict(size=SHORTER, crop_pct=0.875), pooled),
     "segformer": (STAGES | dict(num_attention_heads=[1, 1, 2, 2], sr_ratios=[2, 2, 1, 1]), "Segformer", dict(size=SQUARE), mean_of_map),
+    "cvt": (dict(embed_dim=[8, 16, 24], num_heads=[1, 2, 2], depth=[1, 2, 3]), "ConvNext", dict(size=SHORTER), lambda output: output.cls_token_value[:, 0]),
     "poolformer": (STAGES, "PoolFormer", dict(size=SHORTER, crop_size=SQUARE), mean_of_map),
     "efficientnet": (dict(width_coefficient=0.25, depth_coefficient=0.25, hidden_dim=320), "EfficientNet", dict(size=SQUARE, resample=0), pooled),
     "mobilevit": (dict(hidden_sizes=[8, 8, 8], neck_hidden_sizes=[8, 8, 8, 8, 8, 8, 16], image_size=64), "MobileViT", CROPPED, pooled),

@@ -206,3 +206,27 @@ def test_a_large_onnx_model_keeps_its_weights_beside_it(monkeypatch):
 def test_patches_are_refused_where_they_have_no_place(images, capsys, command):
     name, *flags = command.split()
     assert "patches" in refusal(capsys, name, "random", *[images] * (name == "embed"), "--patches", *flags)
+
+
+@torch.no_grad()
+def test_a_classifier_that_pools_by_the_mean_gives_that(saved):
+    model = transformers.Data2VecVisionForImageClassification(transformers.Data2VecVisionConfig(**VIT)).eval()
+    model.save_pretrained("model")
+    shutil.copy(saved("vit")[0] / "preprocessor_config.json", "model")
+    want = model.base_model(batch := torch.randn(2, 3, 64, 64)).pooler_output
+    torch.testing.assert_close(api.load("model")[0](batch), want)
+    succeed("export", "model", "-o", "net.safetensors")
+    exec(json.loads(Path("net.json").read_text())["load"], names := {"FILE": "net.safetensors"})
+    torch.testing.assert_close(names["model"](batch), want)
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [("yolos", VIT | {"image_size": [64, 64]}), ("hiera", {"embed_dim": 8, "depths": [1] * 4, "image_size": [64, 64]})],
+)
+def test_tokens_in_another_order_are_refused_as_patches(saved, family, config):
+    transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **config)).save_pretrained("model")
+    shutil.copy(saved("vit")[0] / "preprocessor_config.json", "model")
+    api.load("model")
+    with pytest.raises(api.UsageError, match="can't be laid out as patches"):
+        api.load("model", patches=True)

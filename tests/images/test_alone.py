@@ -246,6 +246,8 @@ def test_a_file_in_other_units_is_not_predicted_among_good_ones(probe_for):
     Image.fromarray(pattern(60, 0) * np.uint16(256)).save("mixed/dark/odd.png")
     rows = api.predict(probe_for(deep), "mixed", device="cpu")
     assert [row["path"] for row in rows if row["error"]] == ["dark/odd.png"]
+    with pytest.raises(Exception, match="nearly blank"):
+        api.load(probe_for(deep))[1]("mixed/dark/odd.png")
 
 
 def test_imagejs_labels_name_the_bands_unless_they_differ_from_file_to_file(probe_for, capsys):

@@ -492,3 +492,25 @@ def test_names_fit_numbers_from_0_or_from_1_or_are_in_doubt(numbers, is_sure):
     data = read_samples("d.npz")
     assert bool(data.warnings) != is_sure
     assert ([data.label_name(row) for row in range(3)] == ["red", "green", "blue"]) == is_sure
+
+
+@pytest.mark.parametrize(
+    ("path", "flags"), [("data", {"labels": ("t.csv",)}), ("data", {"labels": ("none",)}), ("data/t.csv", {})]
+)
+def test_choosing_the_table_of_labels_keeps_the_groups_of_another(path, flags):
+    write(pictures(FLAT) | {"t.csv": lines(lambda n, name: f"{name},{n % 2}", "path,label\n")})
+    write({"people.csv": lines(lambda n, name: f"{name},p{n // 4}", "filename,patient_id\n")})
+    assert groups(path, **flags) == [4, 4, 4]
+
+
+@pytest.mark.parametrize(
+    ("head", "line", "doubt", "columns"),
+    [
+        ("label,annotator", lambda n, name: f"{name},{n % 2},a\n{name},{n % 2 * (n > 2)},b", "annotator", ("label",)),
+        ("edema,mass", lambda n, name: f"{name},{n % 3 - 1},{n % 2}", "-1 beside 0 and 1", ("edema", "mass")),
+    ],
+)
+def test_disagreement_and_uncertainty_are_no_tags_unless_the_user_says_so(head, line, doubt, columns, capsys):
+    write(pictures(FLAT) | {"labels.csv": lines(line, f"file,{head}\n")})
+    assert doubt in refusal(capsys, "lincls", "data", *PROBE)
+    assert not read_samples("data", LayoutOptions(label_column=columns)).warnings

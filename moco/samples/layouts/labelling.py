@@ -18,7 +18,7 @@ from moco.samples.layouts import parquet, tables
 from moco.samples.layouts.column import Column, Label, side_by_side
 from moco.samples.layouts.draft import NONE, Draft, few, split_named, words_of
 from moco.samples.layouts.joins import Finder, Pairs, by_sample
-from moco.samples.layouts.roles import Meaning, check_columns, has_predictions, image_columns, interpret
+from moco.samples.layouts.roles import GROUP_WORDS, Meaning, check_columns, has_predictions, image_columns, interpret
 from moco.samples.layouts.sidecars import Sidecars
 from moco.samples.layouts.splits import split_in_name
 from moco.samples.layouts.tables import JSON_SUFFIXES, TEXT_SUFFIXES, NamesImage, Table
@@ -29,6 +29,7 @@ TABLE_SUFFIXES = TEXT_SUFFIXES | JSON_SUFFIXES | {"parquet"}
 _UNREAD_SUFFIXES = frozenset("xlsx xls ods mat pkl pickle h5 hdf5 npy npz feather".split())
 _OUTPUT_WORDS = frozenset("submission submissions prediction predictions preds features duplicates".split())
 _LABEL_WORDS = frozenset("label labels annotation annotations truth classes".split())
+_RATERS = re.compile("annotator|rater|labell?er|worker")
 _EXPORT = "export them as CSV with the heads path and label"
 _MOST_TABLES = 2000
 _LARGEST_JSON = 2**26
@@ -114,6 +115,7 @@ def label_from_tables(draft: Draft, documents: Files, options: LayoutOptions, co
     """`columns_seen` are tables that have been used already, and whose columns the flags may name too."""
     if options.labels == (NONE,):
         draft.account.label_tables[NONE] = 0
+        groups_from_other_tables(draft, documents, options)
         return
     finder = Finder(draft)
     unread: dict[str, bool] = {}
@@ -127,9 +129,34 @@ def label_from_tables(draft: Draft, documents: Files, options: LayoutOptions, co
         for number in each.documents if each.account() else ():
             name = documents.name(number)
             draft.account.checksums.add(name, checksum(name, partial(documents.open, number)))
-    apply_tables(draft, joined, gives_labels=is_asked, gives_splits=bool(options.split_column))
+    apply_tables(draft, joined, options=options, gives_labels=is_asked, gives_splits=bool(options.split_column))
+    if options.labels:
+        groups_from_other_tables(draft, documents, options)
     unused = unread | {each.name: False for each in joined if each.is_unused and not has_predictions(each.table)}
     _account_for_unused(draft, unused, options)
+
+
+def groups_from_other_tables(draft: Draft, documents: Files, options: LayoutOptions) -> None:
+    """Choosing the table of labels does not switch off the groups that another one gives."""
+    if draft.groups.values or options.group_column or options.group_pattern:
+        return
+    tables_ = [number for number, name in enumerate(decoded(documents.names)) if suffix_of(name) in TABLE_SUFFIXES]
+    finder = None
+    for number in filter(partial(_may_have_groups, documents), tables_[:_MOST_TABLES]):
+        name, finder = documents.name(number), finder or Finder(draft)
+        found = _try_table(documents, number, finder, LayoutOptions())
+        if found and found.meaning.groups is not None:
+            rows, groups, _ = by_sample(found.meaning.groups, found.pairs)
+            draft.groups = draft.groups.with_rows(rows, groups)
+            draft.watch(documents, [number])
+            draft.account.checksums.add(name, checksum(name, partial(documents.open, number)))
+            draft.note(f"{name}: groups from {found.meaning.sources['groups']}")
+
+
+def _may_have_groups(documents: Files, number: int) -> bool:
+    with documents.open(number) as file:
+        start = file.read(2**11).replace(b"\0", b"").lower()
+    return suffix_of(documents.name(number)) == "parquet" or any(word.encode() in start for word in GROUP_WORDS)
 
 
 def _account_for_unused(draft: Draft, unused: Mapping[str, bool], options: LayoutOptions) -> None:
@@ -152,9 +179,11 @@ def _account_for_unused(draft: Draft, unused: Mapping[str, bool], options: Layou
         )
 
 
-def apply_tables(draft: Draft, joined: Sequence[Joined], *, gives_labels: bool, gives_splits: bool) -> None:
+def apply_tables(
+    draft: Draft, joined: Sequence[Joined], *, options: LayoutOptions, gives_labels: bool, gives_splits: bool
+) -> None:
     """The last two say that the tables overrule the folders."""
-    _give_labels(draft, joined, overrules=gives_labels)
+    _give_labels(draft, joined, overrules=gives_labels, is_asked=bool(options.label_column))
     _give_splits(draft, joined, overrules=gives_splits)
     for each in joined:
         if each.meaning.groups is not None:
@@ -233,12 +262,19 @@ def _mentions_images(documents: Files, number: int, finder: Finder) -> bool:
     return sum(finder.names_image(word) and not word.isdecimal() for word in words) > 1
 
 
-def _give_labels(draft: Draft, joined: Sequence[Joined], *, overrules: bool) -> None:
+def _give_labels(draft: Draft, joined: Sequence[Joined], *, overrules: bool, is_asked: bool) -> None:
     """A table may rename the folders' classes, and so label further images."""
     given = [(each, *each.labels()) for each in joined if each.meaning.labels]
     gives_way = draft.classes_may_be_groups and not any(_renaming(draft.labels, *its[1:]) for its in given)
     if given and (overrules or gives_way):
         draft.forget_classes()
+    for each, _, labels in given:
+        raters = [head for head in each.table.heads if _RATERS.match(tables.plain_head(head))]
+        if raters and not is_asked and set(labels.values) - set((each.meaning.labels or labels).values):
+            draft.warn(
+                f"rows of {each.name} give one image different labels, by their {raters[0]}: keep one row for each, "
+                f"or take them all as tags with --label-column {each.meaning.sources['labels']}"
+            )
     known = draft.labels
     for each in joined:
         if not given and (overrules or not known.filled[each.pairs.samples].all()):

@@ -14,7 +14,7 @@ from common.errors import UsageError
 from common.text import opener
 from moco.config.options import LAYOUT_SETTINGS, LayoutOptions
 from moco.samples.cache import cached, stamp
-from moco.samples.files import Files, decoded
+from moco.samples.files import Files, decoded, encoded
 from moco.samples.layouts.cells import as_path
 from moco.samples.layouts.channels import join_channel_files
 from moco.samples.layouts.column import Column
@@ -22,7 +22,14 @@ from moco.samples.layouts.draft import NONE, Draft, few
 from moco.samples.layouts.globs import Globs
 from moco.samples.layouts.groups import find_groups
 from moco.samples.layouts.joins import Finder, Pairs
-from moco.samples.layouts.labelling import Joined, apply_tables, join_table, read_table
+from moco.samples.layouts.labelling import (
+    TABLE_SUFFIXES,
+    Joined,
+    apply_tables,
+    groups_from_other_tables,
+    join_table,
+    read_table,
+)
 from moco.samples.layouts.manifest import INSIDE
 from moco.samples.layouts.roles import check_columns, image_columns, interpret
 from moco.samples.layouts.tables import PATH_HEADS, Table, has_image_suffix, plain_head
@@ -76,6 +83,9 @@ def _follow(path: Path, table: Table, column: int, root: Path, options: LayoutOp
     draft = Draft(Files.loose(root, meaning.images))
     _fill(draft, Joined(replace(table, name=path.name), meaning, _first_mentions(meaning.images)), options)
     if meaning.groups is None:
+        beside = [each.path for each in os.scandir(path.parent) if suffix_of(each.name) in TABLE_SUFFIXES]
+        beside = sorted(os.path.relpath(each, root) for each in beside if each != str(path) and os.path.isfile(each))
+        groups_from_other_tables(draft, Files.loose(root, encoded(beside)), options)
         find_groups(draft, options)
     if skipped:
         draft.note(f"left out, as they name no image: the lines {few(skipped)}")
@@ -127,7 +137,7 @@ def _fill(draft: Draft, joined: Joined, options: LayoutOptions) -> NDArray[np.in
     """Keep a sample for each row, or one for each image if its rows have different labels. Returns those kept."""
     meaning = joined.meaning
     check_columns([joined.table], options)
-    apply_tables(draft, [replace(joined, listed_split=None)], gives_labels=True, gives_splits=True)
+    apply_tables(draft, [replace(joined, listed_split=None)], options=options, gives_labels=True, gives_splits=True)
     if meaning.labels is None and len(joined.table.heads) > 1 + len(meaning.sources):
         draft.note("no column is read as labels; --label-column names one")
     kept = joined.pairs.samples[np.lexsort((joined.pairs.samples, joined.pairs.rows))]

@@ -100,7 +100,7 @@ def interpret(
     labels = _numbers(table, options.label_column)
     splits = _numbers(table, [options.split_column])
     groups = _numbers(table, [options.group_column])
-    paths, columns = _read(table, images, {*labels, *splits, *groups}, keeps)
+    paths, columns, uncertain = _read(table, images, {*labels, *splits, *groups}, keeps)
     meaning = Meaning(paths)
     free = dict(columns)  # those that have no role yet
 
@@ -148,6 +148,11 @@ def interpret(
         meaning.class_order = distinct(table.class_names.get(labels[0], ()))
         meaning.labels = as_labels(take("labels", labels)[0], meaning.class_order)
     elif labels and is_sure and all(is_binary(columns[number]) for number in labels):
+        if not options.label_column and (unsure := sorted(uncertain.intersection(labels))):
+            meaning.warnings.append(
+                f"{_title(table, unsure[0])} in {table.name} has -1 beside 0 and 1: replace it, or name each column "
+                "of labels with --label-column to count it as 0"
+            )
         meaning.class_order = [table.heads[number] or str(place) for place, number in enumerate(labels)]
         meaning.labels = _from_binary(take("labels", labels), meaning.class_order, are_tags=bool(tags))
     elif labels and options.label_column:
@@ -187,7 +192,8 @@ def _place(table: Table, number: int, value: str) -> str:
 
 def _read(
     table: Table, images: int | None, needed: set[int], keeps: Callable[[int, str], bool]
-) -> tuple[pa.Array, Columns]:
+) -> tuple[pa.Array, Columns, set[int]]:
+    """With the numbers of the columns that hold -1 beside 0."""
     paths = NamesBuilder()
     builders = {number: ColumnBuilder[str]() for number in range(len(table.heads)) if number != images}
     for count, (line, cells) in enumerate(table.rows()):
@@ -201,7 +207,10 @@ def _read(
         if count % _MOST_VALUES == 0:
             builders = {n: b for n, b in builders.items() if len(b.known) < max(_MOST_VALUES, count / 2) or n in needed}
     columns = {n: read_cells(builder.build(), is_declared=n in table.class_names) for n, builder in builders.items()}
-    return paths.build(), columns
+    uncertain = {
+        n for n, its in builders.items() if its.known.keys() & {"-1", "-1.0"} and its.known.keys() & {"0", "0.0"}
+    }
+    return paths.build(), columns, uncertain
 
 
 def _names_splits(head: str, column: Column[str]) -> bool:
