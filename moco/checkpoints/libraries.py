@@ -71,7 +71,7 @@ def from_module(module: nn.Module) -> Weights:
 
 def _from_hugging_face(source: str, *, is_fed: bool) -> Weights:
     library = transformers.library()
-    config, revision = transformers.config_of(source)
+    config = transformers.config_of(source)
     if json.loads(config).get("use_mean_pooling"):  # then the class token is untrained, and the pooler may be optional
         config = json.dumps(json.loads(config) | {transformers.WITH_POOLER: True}, sort_keys=True)
     settings = {"config": transformers.configured(config), **transformers.arguments_of(config)}
@@ -85,7 +85,7 @@ def _from_hugging_face(source: str, *, is_fed: bool) -> Weights:
     tensors = transformers.as_on_disk(body)
     weights = Weights(
         Path(source),
-        EncoderSpec(HUGGING_FACE + source, config, revision=revision, channels=_bands(body)),
+        EncoderSpec(HUGGING_FACE + source, config, revision=_revision(source, "config.json"), channels=_bands(body)),
         tensors,
         _digest(tensors[name] for name in sorted(tensors)),
         former_digest=_digest(body.state_dict().values()),
@@ -106,7 +106,8 @@ def _from_timm(location: str, name: str, *, is_fed: bool) -> Weights:
     """As one of our networks where that is the same network, and else through timm's own class."""
     model = require("timm", "timm").create_model(name, pretrained=True, num_classes=0).eval()
     family, arguments = model.pretrained_cfg["architecture"], _timm_arguments(name)
-    spec = EncoderSpec(TIMM + family, channels=_bands(model), revision=_timm_revision(model))
+    repository = None if name.startswith("local-dir:") else model.pretrained_cfg.get("hf_hub_id")
+    spec = EncoderSpec(TIMM + family, channels=_bands(model), revision=_revision(repository, "model.safetensors"))
     if not arguments and family in NAMES and family.startswith(("resnet", "resnext", "wide_resnet")):
         spec = replace(spec, arch=family)
     elif not arguments and family.removesuffix("_patch16_224") in VIT_WIDTHS:
@@ -138,11 +139,11 @@ def _timm_arguments(name: str) -> dict[str, Any]:
     return dict(json.loads((folder / "config.json").read_bytes()).get("model_args") or {})
 
 
-def _timm_revision(model: Any) -> str | None:
+def _revision(repository: str | None, file: str) -> str | None:
     """The Hub's cache names each snapshot's folder so."""
-    if not (repository := model.pretrained_cfg.get("hf_hub_id")) or model.pretrained_cfg.get("source") == "local-dir":
+    if not repository or Path(repository).is_absolute():
         return None
-    path = require("huggingface_hub", "timm").try_to_load_from_cache(repository.rstrip("/"), "model.safetensors")
+    path = require("huggingface_hub", "adapt").try_to_load_from_cache(repository.rstrip("/"), file)
     return Path(path).parent.name if isinstance(path, str) else None
 
 

@@ -70,8 +70,7 @@ def with_its_config(spec: EncoderSpec) -> EncoderSpec:
         return spec
     if spec.arch.startswith(TIMM):
         return replace(spec, arch_config="{}")
-    config, revision = transformers.config_of(spec.arch.removeprefix(HUGGING_FACE))
-    return replace(spec, arch_config=config, revision=revision)
+    return replace(spec, arch_config=transformers.config_of(spec.arch.removeprefix(HUGGING_FACE)))
 
 
 def nearest_size(spec: EncoderSpec, wanted: int) -> int:

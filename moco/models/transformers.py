@@ -34,8 +34,8 @@ def library() -> Any:
     return transformers
 
 
-def config_of(source: str) -> tuple[str, str | None]:
-    """Its config.json, which every version of the library reads, and the Hub's revision."""
+def config_of(source: str) -> str:
+    """Its config.json, which every version of the library reads."""
     try:
         values = library().PretrainedConfig.get_config_dict(source)[0]
     except (OSError, ValueError):
@@ -48,7 +48,7 @@ def config_of(source: str) -> tuple[str, str | None]:
     plain = json.loads(
         json.dumps(values), object_hook=lambda its: {k: its[k] for k in its.keys() - _NOT_OF_THE_BACKBONE}
     )
-    return json.dumps(plain, sort_keys=True), values.get("_commit_hash")
+    return json.dumps(plain, sort_keys=True)
 
 
 def configured(config: str) -> Any:
@@ -64,7 +64,7 @@ def arguments_of(config: str) -> dict[str, bool]:
 
 def build(source: str, config: str | None) -> "ImageFeatures":
     """With random weights."""
-    config = config or config_of(source)[0]
+    config = config or config_of(source)
     model = library().AutoModel.from_config(configured(config), trust_remote_code=False, **arguments_of(config))
     return ImageFeatures(model.float())
 

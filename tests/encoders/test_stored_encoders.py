@@ -210,3 +210,13 @@ def test_a_folder_of_timms_or_a_module_may_teach(images):
     )
     with pytest.raises(api.UsageError, match="teacher of your own"):
         api.pretrain(resume=by_module["folder"])
+
+
+def test_a_probe_records_the_revision_that_its_model_came_from(images, monkeypatch):
+    save("dinov2", f"hub/models--example--dino/snapshots/{40 * '1'}")
+    Path("hub/models--example--dino/refs").mkdir()
+    Path("hub/models--example--dino/refs/main").write_text(40 * "1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(Path("hub").absolute()))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    succeed("lincls", images, "--pretrained", "example/dino", "--cache-features", *CPU, "--output-dir", "probe")
+    assert load(Path("probe"))["spec"]["revision"] == 40 * "1"
