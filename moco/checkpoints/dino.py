@@ -16,8 +16,8 @@ from common.errors import UsageError
 from common.extras import require
 from moco.checkpoints.foreign import Found, fitting, under
 from moco.checkpoints.format import Tensors
+from moco.checkpoints.names_on_disk import as_in_memory, as_on_disk
 from moco.config.spec import CROP_PHOTOS, EncoderSpec
-from moco.models import transformers
 from moco.models.backbones import TIMM, Headed, build
 from moco.models.heads import without_head
 from moco.models.transformers import HUGGING_FACE, ImageFeatures
@@ -84,7 +84,7 @@ def for_timm(backbone: Any, spec: EncoderSpec) -> tuple[nn.Module, EncoderSpec]:
     config, registers = model.config, getattr(model.config, "num_register_tokens", 0)
     arguments = {"embed_dim": config.hidden_size, "depth": config.num_hidden_layers}
     arguments |= {"num_heads": config.num_attention_heads, "patch_size": config.patch_size, "img_size": spec.image_size}
-    theirs = {name.removeprefix("model."): value for name, value in transformers.as_on_disk(backbone.body).items()}
+    theirs = {name.removeprefix("model."): value for name, value in as_on_disk(backbone.body).items()}
     hidden = theirs[f"encoder.layer.0.mlp.{'weights_in' if config.use_swiglu_ffn else 'fc1'}.bias"]
     arguments |= {"mlp_ratio": (len(hidden) + 0.5) / config.hidden_size} | (
         {"reg_tokens": registers} if registers else {}
@@ -124,7 +124,7 @@ def for_transformers(backbone: Any, spec: EncoderSpec) -> tuple[nn.Module, Encod
     theirs = {"model.embeddings.mask_token": torch.zeros(1, model.embed_dim)}
     for name, parts in _their_names(model, is_swiglu=is_swiglu).items():
         theirs |= {f"model.{part}": value for part, value in zip(parts, ours[name].chunk(len(parts)), strict=True)}
-    other.body.load_state_dict(transformers.as_in_memory(other.body, theirs))
+    other.body.load_state_dict(as_in_memory(other.body, theirs))
     return _same(other, backbone, spec), spec
 
 

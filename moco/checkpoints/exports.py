@@ -19,11 +19,12 @@ from common.errors import UsageError
 from common.extras import require
 from moco.checkpoints import dino, migration, scripts
 from moco.checkpoints.format import Tensors
+from moco.checkpoints.names_on_disk import as_on_disk
 from moco.config.spec import CROP, CROP_PHOTOS, PAD, SQUASH, SQUASH_CROP, VIT_WIDTHS, EncoderSpec
 from moco.images import levels
 from moco.models.backbones import TIMM, Headed
 from moco.models.patches import WithPatches
-from moco.models.transformers import HUGGING_FACE, ImageFeatures, as_on_disk
+from moco.models.transformers import HUGGING_FACE, ImageFeatures
 from moco.samples.seen import NOTHING, Seen
 
 NOTES = "written by moco export"  # the notes' key inside each file

@@ -16,6 +16,7 @@ from common.errors import UsageError
 from common.extras import require
 from common.options import did_you_mean
 from moco.checkpoints import exports
+from moco.checkpoints.names_on_disk import as_on_disk
 from moco.checkpoints.weights import Weights
 from moco.config.spec import CUSTOM, VIT_WIDTHS, EncoderSpec
 from moco.images.preparation import Irreproducible, Prepare, settings_of
@@ -82,7 +83,7 @@ def _from_hugging_face(source: str, *, is_fed: bool) -> Weights:
         raise UsageError(f"{source} lacks {len(missing)} of its model's weights, such as {missing[0]}")
     body = ImageFeatures(model.float()).eval()
     model._weight_conversions = None  # so that the names are its class's on disk, and not those of this file
-    tensors = transformers.as_on_disk(body)
+    tensors = as_on_disk(body)
     weights = Weights(
         Path(source),
         EncoderSpec(HUGGING_FACE + source, config, revision=_revision(source, "config.json"), channels=_bands(body)),

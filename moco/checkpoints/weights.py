@@ -12,11 +12,12 @@ from common.errors import UsageError
 from common.options import flag
 from moco.checkpoints import foreign
 from moco.checkpoints.format import DataRecord, Tensors
+from moco.checkpoints.names_on_disk import as_in_memory
 from moco.config.spec import VIT_WIDTHS, EncoderSpec
 from moco.models.backbones import Headed
 from moco.models.bands import widened
 from moco.models.heads import HEAD_NAMES, without_head
-from moco.models.transformers import HUGGING_FACE, as_in_memory
+from moco.models.transformers import HUGGING_FACE
 from moco.models.vit import resized_positions
 from moco.samples.seen import NOTHING, Seen
 

@@ -14,6 +14,7 @@ from common.log import log_row
 from common.seeded import sample
 from moco.checkpoints import files
 from moco.checkpoints.format import Trained
+from moco.checkpoints.names_on_disk import as_on_disk
 from moco.config.lincls import LinclsOptions
 from moco.engine.run import Run
 from moco.evaluate import scores
@@ -26,7 +27,6 @@ from moco.lincls.heads import FEW_LABELS
 from moco.lincls.outcome import Predictions, with_copies, write_outcome
 from moco.models.backbones import place
 from moco.models.heads import get_head, without_head
-from moco.models.transformers import as_on_disk
 from moco.samples.draws import assign_folds
 from moco.samples.seen import Seen
 from moco.samples.split import strata

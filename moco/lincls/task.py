@@ -18,6 +18,7 @@ from common.text import counted
 from moco.checkpoints import files
 from moco.checkpoints.format import Checkpoint, Sweep, Trained
 from moco.checkpoints.importers import head_in
+from moco.checkpoints.names_on_disk import as_on_disk
 from moco.checkpoints.weights import stored_order
 from moco.config.lincls import LinclsOptions
 from moco.config.schedules import lr_factor
@@ -48,7 +49,6 @@ from moco.lincls.outcome import Predictions, with_copies, write_outcome
 from moco.models import norm
 from moco.models.backbones import place
 from moco.models.heads import get_head, head_name, without_head
-from moco.models.transformers import as_on_disk
 from moco.samples.seen import Seen
 from moco.samples.split import draw, strata
 from moco.samples.table import Role

@@ -10,6 +10,7 @@ from common import dist, hardware
 from common.log import log_row
 from moco.checkpoints import files
 from moco.checkpoints.format import Checkpoint, Trained
+from moco.checkpoints.names_on_disk import as_on_disk
 from moco.checkpoints.weights import load_exactly, stored_order
 from moco.engine.executor import Executor, why_no_graph
 from moco.engine.fast_path import use_fast_kernels
@@ -23,7 +24,6 @@ from moco.methods.method import Inputs, Method, Progress
 from moco.models import norm
 from moco.models.backbones import place
 from moco.models.heads import head_name, without_head
-from moco.models.transformers import as_on_disk
 from moco.pretrain.monitor import Monitor
 from moco.pretrain.teacher import TeacherFeatures
 

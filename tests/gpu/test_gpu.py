@@ -154,3 +154,11 @@ def test_a_run_that_has_ended_holds_no_memory(data, monkeypatch):
     assert held[1] - after_one >= queue
     # cuBLAS keeps a workspace of up to 33 MiB for each stream that a capture used.
     assert after_two - after_one < (queue // 8 if PRETENDING else 2**27)
+
+
+def test_another_resampling_and_shape_give_the_cpus_patches(data):
+    flags = "-a convnet --image-size 8 --image-width 12 --patches --resample bicubic --bgr --precision fp32".split()
+    for device in ("cuda", "cpu"):
+        succeed("embed", "random", data, *flags, "--device", device, "-o", f"{device}.npz")
+    got, want = (np.load(f"{device}.npz")["patches"] for device in ("cuda", "cpu"))
+    np.testing.assert_allclose(got, want, atol=0.03 * abs(want).max())
