@@ -70,7 +70,7 @@ def main() -> None:
         for count in (files // 10, files):
             write_tar_of_tars(path := Path(scratch, f"{count}.tar"), count)
             measure("tar of tars", path)
-        for count in (files // 10, files, 10 * files):
+        for count in (files // 10, files):
             path = Path(scratch, f"{count}.csv")
             with path.open("w") as file:
                 file.writelines(f"images/{name(number, files)},{number % files % 1000}\n" for number in range(count))

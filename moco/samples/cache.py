@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import IO
 
@@ -56,11 +56,18 @@ def cached(key: Sequence[object], build: Callable[[], Samples]) -> Samples:
     if len(samples) < SMALL or samples.held is not None:
         return samples
     try:
-        _create(path, lambda file: file.write(serialise(samples)))
-        return _mapped(path)
+        _create(path, partial(_write_index, samples))
     except OSError as error:
         note = f"the index can't be kept in {cache_folder()} ({error.strerror}); MOCO_CACHE names a folder"
         return replace(samples, notes=[*samples.notes, note])
+    del samples  # or the table would be in memory twice
+    pa.default_memory_pool().release_unused()
+    return _mapped(path)
+
+
+def _write_index(samples: Samples, file: IO[bytes]) -> None:
+    pa.default_memory_pool().release_unused()  # what the rules have left
+    file.write(serialise(samples))
 
 
 def copy_of(original: Path, part: object, write: Write) -> Path:
