@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -49,13 +49,19 @@ def _keys(paths: Iterable[str], depth: int, kept: int) -> NDArray[np.int64]:
     return np.fromiter((_key(path, depth, kept) for path in paths), np.int64)
 
 
+def _sort(draft: Draft, depth: int, kept: int) -> Index:
+    keys = _keys(draft, depth, kept)
+    order = keys.argsort()
+    return keys[order], order
+
+
 class Finder:
     """A cell may also name a folder, such as a patient's, and so all images in it."""
 
     def __init__(self, draft: Draft) -> None:
         self._draft = draft
         self.has_classes = len(draft.labels.values) > 1
-        self._sorted = cache(self._sort)
+        self._sorted = cache(partial(_sort, draft))  # a bound method would keep all this alive, in a cycle
         self._folders = {_key(name, 1) for folder in draft.folders.values for name in folder}
 
     def names_image(self, cell: str) -> bool:
@@ -135,11 +141,6 @@ class Finder:
             keys = ([_key("/".join(path[:end]), depth) for end in range(len(path), 0, -1)] for path in folders.values)
             rows = folders.spread([next((row_of[key] for key in its if key in row_of), -1) for its in keys], -1)
         return Pairs(rows[rows >= 0], np.flatnonzero(rows >= 0), by_folder=True)
-
-    def _sort(self, depth: int, kept: int) -> Index:
-        keys = _keys(self._draft, depth, kept)
-        order = keys.argsort()
-        return keys[order], order
 
 
 def by_sample(column: Column[T], pairs: Pairs) -> tuple[NDArray[np.int64], Column[T], dict[int, Sequence[T]]]:
