@@ -89,7 +89,7 @@ def test_a_grouped_network_computes_what_separate_devices_would(arch):
 def test_the_small_stem_keeps_resolution(arch, reduction):
     sides = []
     for stem in ("standard", "small"):
-        network = without_head(build(EncoderSpec(arch, stem), 1)).eval()
+        network = without_head(build(EncoderSpec(arch, stem=stem), 1)).eval()
         last = [layer for layer in network.modules() if isinstance(layer, nn.BatchNorm2d)][-1]
         last.register_forward_hook(lambda layer, inputs, output: sides.append(output.shape[-1]))
         network(torch.zeros(1, 3, 32, 32))
