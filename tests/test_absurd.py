@@ -6,6 +6,7 @@ import re
 import shutil
 import weakref
 from pathlib import Path
+from types import SimpleNamespace
 
 import fuzz
 import pytest
@@ -69,6 +70,13 @@ def test_values_at_the_limits_end_in_a_result_or_one_line(command, value, images
 )
 def test_limits(images, capsys, flags, cause):
     assert cause in refusal(capsys, "pretrain", images, *TINY, *flags.split())
+
+
+def test_a_recipe_that_the_host_would_kill_is_refused(images, capsys, monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=4 * 2**30))
+    monkeypatch.setattr("psutil.swap_memory", lambda: SimpleNamespace(total=2**30))
+    line = refusal(capsys, "pretrain", images, *TINY, "-a", "resnet18", "--image-size", 512, "-b", 32, "--max-steps", 1)
+    assert re.search(r"needs about \d+ GiB, and the machine has 5: give --micro-batches", line)
 
 
 def test_a_sheet_has_a_limit(pretrained, capsys):

@@ -288,7 +288,7 @@ class Probing:
                 f"the best learning rate, {lr}, is at the edge of those tried: a {side} --lr may do better"
             )
         if (result := Result.of(results)).metric != KNN:
-            checked = "; the backbone is unchanged" if self._frozen else ""
+            checked = "\nthe backbone is unchanged" if self._frozen else ""
             dist.rank_zero_info(describe_in_full(result) + checked)
         return {
             "top1": None,

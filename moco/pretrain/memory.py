@@ -1,4 +1,4 @@
-"""How much of a GPU's memory pretraining will take, estimated before it starts."""
+"""How much of a device's memory pretraining will take, estimated before it starts."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -84,12 +84,14 @@ class DeviceMemory:
         return self.device.type != "cuda" or self.needed(options) <= self.free
 
     def check(self, options: PretrainOptions) -> None:
-        """A GPU says when it runs out of memory. A host would swap for hours, or kill the run without a word."""
+        """A GPU says when it runs out of memory. A host would kill the run without a word."""
         negatives = self._method_for(vars(options)).cost_of_an_image(options)[1]
         sizes = (options.batch_size * options.image_size**2, negatives * (options.batch_size + options.moco_dim) / 16)
         if self.device.type == "cuda" or max(sizes) < _WORTH_CHECKING or options.dry_run:
             return
-        if (needed := self.needed(options)) > 2 * (there := psutil.virtual_memory().total):  # the estimate is rough
+        needed = self.needed(options)  # a CPU's peak lies about a quarter above this
+        there = psutil.virtual_memory().total + psutil.swap_memory().total
+        if needed > there:
             raise UsageError(
                 f"this recipe needs about {needed / 2**30:,.0f} GiB, and the machine has {there / 2**30:,.0f}: give "
                 "--micro-batches, or lower --batch-size, --image-size or --moco-k"
