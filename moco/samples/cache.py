@@ -52,6 +52,7 @@ def cached(key: Sequence[object], build: Callable[[], Samples]) -> Samples:
     with suppress(OSError, DamagedTable):
         if is_fresh(samples := _mapped(path)):
             return samples
+        del samples  # or the stale table would stay in memory beside the new one
     samples = build()
     if len(samples) < SMALL or samples.held is not None:
         return samples
