@@ -112,7 +112,7 @@ def test_copies_in_the_users_own_split_are_left_out_and_named(images, pretrained
     succeed("check", "data", "--group-pattern", r"(\d+)\.png")
     assert "groups cross the data's own splits" in capsys.readouterr().err
     probe = ("lincls", "data", "--pretrained", pretrained, "--cache-features")
-    assert "--group-column none" in refusal(capsys, *probe, "--group-pattern", r"(\d+)\.png")
+    assert "--group-column none" in refusal(capsys, *probe, "--group-pattern", r"(\d+)\.png|$")
 
 
 def test_a_schedule_that_trains_nothing_is_refused(pretrained, capsys):

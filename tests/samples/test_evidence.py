@@ -477,7 +477,39 @@ def test_an_id_that_lost_its_zeros_is_the_same_group():
 
 def test_groups_that_only_one_side_has_give_no_score(capsys):
     write(pictures([*(f"train/{name}" for name in CLASSES), "val/a/x.png", "val/b/y.png"]))
-    assert "none of the images that score" in refusal(capsys, "lincls", "data", *PROBE, "--group-pattern", r"k(\d)")
+    assert "none of the images that score" in refusal(capsys, "lincls", "data", *PROBE, "--group-pattern", r"k(\d)|$")
+
+
+def test_a_pattern_that_misses_labelled_images_gives_no_score(capsys):
+    write(pictures([f"{'ab'[n // 8]}/P{n // 2}{'_-'[n > 11]}{n}.png" for n in range(16)] + ["no_label/x.png"]))
+    message = refusal(capsys, "lincls", "data", *PROBE, "--group-pattern", r"(P\d+)_")
+    assert "misses 4 labelled images, such as b/P6-12.png" in message
+    for pattern, count in {r"(P\d+)[_-]": 8, r"(P\d+)_|$": 6, r"P\d+_|$": 6}.items():
+        data = read_samples("data", LayoutOptions(group_pattern=pattern))
+        assert (len(data.group_names), data.warnings) == (count, [])
+
+
+@pytest.mark.parametrize("form", ["data", "data/paths.csv", "data.zip"])
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("patient{individual:03}_frame{image}", [4, 4, 4, 4]),
+        ("sub-0{individual}_run-{image}", [4, 4, 4, 4]),
+        ("{image} Slide A{individual}", [4, 4, 4, 4]),
+        ("study1_PatientID_{individual}_{image}", [4, 4, 4, 4]),
+        ("subject{label}_{individual}_{image}", []),
+        ("scan_{image}", []),
+        ("tile_{individual}_{image}", []),
+        ("staircase{individual}_{image}", []),
+    ],
+)
+def test_file_names_that_name_individuals_are_groups(name, sizes, form):
+    stems = [name.format(individual=n // 4, image=n % 8, label=n // 8) for n in range(16)]
+    names = [f"{'ab'[n // 8]}/{stem}.png" for n, stem in enumerate(stems)]
+    shutil.make_archive("data", "zip", write(pictures(names)))
+    if form.endswith(".csv"):
+        write({"paths.csv": lines(lambda n, name: f"{name},{name[0]}", "path,label\n", names)})
+    assert groups(form) == sizes
 
 
 def test_the_folders_of_a_partitioned_parquet_table_are_columns():

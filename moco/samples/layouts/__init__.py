@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from common.errors import UsageError
-from common.text import opener
+from common.text import counted, opener
 from moco.config.options import LAYOUT_SETTINGS, LayoutOptions
 from moco.samples import listing
 from moco.samples.cache import cached
@@ -57,15 +57,27 @@ def with_flags(samples: Samples, options: LayoutOptions) -> Samples:
         samples = samples.with_columns(split=np.full(len(samples), Split.TRAIN, np.int8))
     if options.group_column == NONE:
         samples = samples.with_columns(group=nothing())
-    if options.group_pattern:
-        pattern = re.compile(options.group_pattern)
-        matches = map(pattern.search, decoded(samples.names()))
-        groups = Column.of(match and match[min(1, pattern.groups)] for match in matches)
-        if not groups.values:
-            raise UsageError(f"--group-pattern {pattern.pattern} matches no path, such as {samples.source.name(0)}")
-        note = f"groups: {len(groups.values):,} by --group-pattern, which {(~groups.filled).sum():,} paths don't match"
-        samples = replace(samples.with_columns(group=coded(groups.codes, groups.values)), notes=[*samples.notes, note])
-    return samples
+    return _grouped_by(re.compile(options.group_pattern), samples) if options.group_pattern else samples
+
+
+def _grouped_by(pattern: re.Pattern[str], samples: Samples) -> Samples:
+    """A path that the pattern misses may be of any group. One where it matches no text is of none."""
+    matches = map(pattern.search, decoded(samples.names()))
+    found = Column.of(match and (match[min(1, pattern.groups)] or "") for match in matches)
+    groups = found.map(lambda name: name or None)
+    if not groups.values:
+        raise UsageError(f"--group-pattern {pattern.pattern} matches no path, such as {samples.source.name(0)}")
+    doubts = []
+    if len(missed := np.flatnonzero(~found.filled & samples.has_label)):
+        doubts.append(
+            f"--group-pattern misses {counted(len(missed), 'labelled image')}, such as "
+            f"{samples.source.name(missed[0])}: widen it or, if those are of no group, end it with |$"
+        )
+    return replace(
+        samples.with_columns(group=coded(groups.codes, groups.values)),
+        notes=[*samples.notes, f"groups: {len(groups.values):,} by --group-pattern"],
+        warnings=[*samples.warnings, *doubts],
+    )
 
 
 def _read(path: Path, location: object, options: LayoutOptions) -> Samples:

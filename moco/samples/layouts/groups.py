@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import partial
+from pathlib import PurePosixPath
 
 import numpy as np
 
@@ -16,12 +17,14 @@ from moco.samples.layouts.splits import PLAIN_WORDS, is_plainly_a_split
 from moco.samples.listing import Folder, is_dicom
 from moco.samples.table import Split
 
-_TRIED = 64  # files, to see whether there is DICOM among them
+_TRIED = 64  # files, to see whether there is DICOM among them, or ids in their names
 # Followed by a number, these name one individual, whose images are a group, or else a mere portion of the files.
 _INDIVIDUALS = frozenset(
     "patient pat pt subject subj sub case study series scan exam visit slide plate well site scene session sample "
     "specimen patch tile video vid clip seq sequence".split()
 )
+_IN_A_FILE_NAME = _INDIVIDUALS - {"sample", "patch", "tile"}  # there, these number the images themselves
+_ID = r"(?<![a-z])({})[-_ ]?(?:id|no)?[-_ ]?[a-z]?\d+"
 _PORTIONS = PLAIN_WORDS | frozenset("part batch chunk shard subset fold folder dir disk volume vol".split())
 _CODE = re.compile(r"(?=.*\d)[0-9a-f-]{16,}|[\d.]{16,}|(19|20)\d\d[-_]?[01]\d[-_]?[0-3]\d", re.IGNORECASE)  # or a date
 
@@ -44,6 +47,10 @@ def find_groups(draft: Draft, options: LayoutOptions) -> None:
         if draft.groups.values != before.values:
             flag = f"--label-column {draft.level_of(folders.values[0])}"
             draft.note(f"groups, not classes: the folders {few(folders.values)}; {flag} would make them classes")
+    named = _from_file_names(draft, some)
+    before, draft.groups = draft.groups, _wider(draft.groups, named)
+    if draft.groups.values != before.values:
+        draft.note(f"groups: {few(named.values)} in the files' names")
 
 
 def _wider(first: Column[str], second: Column[str]) -> Column[str]:
@@ -74,6 +81,18 @@ def _from_folders(draft: Draft) -> Column[str]:
     elif _are_a_series(children[()]) and not is_portion(tops.values[0]) and _stand_beside_the_classes(draft, folders):
         parents.add(())
     return folders.map(lambda folder: next((name for n, name in enumerate(folder) if folder[:n] in parents), None))
+
+
+def _from_file_names(draft: Draft, some: list[int]) -> Column[str]:
+    """By the first id that tells individuals apart. Names such as scan_1.png, with nothing more, are a mere count."""
+    stems = [PurePosixPath(draft.name(row)).stem.lower() for row in some]
+    any_id = re.compile(_ID.format("|".join(_IN_A_FILE_NAME)))
+    for word in dict.fromkeys(match[1] for stem in stems for match in any_id.finditer(stem) if match[0] != stem):
+        matches = map(re.compile(_ID.format(word)).search, (name.rpartition("/")[2].lower() for name in draft))
+        ids = Column.of(match and match[0] for match in matches)
+        if 1 < len(ids.values) < ids.filled.sum() and not _are_the_classes(draft, ids):
+            return ids
+    return Column.empty(len(draft))
 
 
 def _stand_beside_the_classes(draft: Draft, folders: Column[Folder]) -> bool:
