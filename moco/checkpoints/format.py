@@ -79,6 +79,7 @@ class Trained:
     seen: Seen | None = None  # None if it was not recorded
     temperature: float | None = None  # that calibrates its logits
     has_tags: bool = False
+    is_deep_only: bool = False  # whether it learned from no 8-bit image
 
     def release(self) -> None:
         """Once the model has them, or a run would hold its checkpoint in memory to its end."""
@@ -139,6 +140,7 @@ def serialise(checkpoint: Checkpoint) -> memoryview:
             "seen": _stored(trained.seen),
             "temperature": trained.temperature,
             "has_tags": trained.has_tags,
+            "is_deep_only": trained.is_deep_only,
         }
     buffer = io.BytesIO()
     torch.save(_portable(content), buffer)
@@ -156,6 +158,7 @@ def deserialise(content: Mapping[str, Any], path: Path, digest: str) -> Checkpoi
         seen=_seen(content.get("seen")),
         temperature=content.get("temperature"),
         has_tags=content.get("has_tags", False),
+        is_deep_only=content.get("is_deep_only", False),
     )
     lineage = Lineage(
         data=DataRecord(**content["data"]),

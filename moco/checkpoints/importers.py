@@ -85,7 +85,9 @@ def weights_of(checkpoint: Checkpoint, key: str = "") -> Weights:
     head = None
     if checkpoint.kind == LINCLS:
         classes = lineage.data.classes if lineage else None
-        head = Head(*head_in(trained.model), classes, trained.has_tags, trained.temperature, trained.seen)
+        head = Head(
+            *head_in(trained.model), classes, trained.has_tags, trained.temperature, trained.seen, trained.is_deep_only
+        )
     return Weights(
         path=checkpoint.path,
         spec=checkpoint.spec,

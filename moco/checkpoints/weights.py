@@ -32,6 +32,7 @@ class Head:
     has_tags: bool = False
     temperature: float | None = None
     seen: Seen | None = None
+    is_deep_only: bool = False
 
 
 @dataclass(frozen=True)

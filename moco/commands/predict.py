@@ -62,6 +62,8 @@ def predictions(asked: Asked[PredictOptions], samples: Samples | None = None) ->
     data = Data.of(samples, asked.settings(), trains=False, may_be_unreadable=True)
     settings = asked.settings(data.facts_for_trained)
     classifier = Classifier(asked.weights, settings.spec, asked.custom)
+    if asked.weights and asked.weights.head and asked.weights.head.is_deep_only:
+        data.check_deep(settings)
     describe_data(data, settings)
     indices = np.arange(len(samples.source))
     if options.least_sure and not (is_labelled := samples.has_label).all():

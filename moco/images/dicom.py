@@ -84,8 +84,9 @@ def _sum_of_ends(file: Any) -> float:
     return float(stored * (file.get("RescaleSlope") or 1) + 2 * (file.get("RescaleIntercept") or 0))
 
 
-def patient_of(open_: Callable[[], IO[bytes]]) -> str | None:
+def patient_and_study(open_: Callable[[], IO[bytes]]) -> tuple[str, str] | None:
     pydicom = require("pydicom", "dicom")
     with suppress(Exception), open_() as file, warnings.catch_warnings(action="ignore"):  # decoding will say why
-        return str(pydicom.dcmread(file, stop_before_pixels=True, specific_tags=["PatientID"]).PatientID) or None
+        header = pydicom.dcmread(file, stop_before_pixels=True, specific_tags=["PatientID", "StudyInstanceUID"])
+        return str(header.get("PatientID") or ""), str(header.get("StudyInstanceUID") or "")
     return None

@@ -29,6 +29,7 @@ class Survey:
     frames: int = 1  # the most in any file, of which one is read
     has_windows: bool = False
     has_names: bool = False  # for the bands
+    has_8_bits: bool = False  # whether any image is not deep
     is_off_scale: bool = False  # whether the range would show the deep images nearly blank
     mean: tuple[float, ...] = (0.5,)
     std: tuple[float, ...] = (0.5,)
@@ -159,6 +160,7 @@ def _summary(raws: list[Raw], decoder: Decoder) -> Survey:
         frames=max(raw.frames for raw in raws),
         has_windows=any(raw.is_windowed for raw in raws),
         has_names=any(raw.names for raw in raws),
+        has_8_bits=not all(raw.is_deep for raw in raws),
         is_off_scale=bool(values) and levels.is_off_scale(np.concatenate(values), decoder.value_range or (0, 1)),
         mean=tuple(np.nanmean(some, 0).round(3).tolist()),
         std=tuple(np.nanstd(some, 0).clip(min=_LEAST_STD).round(3).tolist()),

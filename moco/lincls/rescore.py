@@ -48,6 +48,8 @@ def rescore(request: Request, custom: nn.Module | None) -> dict[str, Any]:
     settings = resolve(LinclsOptions, request.given, fed_as, data.facts_for_trained)
     options = settings.options
     check_reading(data.samples)
+    if head.is_deep_only:
+        data.check_deep(settings)
     if not data.samples.has_label.any():
         raise UsageError(f"{options.data or 'the data'} has no labels to score on; moco predict needs none")
     network = trained_network(probe, head, settings.spec, custom)
@@ -108,6 +110,11 @@ def _trained_probe(request: Request) -> tuple[Weights, Head]:
     """The one that --resume or --pretrained names, or the one that the same command trained."""
     probe, given = request.weights, request.given.settings
     if request.resumed is not None:
+        if probe and request.resumed.lineage and not probe.are(request.resumed.lineage.weights):
+            raise UsageError(
+                f"-e would score {request.resumed.path}, which did not begin from {probe.path} as it is now: leave "
+                "out --pretrained, or fit a probe on it"
+            )
         probe = load_weights(str(request.resumed.path), given)
     elif probe is None or probe.head is None:
         folder = request.folder()

@@ -74,6 +74,7 @@ def solve_probe(run: Run, network: nn.Module, seen: Seen, extractor: Extractor) 
             seen=seen,
             temperature=1.0,
             has_tags=samples.tags is not None,
+            is_deep_only=not run.data.survey.has_8_bits,
         )
         dist.from_rank_zero(lambda: run.save(trained, [files.PROBE_EPOCH, files.BEST], []), "to save")
         progress = {"step": 1, "epoch": 1, "finished": True, "restarts": run.state.restarts, "images_per_second": speed}

@@ -252,6 +252,7 @@ class Probing:
             seen=self.seen,
             temperature=self.run.state.results.get("temperature"),
             has_tags=self.samples.tags is not None,
+            is_deep_only=not self.run.data.survey.has_8_bits,
         )
 
     def _trained_tensors(self) -> list[Tensor]:

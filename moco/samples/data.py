@@ -22,6 +22,8 @@ from moco.samples.layouts.draft import few
 from moco.samples.split import has_classes, own_split
 from moco.samples.table import NO_LABEL, Samples, Split
 
+_FULL_SCALES = {0, 1, 255, 65535}
+
 
 @dataclass(frozen=True)
 class Data:
@@ -55,6 +57,15 @@ class Data:
             mean, std = (np.resize(values, count) for values in (settings.spec.mean, settings.spec.std))
             seen = replace(seen, mean=tuple(mean.tolist()), std=tuple(std.tolist()))
         return cls(samples, seen)
+
+    def check_deep(self, settings: Settings[InputOptions]) -> None:
+        """For a classifier of deep images alone. Which of their values an 8-bit export made white, nothing says."""
+        ends = settings.spec.value_range or ()
+        if self.survey.has_8_bits and settings.origins["value_range"] == Origin.WEIGHTS and set(ends) - _FULL_SCALES:
+            raise UsageError(
+                f"there are 8-bit images here, and this probe knows only deeper ones, where {_in_words(ends)}: give "
+                "the originals or, if these show just that range, repeat it with --value-range"
+            )
 
     def decoder(self, settings: Settings[InputOptions]) -> Decoder:
         return Decoder.of(settings, self.samples.packed_bands)

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -39,10 +40,15 @@ class Seen:
         return cls(np.frombuffer(base64.b64decode(notes["hashes"]), HASH), tuple(notes["groups"]), notes["is_complete"])
 
 
+def plain_id(group: str) -> str:
+    """Patient_007 is patient7."""
+    return " ".join(part.lstrip("0") or "0" for part in re.findall(r"\d+|[^\W\d_]+", group.casefold())) or group
+
+
 def disguised(group: str) -> str:
     if group.startswith("sha256:"):
         return group
-    return "sha256:" + hashlib.sha256(group.encode(errors="surrogatepass")).hexdigest()[:16]
+    return "sha256:" + hashlib.sha256(plain_id(group).encode(errors="surrogatepass")).hexdigest()[:16]
 
 
 NOTHING = Seen(np.empty(0, HASH))

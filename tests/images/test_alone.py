@@ -250,6 +250,18 @@ def test_a_file_in_other_units_is_not_predicted_among_good_ones(probe_for):
         api.load(probe_for(deep))[1]("mixed/dark/odd.png")
 
 
+def test_a_probe_of_deep_images_alone_refuses_8_bit_ones(probe_for, capsys):
+    write_classes("exported", photo, seed=1)
+    probe = probe_for(deep)
+    capsys.readouterr()
+    assert "knows only deeper ones" in refusal(capsys, "predict", probe, "exported", *CPU)
+    assert "knows only deeper ones" in refusal(capsys, "lincls", "exported", "--resume", probe, "-e", *CPU)
+    succeed("predict", probe, "exported", "--value-range", *load(Path(probe))["spec"]["value_range"], *CPU)
+    refitted = api.lincls(probe, "exported", cache_features=True)["folder"]
+    for fitting in (refitted, probe_for(fractions)):
+        assert all(row["prediction"] == row["label"] for row in api.predict(fitting, "exported", device="cpu"))
+
+
 def test_imagejs_labels_name_the_bands_unless_they_differ_from_file_to_file(probe_for, capsys):
     def imagej(path, first, second, names=("DAPI", "GFP")):
         planes, labels = np.stack([second, first]) * np.uint16(12) + 100, [name.format(path) for name in names]

@@ -115,6 +115,14 @@ def test_copies_in_the_users_own_split_are_left_out_and_named(images, pretrained
     assert "--group-column none" in refusal(capsys, *probe, "--group-pattern", r"(\d+)\.png|$")
 
 
+def test_a_probe_is_not_scored_in_the_name_of_other_weights(images, pretrained, capsys):
+    succeed("lincls", images, "--pretrained", pretrained, "--cache-features", "--output-dir", "probe")
+    succeed("export", pretrained, "--format", "safetensors", "-o", "other.safetensors")
+    scoring = ("lincls", images, "--resume", "probe", "-e", "--pretrained")
+    succeed(*scoring, pretrained)
+    assert "did not begin from other.safetensors" in refusal(capsys, *scoring, "other.safetensors")
+
+
 def test_a_schedule_that_trains_nothing_is_refused(pretrained, capsys):
     assert "leaves nothing" in refusal(capsys, "lincls", "--pretrained", pretrained, "--start-epoch", 5, "--epochs", 2)
 

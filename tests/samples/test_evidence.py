@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-from helpers import refusal, succeed
+from helpers import dicom_file, refusal, succeed
 from PIL import Image, ImageDraw
 from test_rules import RNG, picture, read, table_of, tarred, write
 
@@ -80,6 +80,18 @@ DOUBTS = {
         pictures(f"{site}/{name}" for site in ("north", "south") for name in CLASSES),
         "--label-column folder2",
         {"label_column": ("folder2",)},
+    ),
+    "a class under two names": (
+        pictures(f"{path}/{n}.png" for path in ("train/cat", "train/fox", "val/cat", "val/foxes") for n in "vwxyz"),
+        "only train has fox, and only val has foxes",
+        {"label_column": ("folder2",)},
+    ),
+    "numbers in one split and names in the other": (
+        pictures(f"{split}{n}.png" for split in "tv" for n in range(10))
+        | {"train.csv": lines(lambda n, _: f"t{n}.png,{n % 2}", "path,label\n", range(10))}
+        | {"val.csv": lines(lambda n, _: f"v{n}.png,{'xy'[n % 2]}", "path,label\n", range(10))},
+        "only train has 0, 1, and only val has x, y",
+        {"split_column": "none"},
     ),
     "numbered splits": (
         pictures(CLASSES) | {"t.csv": lines(lambda n, name: f"{name},{n % 3}", "file,split\n")},
@@ -469,8 +481,24 @@ def test_patients_folders_hold_over_a_table_of_their_videos():
     assert groups() == [4, 4, 4, 4]
 
 
-def test_an_id_that_lost_its_zeros_is_the_same_group():
-    ids = ["007", "7", "010", "10"]
+def test_a_cell_that_says_unlabelled_is_no_class():
+    cells = ["cat", "dog", "Unlabeled", "unlabelled"]
+    write(pictures(FLAT) | {"t.csv": lines(lambda n, name: f"{name},{cells[n % 4]}", "path,label\n")})
+    assert labels() == dict(zip(FLAT, 3 * ["cat", "dog", "", ""], strict=True))
+
+
+@pytest.mark.parametrize(
+    ("patients", "sizes"), [([""] * 4, [2, 2, 2, 2]), (["anon"] * 4, [2, 2, 2, 2]), (["p", "p", "q", ""], [2, 2, 4])]
+)
+def test_a_dicom_study_stands_in_for_its_patient(patients, sizes):
+    for n in range(8):
+        tags = {"PatientID": patients[n // 2], "StudyInstanceUID": f"2.25.{n // 2}"}
+        write({f"k{n}.dcm": dicom_file(np.zeros((4, 4), np.uint16), **tags)})
+    assert groups() == sizes
+
+
+@pytest.mark.parametrize("ids", [["007", "7", "010", "10"], ["Patient_007", "patient7", "P 1-11", "p01_11"]])
+def test_an_id_in_two_spellings_is_one_group(ids):
     write(pictures(CLASSES) | {"t.csv": lines(lambda n, name: f"{name},{ids[n % 4]}", "path,patient\n", CLASSES)})
     assert groups() == [6, 6]
 
@@ -498,6 +526,7 @@ def test_a_pattern_that_misses_labelled_images_gives_no_score(capsys):
         ("{image} Slide A{individual}", [4, 4, 4, 4]),
         ("study1_PatientID_{individual}_{image}", [4, 4, 4, 4]),
         ("subject{label}_{individual}_{image}", []),
+        ("img{individual}_jpg.rf.{image:032x}", [4, 4, 4, 4]),
         ("scan_{image}", []),
         ("tile_{individual}_{image}", []),
         ("staircase{individual}_{image}", []),

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,10 +17,12 @@ from moco.samples.cache import cached
 from moco.samples.files import Files, decoded, encoded
 from moco.samples.layouts import arrays, cifar, listed, parquet, rules
 from moco.samples.layouts.column import Column
-from moco.samples.layouts.draft import NONE, Draft, label_table_names
+from moco.samples.layouts.draft import NONE, Draft, few, label_table_names
 from moco.samples.layouts.globs import Globs
 from moco.samples.layouts.labelling import TABLE_SUFFIXES
 from moco.samples.table import NO_LABEL, Samples, Split, coded
+
+_MANY = 5  # images: a random split seldom puts so many of a class on one side, and none on the other
 
 
 def read_samples(location: str | os.PathLike[str], options: LayoutOptions | None = None) -> Samples:
@@ -57,7 +59,26 @@ def with_flags(samples: Samples, options: LayoutOptions) -> Samples:
         samples = samples.with_columns(split=np.full(len(samples), Split.TRAIN, np.int8))
     if options.group_column == NONE:
         samples = samples.with_columns(group=nothing())
+    if not options.label_column and samples.tags is None:
+        samples = replace(samples, warnings=[*samples.warnings, *_renamed_classes(samples)])
     return _grouped_by(re.compile(options.group_pattern), samples) if options.group_pattern else samples
+
+
+def _renamed_classes(samples: Samples) -> Iterator[str]:
+    """A doubt, where each of two splits has a class that the other lacks, and chance won't explain it."""
+
+    def common(split: Split, least: int) -> set[str]:
+        counts = np.bincount(samples.labels[(samples.splits == split) & samples.has_label])
+        return {samples.classes[label] for label in np.flatnonzero(counts >= least).tolist()}
+
+    split = Split.VAL if common(Split.VAL, 1) else Split.TEST
+    only_trained = sorted(common(Split.TRAIN, _MANY) - common(split, 1))
+    only_scored = sorted(common(split, _MANY) - common(Split.TRAIN, 1))
+    if only_trained and only_scored and len(common(split, 1)) > 1:  # test/unknown/ is no class
+        yield (
+            f"only train has {few(only_trained)}, and only {split.name.lower()} has {few(only_scored)}: "
+            "give a class one name or, if they are other classes, give --label-column or --split-column none"
+        )
 
 
 def _grouped_by(pattern: re.Pattern[str], samples: Samples) -> Samples:

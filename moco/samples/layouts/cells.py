@@ -16,7 +16,7 @@ from moco.samples.table import NO_LABEL
 
 YES = frozenset(("1", "true", "yes"))
 YES_OR_NO = YES | {"0", "false", "no"}
-_NO_VALUE = frozenset(("", "na", "n/a", "#n/a", "nan", "null", str(NO_LABEL)))
+_NO_VALUE = frozenset(("", "na", "n/a", "#n/a", "nan", "null", "unlabeled", "unlabelled", str(NO_LABEL)))
 _NUMBER = re.compile(r"-?\d+([.,]\d+)?([eE][-+]\d\d)?")
 _CLASS_THEN_BOX = re.compile(r"(\S+)( -?[\d.]+){4}( .*)?")
 

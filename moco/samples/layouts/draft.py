@@ -19,6 +19,7 @@ from moco.samples.cache import stamp
 from moco.samples.files import Files, decoded
 from moco.samples.layouts.column import Column, Label, distinct, numbered, side_by_side, usual_spellings
 from moco.samples.listing import Folder, absolute, checksum
+from moco.samples.seen import plain_id
 from moco.samples.table import Checksums, Provenance, Samples, Split, Stamp, coded, pack_others
 
 NONE = "none"  # as the value of a flag, it turns a rule off
@@ -192,8 +193,8 @@ class Draft:
             others=pack_others(account.others, account.checksums),
         )
         labels, tag_names = numbered(self.labels, self.class_order)
-        spellings: dict[str, str] = {}  # a spreadsheet turns the id 007 into 7
-        groups = self.groups.take(np.arange(len(self))).map(lambda name: spellings.setdefault(name.lstrip("0"), name))
+        spellings: dict[str, str] = {}
+        groups = self.groups.take(np.arange(len(self))).map(lambda name: spellings.setdefault(plain_id(name), name))
         columns = {
             "name": self.names,
             **self.files.as_columns(self.width),

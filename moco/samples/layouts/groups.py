@@ -25,6 +25,7 @@ _INDIVIDUALS = frozenset(
 )
 _IN_A_FILE_NAME = _INDIVIDUALS - {"sample", "patch", "tile"}  # there, these number the images themselves
 _ID = r"(?<![a-z])({})[-_ ]?(?:id|no)?[-_ ]?[a-z]?\d+"
+_ORIGINAL = re.compile(r"^.+(?=\.rf\.[0-9a-f]{32})")  # as Roboflow names the augmented variants of one image
 _PORTIONS = PLAIN_WORDS | frozenset("part batch chunk shard subset fold folder dir disk volume vol".split())
 _CODE = re.compile(r"(?=.*\d)[0-9a-f-]{16,}|[\d.]{16,}|(19|20)\d\d[-_]?[01]\d[-_]?[0-3]\d", re.IGNORECASE)  # or a date
 
@@ -35,11 +36,11 @@ def find_groups(draft: Draft, options: LayoutOptions) -> None:
         return
     some = sample(np.arange(len(draft)), _TRIED, "dicom").tolist()
     if draft.width == 1 and any(is_dicom(partial(draft.files.open, row)) for row in some):
-        patients = Column.of(dicom.patient_of(partial(draft.files.open, row)) for row in range(len(draft)))
+        patients = _from_dicom(draft)
         if len(patients.values) > 1:
             draft.watch(draft.files, range(len(draft)))
             draft.groups = _wider(patients, draft.groups)
-            draft.note(f"groups: the {len(patients.values):,} patients that the DICOM files name")
+            draft.note(f"groups: the {len(patients.values):,} patients or studies that the DICOM files name")
     folders = _from_folders(draft)
     if 1 < len(folders.values) < folders.filled.sum() and not _are_the_classes(draft, folders):
         before = draft.groups
@@ -66,6 +67,16 @@ def _wider(first: Column[str], second: Column[str]) -> Column[str]:
     return second.with_rows(rows, first).take(rows)
 
 
+def _from_dicom(draft: Draft) -> Column[str]:
+    """Anonymisers blank the patient, or give all one name, but keep a study together."""
+    headers = Column.of(dicom.patient_and_study(partial(draft.files.open, row)) for row in range(len(draft)))
+    if len({patient for patient, _ in headers.values} - {""}) > 1:
+        return headers.map(lambda header: header[0] or header[1] or None)
+    studies = headers.map(lambda header: header[1] or None)
+    is_telling = len(studies.values) < studies.filled.sum() and not _are_the_classes(draft, studies)
+    return studies if is_telling else Column.empty(len(draft))
+
+
 def _from_folders(draft: Draft) -> Column[str]:
     """By the topmost level of ids. One name is one group, under whichever class or split it lies."""
 
@@ -87,8 +98,10 @@ def _from_file_names(draft: Draft, some: list[int]) -> Column[str]:
     """By the first id that tells individuals apart. Names such as scan_1.png, with nothing more, are a mere count."""
     stems = [PurePosixPath(draft.name(row)).stem.lower() for row in some]
     any_id = re.compile(_ID.format("|".join(_IN_A_FILE_NAME)))
-    for word in dict.fromkeys(match[1] for stem in stems for match in any_id.finditer(stem) if match[0] != stem):
-        matches = map(re.compile(_ID.format(word)).search, (name.rpartition("/")[2].lower() for name in draft))
+    words = dict.fromkeys(match[1] for stem in stems for match in any_id.finditer(stem) if match[0] != stem)
+    variants = [_ORIGINAL] if any(map(_ORIGINAL.search, stems)) else []
+    for pattern in [*(re.compile(_ID.format(word)) for word in words), *variants]:
+        matches = map(pattern.search, (name.rpartition("/")[2].lower() for name in draft))
         ids = Column.of(match and match[0] for match in matches)
         if 1 < len(ids.values) < ids.filled.sum() and not _are_the_classes(draft, ids):
             return ids
