@@ -93,6 +93,11 @@ DOUBTS = {
         "only train has 0, 1, and only val has x, y",
         {"split_column": "none"},
     ),
+    "-1 as a class or as none": (
+        pictures(FLAT) | {"t.csv": lines(lambda n, name: f"{name},{n % 3 - 1}", "file,label\n")},
+        "label in t.csv has -1 beside 0 and 1",
+        {"label_column": ("label",)},
+    ),
     "numbered splits": (
         pictures(CLASSES) | {"t.csv": lines(lambda n, name: f"{name},{n % 3}", "file,split\n")},
         "--split-column split",
@@ -479,6 +484,15 @@ def test_patients_folders_hold_over_a_table_of_their_videos():
     names = [f"{'ab'[n // 8]}/patient_{n // 4}/k{n}.png" for n in range(16)]
     write(pictures(names) | {"t.csv": lines(lambda n, name: f"{name},v{n // 2}", "path,video_id\n", names)})
     assert groups() == [4, 4, 4, 4]
+
+
+def test_folders_below_the_named_classes_are_groups_unless_the_splits_share_them():
+    names = [f"{path}/{n}.png" for path in ("ill/TCGA-AB", "ill/TCGA-CD", "well/TCGA-EF", "well/x") for n in "xyz"]
+    write(pictures(names))
+    assert groups(label_column=("folder1",)) == [3, 3, 3, 3]
+    assert groups(label_column=("folder1", "folder2")) == []
+    write(pictures(f"{split}/{name}" for split in ("train", "val") for name in names), "split")
+    assert groups("split", label_column=("folder2",)) == []
 
 
 def test_a_cell_that_says_unlabelled_is_no_class():

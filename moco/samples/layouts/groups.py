@@ -12,7 +12,7 @@ from common.seeded import sample
 from moco.config.options import LayoutOptions
 from moco.images import dicom
 from moco.samples.layouts.column import Column, side_by_side
-from moco.samples.layouts.draft import Draft, Shard, few, words_of
+from moco.samples.layouts.draft import Draft, Shard, few, is_level, words_of
 from moco.samples.layouts.splits import PLAIN_WORDS, is_plainly_a_split
 from moco.samples.listing import Folder, is_dicom
 from moco.samples.table import Split
@@ -41,7 +41,7 @@ def find_groups(draft: Draft, options: LayoutOptions) -> None:
             draft.watch(draft.files, range(len(draft)))
             draft.groups = _wider(patients, draft.groups)
             draft.note(f"groups: the {len(patients.values):,} patients or studies that the DICOM files name")
-    folders = _from_folders(draft)
+    folders = _wider(_from_folders(draft), _below_the_classes(draft, options))
     if 1 < len(folders.values) < folders.filled.sum() and not _are_the_classes(draft, folders):
         before = draft.groups
         draft.groups = _wider(before, folders)
@@ -79,11 +79,7 @@ def _from_dicom(draft: Draft) -> Column[str]:
 
 def _from_folders(draft: Draft) -> Column[str]:
     """By the topmost level of ids. One name is one group, under whichever class or split it lies."""
-
-    def own_levels(folder: Folder) -> Folder | None:
-        return tuple(name for name in folder if not isinstance(name, Shard) and not is_plainly_a_split(name)) or None
-
-    folders = without_wrappers(draft.folders.map(own_levels))
+    folders = without_wrappers(draft.folders.map(_own_levels))
     children = children_of(folders.values)
     parents = parents_of_individuals(children)
     tops = folders.map(lambda folder: folder[0])
@@ -92,6 +88,21 @@ def _from_folders(draft: Draft) -> Column[str]:
     elif _are_a_series(children[()]) and not is_portion(tops.values[0]) and _stand_beside_the_classes(draft, folders):
         parents.add(())
     return folders.map(lambda folder: next((name for n, name in enumerate(folder) if folder[:n] in parents), None))
+
+
+def _below_the_classes(draft: Draft, options: LayoutOptions) -> Column[str]:
+    """Under the level that a flag makes the classes. Folders that the user's splits share are kinds, as breeds are."""
+    depths = [int(name.removeprefix("folder")) for name in options.label_column if is_level(name)]
+    if not depths:
+        return Column.empty(len(draft))
+    below = draft.folders.map(lambda folder: _own_levels(folder[max(depths) :])).map(lambda folder: folder[:1])
+    if are_shared(draft, below):
+        return Column.empty(len(draft))
+    return below.map(lambda folder: None if is_portion(folder[0]) else folder[0])
+
+
+def _own_levels(folder: Folder) -> Folder | None:
+    return tuple(name for name in folder if not isinstance(name, Shard) and not is_plainly_a_split(name)) or None
 
 
 def _from_file_names(draft: Draft, some: list[int]) -> Column[str]:

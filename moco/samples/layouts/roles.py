@@ -147,6 +147,12 @@ def interpret(
     if len(labels) == 1 and is_sure and labels != tags:
         meaning.class_order = distinct(table.class_names.get(labels[0], ()))
         meaning.labels = as_labels(take("labels", labels)[0], meaning.class_order)
+        is_open = not (options.label_column or meaning.class_order)
+        if is_open and labels[0] in uncertain and set(meaning.labels.values) == {"0", "1"}:
+            meaning.warnings.append(
+                f"{_title(table, labels[0])} in {table.name} has -1 beside 0 and 1: if it is a third class, rename "
+                "it; if it is no label, name the column with --label-column"
+            )
     elif labels and is_sure and all(is_binary(columns[number]) for number in labels):
         if not options.label_column and (unsure := sorted(uncertain.intersection(labels))):
             meaning.warnings.append(
