@@ -11,6 +11,7 @@ import numpy as np
 
 from moco.samples.copies import HASH, Hashes
 
+GROUP_WORDS = ("patient", "subject", "participant", "donor", "lesion", "slide", "video")  # the widest first
 _MOST_NOTED = 500_000  # images; safetensors allows its header 100 MB
 
 
@@ -41,8 +42,9 @@ class Seen:
 
 
 def plain_id(group: str) -> str:
-    """Patient_007 is patient7."""
-    return " ".join(part.lstrip("0") or "0" for part in re.findall(r"\d+|[^\W\d_]+", group.casefold())) or group
+    """The folder Patient_007 is patient7, and the 7 in a column of patients."""
+    parts = re.findall(r"\d+|[^\W\d_]+", group.casefold())
+    return " ".join(part.lstrip("0") or "0" for part in parts if part not in (*GROUP_WORDS, "id")) or group
 
 
 def disguised(group: str) -> str:

@@ -98,6 +98,11 @@ DOUBTS = {
         "label in t.csv has -1 beside 0 and 1",
         {"label_column": ("label",)},
     ),
+    "corrected labels": (
+        pictures(FLAT) | {"t.csv": lines(lambda n, name: f"{name},{n % 2},{n // 6}", "file,label,corrected_label\n")},
+        "label, corrected_label: choose with --label-column",
+        {"label_column": ("corrected_label",)},
+    ),
     "numbered splits": (
         pictures(CLASSES) | {"t.csv": lines(lambda n, name: f"{name},{n % 3}", "file,split\n")},
         "--split-column split",
@@ -495,8 +500,39 @@ def test_folders_below_the_named_classes_are_groups_unless_the_splits_share_them
     assert groups("split", label_column=("folder2",)) == []
 
 
+@pytest.mark.parametrize(
+    ("head", "cell", "sizes"),
+    [
+        ("donor", lambda n: n % 4, [3, 3, 3, 3]),
+        ("mouse_id", lambda n: n // 3, [3, 3, 3, 3]),
+        ("camera_id", lambda n: n % 4, []),
+        ("photo_id", lambda n: n, []),
+        ("kind_id", lambda n: n // 6, []),
+    ],
+)
+def test_ids_that_repeat_within_a_class_are_groups(head, cell, sizes):
+    write(pictures(FLAT) | {"t.csv": lines(lambda n, name: f"{name},{n // 6},{cell(n)}", f"path,label,{head}\n")})
+    assert groups() == sizes
+
+
+def test_a_second_table_says_whose_each_slide_is():
+    write(pictures(FLAT) | {"t.csv": lines(lambda n, name: f"{name},{n // 6},s{n // 2}", "path,label,slide_id\n")})
+    write({"slides.csv": lines(lambda n, _: f"s{n},p{n // 3}", "slide_id,patient_id\n", range(6))})
+    assert groups() == [6, 6]
+
+
+def test_a_test_folder_of_unknown_images_leaves_the_classes_alone():
+    write(pictures([*(f"train/{name}" for name in CLASSES), "test/unknown/x.png", "test/unknown/y.png"]))
+    assert set(labels().values()) == {"a", "b", ""}
+
+
+def test_a_question_mark_among_other_marks_is_a_class():
+    write(pictures(FLAT) | {"t.csv": lines(lambda n, name: f"{name},{'a!?'[n % 3]}", "path,label\n")})
+    assert set(labels().values()) == {"a", "!", "?"}
+
+
 def test_a_cell_that_says_unlabelled_is_no_class():
-    cells = ["cat", "dog", "Unlabeled", "unlabelled"]
+    cells = ["cat", "dog", "Unlabeled", "?"]
     write(pictures(FLAT) | {"t.csv": lines(lambda n, name: f"{name},{cells[n % 4]}", "path,label\n")})
     assert labels() == dict(zip(FLAT, 3 * ["cat", "dog", "", ""], strict=True))
 
@@ -511,7 +547,7 @@ def test_a_dicom_study_stands_in_for_its_patient(patients, sizes):
     assert groups() == sizes
 
 
-@pytest.mark.parametrize("ids", [["007", "7", "010", "10"], ["Patient_007", "patient7", "P 1-11", "p01_11"]])
+@pytest.mark.parametrize("ids", [["007", "7", "patient_010", "10"], ["Patient_007", "patient7", "P 1-11", "p01_11"]])
 def test_an_id_in_two_spellings_is_one_group(ids):
     write(pictures(CLASSES) | {"t.csv": lines(lambda n, name: f"{name},{ids[n % 4]}", "path,patient\n", CLASSES)})
     assert groups() == [6, 6]

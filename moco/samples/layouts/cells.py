@@ -37,8 +37,13 @@ def as_path(cell: str) -> str:
 
 
 def read_cells(column: Column[str], *, is_declared: bool = False) -> Column[str]:
-    """Where there is only 1 besides, -1 means no; except among declared classes."""
+    """Where there is only 1 besides, -1 means no; except among declared classes.
+
+    `?` is no value, unless other marks are classes too.
+    """
     is_signed = set(column.values) - {""} == {"1", "-1"} and not is_declared
+    if not is_declared and not any(len(cell) == 1 and not cell.isalnum() for cell in set(column.values) - {"?"}):
+        column = column.map(lambda cell: None if type(cell) is str and cell == "?" else cell)
     return column.map(lambda cell: "0" if is_signed and type(cell) is str and cell == "-1" else value_of(cell))
 
 

@@ -121,7 +121,7 @@ def _unwrapped_in_each_split(draft: Draft, folders: Column[Folder]) -> Column[Fo
             continue
         if all(len(folder) > 1 for folder in mine.values):
             folders = folders.with_rows(rows, mine.map(lambda folder: folder[1:]))
-        elif is_portion(*tops) and all(len(folder) == 1 for folder in mine.values):
+        elif (is_portion(*tops) or tops == {"unknown"}) and all(len(folder) == 1 for folder in mine.values):
             folders.codes[rows] = EMPTY
     return folders.take(np.arange(len(draft)))
 

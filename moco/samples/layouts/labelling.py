@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -15,14 +16,16 @@ from moco.config.options import LayoutOptions
 from moco.samples.cache import stamp
 from moco.samples.files import Files, decoded
 from moco.samples.layouts import parquet, tables
+from moco.samples.layouts.cells import value_of
 from moco.samples.layouts.column import Column, Label, side_by_side
 from moco.samples.layouts.draft import NONE, Draft, few, split_named, words_of
 from moco.samples.layouts.joins import Finder, Pairs, by_sample
-from moco.samples.layouts.roles import GROUP_WORDS, Meaning, check_columns, has_predictions, image_columns, interpret
+from moco.samples.layouts.roles import GROUP_HEADS, Meaning, check_columns, has_predictions, image_columns, interpret
 from moco.samples.layouts.sidecars import Sidecars
 from moco.samples.layouts.splits import split_in_name
-from moco.samples.layouts.tables import JSON_SUFFIXES, TEXT_SUFFIXES, NamesImage, Table
+from moco.samples.layouts.tables import JSON_SUFFIXES, TEXT_SUFFIXES, NamesImage, Table, plain_head
 from moco.samples.listing import absolute, checksum, suffix_of
+from moco.samples.seen import GROUP_WORDS, plain_id
 from moco.samples.table import Split
 
 TABLE_SUFFIXES = TEXT_SUFFIXES | JSON_SUFFIXES | {"parquet"}
@@ -132,6 +135,8 @@ def label_from_tables(draft: Draft, documents: Files, options: LayoutOptions, co
     apply_tables(draft, joined, options=options, gives_labels=is_asked, gives_splits=bool(options.split_column))
     if options.labels:
         groups_from_other_tables(draft, documents, options)
+    if draft.groups.values and not options.group_column:
+        unread = {name: flag for name, flag in unread.items() if not _widens_groups(draft, documents, name)}
     unused = unread | {each.name: False for each in joined if each.is_unused and not has_predictions(each.table)}
     _account_for_unused(draft, unused, options)
 
@@ -151,6 +156,33 @@ def groups_from_other_tables(draft: Draft, documents: Files, options: LayoutOpti
             draft.watch(documents, [number])
             draft.account.checksums.add(name, checksum(name, partial(documents.open, number)))
             draft.note(f"{name}: groups from {found.meaning.sources['groups']}")
+
+
+def _widens_groups(draft: Draft, documents: Files, name: str) -> bool:
+    """A table that names no images may say whose each slide or video is."""
+    if suffix_of(name) not in TEXT_SUFFIXES:
+        return False
+    number = list(decoded(documents.names)).index(name)
+    if not _may_have_groups(documents, number):
+        return False
+    groups = set(map(plain_id, draft.groups.values))
+    with suppress(UsageError):
+        table = read_table(name, partial(documents.open, number), lambda cell: plain_id(cell) in groups)
+        heads = list(map(plain_head, table.heads))
+        columns = [heads.index(head) for head in GROUP_HEADS if head in heads]
+        for inner in columns[1:]:
+            pairs = (cells for _, cells in table.rows() if len(cells) > max(columns))
+            owners = {plain_id(cells[inner]): value_of(cells[columns[0]]) for cells in pairs}
+            if 2 * len(groups & owners.keys()) > len(groups):
+                draft.groups = draft.groups.map(partial(_owner, owners))
+                draft.account.checksums.add(name, checksum(name, partial(documents.open, number)))
+                draft.note(f"{name}: groups from {table.heads[columns[0]]}")
+                return True
+    return False
+
+
+def _owner(owners: Mapping[str, str | None], group: str) -> str:
+    return owners.get(plain_id(group)) or group
 
 
 def _may_have_groups(documents: Files, number: int) -> bool:

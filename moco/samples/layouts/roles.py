@@ -1,7 +1,7 @@
 """What a table's columns mean: which one names the images, and which give their labels, splits and groups."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -26,10 +26,11 @@ from moco.samples.layouts.cells import (
     value_of,
 )
 from moco.samples.layouts.column import EMPTY, Column, ColumnBuilder, Label, distinct, side_by_side
-from moco.samples.layouts.draft import NONE, as_paths, few, is_level, split_named
+from moco.samples.layouts.draft import NONE, as_paths, few, is_level, split_named, words_of
 from moco.samples.layouts.masks import is_mask_name
 from moco.samples.layouts.splits import split_in_name
 from moco.samples.layouts.tables import PATH_HEADS, Table, has_image_suffix, plain_head
+from moco.samples.seen import GROUP_WORDS
 from moco.samples.table import Split
 
 LABEL_HEADS = tuple(
@@ -37,7 +38,6 @@ LABEL_HEADS = tuple(
     "species diagnosis dx breed choice choices".split()
 )
 _SPLIT_HEADS = frozenset("split set subset partition phase dataset usage".split())
-GROUP_WORDS = ("patient", "subject", "participant", "lesion", "slide", "video")
 GROUP_HEADS = tuple(word + id_ for word in GROUP_WORDS for id_ in ("id", "no", "number", "name", ""))
 GROUP_HEADS += ("caseid", "studyid")
 _PREDICTED = re.compile(r"pred(iction|icted)?s?(class|label)?")
@@ -147,12 +147,11 @@ def interpret(
     if len(labels) == 1 and is_sure and labels != tags:
         meaning.class_order = distinct(table.class_names.get(labels[0], ()))
         meaning.labels = as_labels(take("labels", labels)[0], meaning.class_order)
-        is_open = not (options.label_column or meaning.class_order)
-        if is_open and labels[0] in uncertain and set(meaning.labels.values) == {"0", "1"}:
-            meaning.warnings.append(
-                f"{_title(table, labels[0])} in {table.name} has -1 beside 0 and 1: if it is a third class, rename "
-                "it; if it is no label, name the column with --label-column"
-            )
+        if not options.label_column:
+            meaning.warnings += _doubts(table, labels[0], columns, uncertain)
+        ids = [number for number in free if _are_individuals(table, number, labels[0], columns)]
+        if ids and meaning.groups is None and not options.group_column:
+            (meaning.groups,) = take("groups", ids[:1])
     elif labels and is_sure and all(is_binary(columns[number]) for number in labels):
         if not options.label_column and (unsure := sorted(uncertain.intersection(labels))):
             meaning.warnings.append(
@@ -277,6 +276,31 @@ def _stated_labels(table: Table, columns: Columns) -> list[int]:
     headed = [number for number in headed if columns[number].values] or headed
     agree = all(np.array_equal(columns[number].codes, columns[headed[0]].codes) for number in headed)
     return (headed[:1] if agree else headed) or declared
+
+
+def _doubts(table: Table, label: int, columns: Columns, uncertain: set[int]) -> Iterator[str]:
+    """About the one column that was taken for the labels."""
+    title, classes = _title(table, label), set(columns[label].values)
+    if label in uncertain and classes == {"0", "1"} and label not in table.class_names:
+        yield (
+            f"{title} in {table.name} has -1 beside 0 and 1: if it is a third class, rename it; if it is no label, "
+            "name the column with --label-column"
+        )
+    for number, column in columns.items():
+        head = plain_head(table.heads[number])
+        is_rival = head.endswith("label") and not _PREDICTED.fullmatch(head) and set(column.values) == classes
+        pairs = side_by_side([column, columns[label]]).values if is_rival else []
+        if any(len(set(pair) - {None}) > 1 for pair in pairs):
+            yield f"{table.name} has other labels in {title}, {table.heads[number]}: choose with --label-column"
+
+
+def _are_individuals(table: Table, number: int, label: int, columns: Columns) -> bool:
+    """Ids that repeat, each within one class, as mouse_id would: a probe could learn them in place of the class."""
+    ids, head = columns[number], table.heads[number]
+    if words_of(head)[-1:] != ["id"] or plain_head(head) in (*LABEL_HEADS, *PATH_HEADS, "id"):
+        return False
+    pairs = side_by_side([ids.take(ids.filled), columns[label].take(ids.filled)])
+    return len(columns[label].values) < len(ids.values) == len(pairs.values) < ids.filled.sum()
 
 
 def _likely_labels(table: Table, columns: Columns, rows: int) -> list[int]:
