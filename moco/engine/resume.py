@@ -74,6 +74,7 @@ def _new_run(request: Request, folder: Path, decide: Decide) -> Run:
     if asked.spec.arch != CUSTOM and not getattr(asked.options, "auto", False):
         check_spec(asked.spec)  # before the data is listed, which can take minutes
     data = Data.of(_with_checksums(list_asked(asked, request.own_samples)), asked)
+    data.check_pages(asked)
     settings = _standing_alone(decide(data))
     backbone_seen = NOTHING
     for weights in filter(None, (request.weights, request.teacher)):

@@ -29,6 +29,7 @@ class Raw:
     names: tuple[str, ...] = ()  # of the bands, in lower case, if each has its own
     is_windowed: bool = False  # DICOM, from 0 to 1 as the file says to show it
     frames: int = 1  # of which this is one
+    may_be_a_band: bool = False  # one of several grey pages, of which the file does not say what they are
 
     @classmethod
     def of(cls, samples: NDArray[Any], kind: str, **facts: Any) -> "Raw":

@@ -27,6 +27,7 @@ class Survey:
     decoder: Decoder  # the given one, with what was found for it
     sizes: tuple[tuple[int, int], ...] = ((1, 1),)  # width and height of each sampled image
     frames: int = 1  # the most in any file, of which one is read
+    may_be_bands: bool = False  # whether most files hold grey pages, and don't say what those are
     has_windows: bool = False
     has_names: bool = False  # for the bands
     has_8_bits: bool = False  # whether any image is not deep
@@ -158,6 +159,7 @@ def _summary(raws: list[Raw], decoder: Decoder) -> Survey:
         decoder,
         sizes=tuple(raw.size for raw in raws),
         frames=max(raw.frames for raw in raws),
+        may_be_bands=2 * sum(raw.may_be_a_band for raw in raws) > len(raws),
         has_windows=any(raw.is_windowed for raw in raws),
         has_names=any(raw.names for raw in raws),
         has_8_bits=not all(raw.is_deep for raw in raws),

@@ -29,10 +29,10 @@ def read(content: bytes, max_pixels: int, is_alpha: Callable[[NDArray[Any]], boo
     """Of the first series: all bands, at the first time and the middle depth. `is_alpha` judges a tagged last band."""
     with io.BytesIO(content) as stream:  # tifffile's objects form cycles, which would keep the content in memory
         series, *others = series_in(stream)
-        return _read(series, len(others), max_pixels, is_alpha)
+        return _read(series, others, max_pixels, is_alpha)
 
 
-def _read(series: Any, others: int, max_pixels: int, is_alpha: Callable[[NDArray[Any]], bool]) -> Raw:
+def _read(series: Any, others: list[Any], max_pixels: int, is_alpha: Callable[[NDArray[Any]], bool]) -> Raw:
     page = series.keyframe
     axes, shape = axes_of(series)
     check_size(shape[axes.index("X")], shape[axes.index("Y")], max_pixels)
@@ -58,7 +58,8 @@ def _read(series: Any, others: int, max_pixels: int, is_alpha: Callable[[NDArray
         has_alpha=has_alpha,
         are_bands=are_bands,
         names=names if len(names) == len(set(names) - {""}) == samples.shape[2] > 1 else (),
-        frames=frames + others,
+        frames=frames + len(others),
+        may_be_a_band=samples.shape[2] == 1 and _has_unnamed_pages(series, axes, others),
     )
 
 
@@ -88,6 +89,12 @@ def axes_of(series: Any) -> tuple[str, tuple[int, ...]]:
         if first <= min(middle, last, _MOST_BANDS):
             return "CYX", shape
     return axes, shape
+
+
+def _has_unnamed_pages(series: Any, axes: str, others: list[Any]) -> bool:
+    """I and Q are tifffile's names for axes without one. Pages that were appended one by one are a series each."""
+    are_appended = series.kind == "shaped" and any(other.shape == series.shape for other in others)
+    return are_appended or not set(axes).isdisjoint("IQ")
 
 
 def _one_frame(series: Any, axes: str, shape: tuple[int, ...]) -> tuple[NDArray[Any], int]:

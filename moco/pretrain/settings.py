@@ -178,6 +178,10 @@ def _check_other_methods_flags(given: Given, cls: type[PretrainOptions]) -> None
     for name in _of_other_methods(typed, cls):
         if name not in _REFERENCE_FLAGS:
             raise UsageError(_has_no_effect(name, given.settings.get("method", cls.method)))
+    if cls in METHOD_OPTIONS and not given.settings.get("teacher"):  # a user's method may have a teacher of its own
+        for name in typed:
+            if name.startswith("teacher_"):
+                raise UsageError(f"{flag(name)} has no effect without --teacher")
 
 
 def _of_other_methods(settings: Mapping[str, Any], cls: type[PretrainOptions]) -> list[str]:

@@ -67,6 +67,14 @@ class Data:
                 "the originals or, if these show just that range, repeat it with --value-range"
             )
 
+    def check_pages(self, settings: Settings[InputOptions]) -> None:
+        """For what begins to learn from them. A run that has begun, and its weights, keep the first page."""
+        if self.survey.may_be_bands and settings.spec.bands != (1,):
+            raise UsageError(
+                "these TIFF files hold several grey pages, and don't say what they are: if they are bands, save them "
+                "as an ImageJ or OME stack of channels; if the first page is the image, give --bands 1"
+            )
+
     def decoder(self, settings: Settings[InputOptions]) -> Decoder:
         return Decoder.of(settings, self.samples.packed_bands)
 
@@ -114,7 +122,10 @@ def open_data(
     trains: bool = True,
     may_be_unreadable: bool = False,
 ) -> Data:
-    return Data.of(list_asked(settings, own), settings, trains=trains, may_be_unreadable=may_be_unreadable)
+    data = Data.of(list_asked(settings, own), settings, trains=trains, may_be_unreadable=may_be_unreadable)
+    if trains:
+        data.check_pages(settings)
+    return data
 
 
 def list_asked(settings: Settings[InputOptions], own: Samples | None = None) -> Samples:

@@ -136,3 +136,10 @@ def test_a_methods_setting_is_its_own():
 def test_the_references_flags_and_a_recipes_pass_with_another_method(typed, recipe, named):
     given = Given(typed, recipe)
     assert [text.split()[0] for text in warnings_about(given, decide(given, None, FACTS))] == named
+
+
+@pytest.mark.parametrize("typed", [{"method": "adapt", "teacher_t": 0.1}, {"teacher_size": 64}])
+def test_a_teachers_flag_is_refused_without_one(typed):
+    with pytest.raises(UsageError, match="has no effect without --teacher"):
+        decide(Given(typed), None, FACTS)
+    assert decide(Given({"method": "adapt"}, typed), None, FACTS).options.method == "adapt"

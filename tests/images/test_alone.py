@@ -272,3 +272,24 @@ def test_imagejs_labels_name_the_bands_unless_they_differ_from_file_to_file(prob
     assert load(Path("probe"))["spec"]["band_names"] is None
     bare = write_classes("bare", five_bands)
     assert "by place" in refusal(capsys, "lincls", bare, *RANDOM, "--band-names", *"abcde")
+
+
+def pillows_pages(path, first, second):
+    Image.fromarray(first).save(f"{path}.tif", save_all=True, append_images=[Image.fromarray(second)])
+
+
+def appended_pages(path, first, second):
+    for page in (first, second):
+        tifffile.imwrite(f"{path}.tif", page, append=True)
+
+
+@pytest.mark.parametrize("save", [pillows_pages, appended_pages])
+def test_grey_pages_that_may_be_bands_are_refused_unless_the_first_is_asked_for(save, tmp_path, capsys):
+    for number in range(40):
+        (folder := tmp_path / "data" / str(number % 2)).mkdir(parents=True, exist_ok=True)
+        save(folder / str(number), pattern(60 + 120 * (number % 2), number), pattern(120, 100 + number))
+    command = ("lincls", tmp_path / "data", *RANDOM, "--output-dir", tmp_path / "probe")
+    assert "several grey pages" in refusal(capsys, *command)
+    assert "several grey pages" in refusal(capsys, "check", tmp_path / "data", "--output", tmp_path / "views.png")
+    succeed(*command, "--bands", 1)
+    assert summary(tmp_path / "probe")["top1"] == 100
