@@ -505,6 +505,7 @@ def test_folders_below_the_named_classes_are_groups_unless_the_splits_share_them
     [
         ("donor", lambda n: n % 4, [3, 3, 3, 3]),
         ("mouse_id", lambda n: n // 3, [3, 3, 3, 3]),
+        ("animal_id", lambda n: (0, 0, 0, 0, 1, 1, 1, 2, 2, 2, 2, 2)[n], [3, 4, 5]),  # one is in both classes
         ("camera_id", lambda n: n % 4, []),
         ("photo_id", lambda n: n, []),
         ("kind_id", lambda n: n // 6, []),
@@ -513,6 +514,23 @@ def test_folders_below_the_named_classes_are_groups_unless_the_splits_share_them
 def test_ids_that_repeat_within_a_class_are_groups(head, cell, sizes):
     write(pictures(FLAT) | {"t.csv": lines(lambda n, name: f"{name},{n // 6},{cell(n)}", f"path,label,{head}\n")})
     assert groups() == sizes
+
+
+@pytest.mark.parametrize(("head", "sizes"), [("mouse_id", [3, 3, 3, 3]), ("camera_id", [])])
+def test_ids_are_groups_also_where_the_folders_give_the_classes(head, sizes):
+    names = [f"{'ab'[n // 6]}/{n}.png" for n in range(12)]
+    rows = "".join(f"{name},{n // 3 if sizes else n % 3}\n" for n, name in enumerate(names))
+    write(pictures(names) | {"t.csv": f"path,{head}\n{rows}"})
+    assert groups() == sizes
+
+
+@pytest.mark.parametrize(
+    ("key", "flag"), [("patient_id", ""), ("mouse_id", ""), ("cage", "meta.cage"), ("cage", "cage")]
+)
+def test_a_nested_key_beside_each_image_gives_groups(key, flag):
+    records = {f"{n}.json": {"label": "ab"[n // 6], "meta": {key: f"m{n // 3}"}} for n in range(12)}
+    write(pictures(f"{n}.png" for n in range(12)) | {name: json.dumps(it) for name, it in records.items()})
+    assert groups(group_column=flag) == [3, 3, 3, 3]
 
 
 def test_a_second_table_says_whose_each_slide_is():

@@ -128,11 +128,11 @@ def label_from_tables(draft: Draft, documents: Files, options: LayoutOptions, co
         joined, unread = _found_tables(draft, documents, finder, options)
     check_columns([*columns_seen, *(each.table for each in joined)], options)
     is_asked = bool(options.labels or options.label_column)
+    apply_tables(draft, joined, options=options, gives_labels=is_asked, gives_splits=bool(options.split_column))
     for each in joined:
         for number in each.documents if each.account() else ():
             name = documents.name(number)
             draft.account.checksums.add(name, checksum(name, partial(documents.open, number)))
-    apply_tables(draft, joined, options=options, gives_labels=is_asked, gives_splits=bool(options.split_column))
     if options.labels:
         groups_from_other_tables(draft, documents, options)
     if draft.groups.values and not options.group_column:
@@ -218,6 +218,9 @@ def apply_tables(
     _give_labels(draft, joined, overrules=gives_labels, is_asked=bool(options.label_column))
     _give_splits(draft, joined, overrules=gives_splits)
     for each in joined:
+        if each.meaning.ids:  # the labels may come from the folders, or from another table
+            unknown: Column[Label] = Column.empty(len(each.meaning.images))
+            each.meaning.find_individuals(unknown.with_rows(each.pairs.rows, draft.labels.take(each.pairs.samples)))
         if each.meaning.groups is not None:
             rows, groups, _ = by_sample(each.meaning.groups, each.pairs)
             draft.groups = draft.groups.with_rows(rows, groups)

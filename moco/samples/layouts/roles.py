@@ -3,9 +3,11 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from common.errors import UsageError
 from common.options import did_you_mean
@@ -29,7 +31,7 @@ from moco.samples.layouts.column import EMPTY, Column, ColumnBuilder, Label, dis
 from moco.samples.layouts.draft import NONE, as_paths, few, is_level, split_named, words_of
 from moco.samples.layouts.masks import is_mask_name
 from moco.samples.layouts.splits import split_in_name
-from moco.samples.layouts.tables import PATH_HEADS, Table, has_image_suffix, plain_head
+from moco.samples.layouts.tables import PATH_HEADS, Table, has_image_suffix, names_of, plain_head
 from moco.samples.seen import GROUP_WORDS
 from moco.samples.table import Split
 
@@ -46,6 +48,7 @@ _NO_CLASS = re.compile(
     r"[xyzwh](min|max)?|(min|max)[xy]|width|height|left|top|right|bottom|bbox|size|lat(itude)?|lon(g|gitude)?|"
     r"index|id|unnamed|k?fold|age|date|time|confidence|score|text|caption|url|licen[sc]e|author"
 )
+_LEAST_KAPPA = 0.25  # how far images of one id agree on their class, from 0 by chance to 1
 _MOST_VALUES = 100_000  # a column with more different ones is no label, and is not kept unless a flag names it
 
 Columns = dict[int, Column[str]]  # by their numbers in the table
@@ -59,6 +62,7 @@ class Meaning:
     labels: Column[Label] | None = None
     splits: Column[Split] | None = None
     groups: Column[str] | None = None
+    ids: dict[str, Column[str]] = field(default_factory=dict)  # by their heads: the labels show if they are groups
     class_order: Sequence[str] = ()
     sources: dict[str, str] = field(default_factory=dict)  # the titles of the columns of labels, splits and groups
     warnings: list[str] = field(default_factory=list)
@@ -67,6 +71,11 @@ class Meaning:
     def drop(self, role: str) -> None:
         setattr(self, role, None)
         self.sources.pop(role, None)
+
+    def find_individuals(self, labels: Column[Label]) -> None:
+        for head, ids in self.ids.items():
+            if self.groups is None and are_individuals(ids, labels):
+                self.groups, self.sources["groups"] = ids, head
 
     def account(self) -> list[str]:
         return [f"{role} from {titles}" for role, titles in self.sources.items()]
@@ -149,9 +158,6 @@ def interpret(
         meaning.labels = as_labels(take("labels", labels)[0], meaning.class_order)
         if not options.label_column:
             meaning.warnings += _doubts(table, labels[0], columns, uncertain)
-        ids = [number for number in free if _are_individuals(table, number, labels[0], columns)]
-        if ids and meaning.groups is None and not options.group_column:
-            (meaning.groups,) = take("groups", ids[:1])
     elif labels and is_sure and all(is_binary(columns[number]) for number in labels):
         if not options.label_column and (unsure := sorted(uncertain.intersection(labels))):
             meaning.warnings.append(
@@ -165,6 +171,12 @@ def interpret(
     elif labels:
         titles = few((_title(table, number) for number in labels), 6)
         meaning.label_warnings.append(f"{table.name} may have labels in {titles}: choose with --label-column")
+    if meaning.groups is None and not options.group_column:
+        meaning.ids = {
+            table.heads[number]: column for number, column in free.items() if is_id_head(table.heads[number])
+        }
+    if meaning.labels is not None:
+        meaning.find_individuals(meaning.labels)
     return meaning
 
 
@@ -181,6 +193,7 @@ def check_columns(tables: Sequence[Table], options: LayoutOptions) -> None:
 def _numbers(table: Table, names: Iterable[str]) -> list[int]:
     """A column is named by its head, in any case, or by its number from 1."""
     known = {str(number + 1): number for number in range(len(table.heads))}
+    known |= {name: number for number, head in enumerate(table.heads) for name in names_of(head)}
     known |= {head.casefold(): number for number, head in enumerate(table.heads) if head}
     return [known[name.casefold()] for name in names if name.casefold() in known]
 
@@ -294,13 +307,24 @@ def _doubts(table: Table, label: int, columns: Columns, uncertain: set[int]) -> 
             yield f"{table.name} has other labels in {title}, {table.heads[number]}: choose with --label-column"
 
 
-def _are_individuals(table: Table, number: int, label: int, columns: Columns) -> bool:
-    """Ids that repeat, each within one class, as mouse_id would: a probe could learn them in place of the class."""
-    ids, head = columns[number], table.heads[number]
-    if words_of(head)[-1:] != ["id"] or plain_head(head) in (*LABEL_HEADS, *PATH_HEADS, "id"):
+def is_id_head(head: str) -> bool:
+    return words_of(head)[-1:] == ["id"] and plain_head(head) not in (*LABEL_HEADS, *PATH_HEADS, "id")
+
+
+def are_individuals(ids: Column[str], labels: Column[Label]) -> bool:
+    """Ids that repeat and give the class away, as mouse_id would: a probe could learn them in place of the class."""
+    rows = ids.filled & labels.filled
+    ids, labels = ids.take(rows), labels.take(rows)
+
+    def pairs_alike(codes: NDArray[Any]) -> int:
+        counts = np.unique(codes, return_counts=True)[1]
+        return int(counts @ (counts - 1))
+
+    if not len(labels.values) < len(ids.values) < rows.sum():
         return False
-    pairs = side_by_side([ids.take(ids.filled), columns[label].take(ids.filled)])
-    return len(columns[label].values) < len(ids.values) == len(pairs.values) < ids.filled.sum()
+    by_chance = pairs_alike(labels.codes) / pairs_alike(rows[rows])
+    agreeing = pairs_alike(ids.codes * np.int64(len(labels.values)) + labels.codes) / pairs_alike(ids.codes)
+    return agreeing - by_chance >= _LEAST_KAPPA * (1 - by_chance)
 
 
 def _likely_labels(table: Table, columns: Columns, rows: int) -> list[int]:

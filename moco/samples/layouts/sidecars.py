@@ -11,11 +11,12 @@ from moco.config.options import LayoutOptions
 from moco.samples.files import Files
 from moco.samples.layouts.draft import Draft
 from moco.samples.layouts.joins import Finder
-from moco.samples.layouts.roles import GROUP_HEADS, LABEL_HEADS
+from moco.samples.layouts.roles import GROUP_HEADS, LABEL_HEADS, is_id_head
 from moco.samples.layouts.splits import split_in_name
-from moco.samples.layouts.tables import SAMPLE_ROWS, Table, from_records, plain_head
+from moco.samples.layouts.tables import SAMPLE_ROWS, Table, flattened, from_records, names_of, plain_head
 from moco.samples.listing import suffix_of, without_suffix
 
+_HEADS = frozenset({*GROUP_HEADS, "group", "split"})
 _FIELD = re.compile(r"[^.]*((?:\.[^\W\d]+\d?)*)")  # in WebDataset's k.rgb.jpg, the key ends at the first dot
 
 
@@ -39,16 +40,24 @@ class Sidecars:
 
     def table(self, options: LayoutOptions) -> Table | None:
         """Unless they hold no labels, splits or groups."""
-        asked = {*options.label_column, options.split_column, options.group_column}
-        heads = {*GROUP_HEADS, "group", "split", *(() if self._has_labels else LABEL_HEADS)}
+        asked = {name.casefold() for name in (*options.label_column, options.split_column, options.group_column)}
+
+        def used(content: dict[str, Any]) -> dict[str, Any]:
+            """A nested label is that of a box or a shape, not of the image."""
+            labels = {key: it for key, it in content.items() if plain_head(key) in LABEL_HEADS and not self._has_labels}
+            is_labelled = self._has_labels or bool(labels or options.label_column)
+            return labels | {
+                key: it
+                for key, it in flattened(content).items()
+                if plain_head(key) in _HEADS or asked & names_of(key) or (is_labelled and is_id_head(key))
+            }
 
         def records() -> Iterator[tuple[int, dict[str, Any]]]:
             for number in self.numbers:
                 with suppress(ValueError, RecursionError):
                     if isinstance(content := json.loads(self._documents.read(number)), dict):
-                        fields = {key: it for key, it in content.items() if key in asked or plain_head(key) in heads}
                         for owner in self._owners(self._documents.name(number)):
-                            yield number, {"path": owner, **fields}
+                            yield number, {"path": owner, **used(content)}
 
         if not any(len(record) > 1 for _, record in islice(records(), 20)):
             return None

@@ -54,6 +54,11 @@ def plain_head(head: str) -> str:
     return re.sub(r"[^a-z]", "", head.rpartition(_NESTED)[2].lower())
 
 
+def names_of(head: str) -> set[str]:
+    """By which a flag may ask for it: a nested key also by itself, or as meta.patient."""
+    return {name.casefold() for name in (head, head.replace(_NESTED, "."), head.rpartition(_NESTED)[2]) if name}
+
+
 def from_records(name: str, records: Callable[[], Iterable[tuple[int, Mapping[str, Any]]]]) -> Table:
     heads = list(dict.fromkeys(head for _, record in islice(records(), 50 * SAMPLE_ROWS) for head in record))
     return Table(name, heads, lambda: (Row(n, [as_text(record.get(h)) for h in heads]) for n, record in records()))
@@ -84,7 +89,7 @@ def from_json(name: str, open_: Open, names_image: NamesImage) -> Table:
 
     def as_record(item: Any) -> Mapping[str, Any]:
         if isinstance(item, dict):
-            return _flattened(item)
+            return flattened(item)
         return {str(number): cell for number, cell in enumerate(item if isinstance(item, list) else [item], 1)}
 
     def lines() -> Iterator[tuple[int, Mapping[str, Any]]]:
@@ -103,7 +108,7 @@ def from_json(name: str, open_: Open, names_image: NamesImage) -> Table:
     return table
 
 
-def _flattened(record: Mapping[str, Any], depth: int = 0) -> dict[str, Any]:
+def flattened(record: Mapping[str, Any], depth: int = 0) -> dict[str, Any]:
     """Nested objects become columns, and those in a list give lists. A model's predictions are left out."""
     flat: dict[str, Any] = {}
     for key, value in record.items():
@@ -112,7 +117,7 @@ def _flattened(record: Mapping[str, Any], depth: int = 0) -> dict[str, Any]:
             flat[key] = value
         elif not key.startswith("predict"):
             for part in parts:
-                for inner, cell in _flattened(part, depth + 1).items():
+                for inner, cell in flattened(part, depth + 1).items():
                     flat.setdefault(f"{key}{_NESTED}{inner}", []).append(cell)
     return flat
 
