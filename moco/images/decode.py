@@ -61,6 +61,7 @@ class Decoder:
     bits: int = EncoderSpec.bits
     keeps_aspect: bool = False  # exactly, as the place of a crop depends on it
     checks_units: bool = False  # whether a file that is plainly in other units than the range is refused
+    checks_alpha: bool = False  # whether a picture's alpha, if it is opaque all over, can't stand in for a band
 
     @classmethod
     def of(cls, settings: Settings[InputOptions], packed_bands: tuple[int, ...] | None = None) -> "Decoder":
@@ -82,6 +83,7 @@ class Decoder:
             channels=spec.channels,
             bits=spec.bits,
             checks_units=settings.options.judges_each_file and settings.origins.get("value_range") == Origin.WEIGHTS,
+            checks_alpha=settings.options.judges_each_file and bands is None,
         )
 
     @property
@@ -237,7 +239,10 @@ class Decoder:
         samples = samples.reshape(*samples.shape[:2], -1)
         turn = orientation(image)
         size = (height, width) if turn > 4 else (width, height)
-        has_alpha = samples.shape[2] in (2, 4) and (self._is_alpha(samples) if is_tiff else self.channels not in (2, 4))
+        is_band = self.channels in (2, 4) and not (
+            self.checks_alpha and samples[..., -1].min() == top_of(samples.dtype)
+        )
+        has_alpha = samples.shape[2] in (2, 4) and (self._is_alpha(samples) if is_tiff else not is_band)
         return Raw(upright(samples, turn), mode, size, has_alpha)
 
     def _from_jpeg(self, image: Image.Image, content: bytes) -> Pixels | None:

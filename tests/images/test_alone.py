@@ -293,3 +293,17 @@ def test_grey_pages_that_may_be_bands_are_refused_unless_the_first_is_asked_for(
     assert "several grey pages" in refusal(capsys, "check", tmp_path / "data", "--output", tmp_path / "views.png")
     succeed(*command, "--bands", 1)
     assert summary(tmp_path / "probe")["top1"] == 100
+
+
+def near_infrared(path, first, second):
+    tifffile.imwrite(f"{path}.tif", np.dstack([first] * 3 + [second]), photometric="rgb", extrasamples=["unspecified"])
+
+
+def opaque(path, first, second):
+    Image.fromarray(first).convert("RGBA").save(f"{path}.png")
+
+
+def test_an_opaque_alpha_does_not_pass_for_a_fourth_band(probe_for, capsys):
+    command = ("predict", probe_for(near_infrared), write_classes("screenshots", opaque), *CPU)
+    assert "it has 3 bands, where the network takes 4" in refusal(capsys, *command)
+    succeed(*command, "--bands", 1, 2, 3, 4)

@@ -533,6 +533,32 @@ def test_a_nested_key_beside_each_image_gives_groups(key, flag):
     assert groups(group_column=flag) == [3, 3, 3, 3]
 
 
+def test_a_row_without_a_patient_stays_with_its_lesion():
+    patients = ["p0"] * 5 + [""] * 7  # the second lesion's last image has none
+    rows = lines(lambda n, name: f"{name},{n % 2},{patients[n]},l{n // 3}", "path,label,patient_id,lesion_id\n")
+    write(pictures(FLAT) | {"t.csv": rows})
+    assert groups() == [3, 3, 6]
+
+
+@pytest.mark.parametrize(
+    ("path", "sizes"), [("patient{0}_frame{1}.png", [3] * 4), ("slide{0}/{1}.png", [3] * 4), ("scan_{0}.png", [])]
+)
+def test_the_paths_in_a_parquet_file_give_groups(path, sizes):
+    images = [{"bytes": picture(), "path": path.format(n // 3, n)} for n in range(12)]
+    hub_file({"image": images, "label": [n // 6 for n in range(12)]}, {"image": {"_type": "Image"}})
+    assert groups() == sizes
+
+
+@pytest.mark.parametrize("agree", [True, False])
+def test_each_splits_shards_may_have_a_list_of_classes(agree):
+    for split, names in {"train": "cat\ndog", "val": "cat\ndog" if agree else "dog\ncat"}.items():
+        members = {f"{n}.{end}": it for n in range(2) for end, it in (("png", picture()), ("cls", b"%d" % n))}
+        write({f"{split}/s-0.tar": tarred(members), f"{split}/classes.txt": names})
+    data = read_samples("data")
+    assert list(data.classes) == ["cat", "dog"]
+    assert any("number the classes differently" in warning for warning in data.warnings) != agree
+
+
 def test_a_second_table_says_whose_each_slide_is():
     write(pictures(FLAT) | {"t.csv": lines(lambda n, name: f"{name},{n // 6},s{n // 2}", "path,label,slide_id\n")})
     write({"slides.csv": lines(lambda n, _: f"s{n},p{n // 3}", "slide_id,patient_id\n", range(6))})

@@ -16,6 +16,7 @@ from moco.samples.layouts import imagenet, parquet
 from moco.samples.layouts.column import ColumnBuilder, Label
 from moco.samples.layouts.draft import Account, Draft, Shard, by_folder, few
 from moco.samples.layouts.globs import Globs
+from moco.samples.layouts.groups import id_in
 from moco.samples.layouts.roles import interpret
 from moco.samples.layouts.splits import split_in_name
 from moco.samples.layouts.tables import Table
@@ -46,6 +47,7 @@ class Listing:
         self._folders = ColumnBuilder[Folder]()
         self._labels = ColumnBuilder[Label]()
         self._groups = ColumnBuilder[str]()
+        self._stored_ids = ColumnBuilder[str]()
 
     def walk(self) -> None:
         packs = []
@@ -91,13 +93,15 @@ class Listing:
         draft = Draft(self._images.build(self.root, self._containers.paths), self._folders.build(), self.account)
         draft.labels = self._labels.build()
         draft.groups = self._groups.build()
+        draft.stored_ids = self._stored_ids.build()
         draft.class_order = self._class_order if draft.labels.values else None
         if self._unwanted:
             draft.note(f"left out by --include or --exclude: the images in {by_folder(self._unwanted)}")
         self.account.unmatched_globs = self.globs.unmatched()
         self.account.watched += map(stamp, self._containers.paths)
         self.account.others += [documents.names, self._left_out.build()]
-        del self._images, self._folders, self._labels, self._groups  # the draft may now free what it leaves out
+        # So that the draft may free what it leaves out.
+        del self._images, self._folders, self._labels, self._groups, self._stored_ids
         is_loose = draft.files.is_loose
         if 0 < is_loose.sum() <= _STRAY_IMAGES and not is_loose.all():
             draft.note(f"left out, as strays beside archives: {few(decoded(draft.names.filter(is_loose)))}")
@@ -105,7 +109,14 @@ class Listing:
         return draft, documents
 
     def _add_image(
-        self, name: str, folder: Folder, size: int, place: Place, label: Label | None = None, group: str | None = None
+        self,
+        name: str,
+        folder: Folder,
+        size: int,
+        place: Place,
+        label: Label | None = None,
+        group: str | None = None,
+        stored_path: str | None = None,
     ) -> None:
         if self.globs and not self.globs.wants(name):
             self._unwanted[folder] += 1
@@ -115,6 +126,7 @@ class Listing:
         self._folders.append(folder)
         self._labels.append(label)
         self._groups.append(group or None)
+        self._stored_ids.append(id_in(stored_path) if stored_path else None)
 
     def _packs_that_belong(self, packs: Sequence[str]) -> list[str]:
         """Beside loose images, those are the ones named for a split, inside a split, or like the folders near them."""
@@ -196,12 +208,13 @@ class Listing:
         self.account.opened[name] = column
         self.account.checksums.add(name, listing.checksum(name, opener(path)))
         meaning = interpret(table, None, self.globs.options, is_vouched_for=True)
+        paths = parquet.stored_paths(path, column)
         for row, (size, place) in enumerate(self._containers.rows(path, column)):
             label = meaning.labels.at(row) if meaning.labels else None
             group = meaning.groups.at(row) if meaning.groups else None
             split = meaning.splits.at(row) if meaning.splits else None
             shard = _as_shard(name) if split is None else (Shard(split.name.lower()),)
-            self._add_image(f"{name}[{row}]", (*folder, *shard), size, place, label, group)
+            self._add_image(f"{name}[{row}]", (*folder, *shard), size, place, label, group, paths[row])
         self._class_order = self._class_order or meaning.class_order
         note = ", ".join([f"images from {column}", *meaning.account(), *(f"{other} left out" for other in others)])
         if note not in self.account.notes:

@@ -60,6 +60,7 @@ class Draft:
         self.splits = np.zeros(len(files), np.int8)
         self.labels = Column[Label].empty(len(files))
         self.groups = Column[str].empty(len(files))
+        self.stored_ids = Column[str].empty(len(files))  # in the paths that Parquet files keep with their images
         self.masks: pa.Array | None = None
         self.class_order: Sequence[str] | None = None  # see `numbered`
         self.class_folders: Sequence[str] = ()  # where the classes are folders
@@ -111,6 +112,7 @@ class Draft:
         self.folders = self.folders.take(rows)
         self.labels = self.labels.take(rows)
         self.groups = self.groups.take(rows)
+        self.stored_ids = self.stored_ids.take(rows)
         if self.masks is not None:
             self.masks = self.masks.take(rows)
 

@@ -25,6 +25,7 @@ _INDIVIDUALS = frozenset(
 )
 _IN_A_FILE_NAME = _INDIVIDUALS - {"sample", "patch", "tile"}  # there, these number the images themselves
 _ID = r"(?<![a-z])({})[-_ ]?(?:id|no)?[-_ ]?[a-z]?\d+"
+_ANY_ID = re.compile(_ID.format("|".join(sorted(_IN_A_FILE_NAME))))
 _ORIGINAL = re.compile(r"^.+(?=\.rf\.[0-9a-f]{32})")  # as Roboflow names the augmented variants of one image
 _PORTIONS = PLAIN_WORDS | frozenset("part batch chunk shard subset fold folder dir disk volume vol".split())
 _CODE = re.compile(r"(?=.*\d)[0-9a-f-]{16,}|[\d.]{16,}|(19|20)\d\d[-_]?[01]\d[-_]?[0-3]\d", re.IGNORECASE)  # or a date
@@ -42,13 +43,15 @@ def find_groups(draft: Draft, options: LayoutOptions) -> None:
             draft.groups = _wider(patients, draft.groups)
             draft.note(f"groups: the {len(patients.values):,} patients or studies that the DICOM files name")
     folders = _wider(_from_folders(draft), _below_the_classes(draft, options))
-    if 1 < len(folders.values) < folders.filled.sum() and not _are_the_classes(draft, folders):
+    if _tell_individuals_apart(draft, folders):
         before = draft.groups
         draft.groups = _wider(before, folders)
         if draft.groups.values != before.values:
             flag = f"--label-column {draft.level_of(folders.values[0])}"
             draft.note(f"groups, not classes: the folders {few(folders.values)}; {flag} would make them classes")
     named = _from_file_names(draft, some)
+    if _tell_individuals_apart(draft, draft.stored_ids):
+        named = _wider(named, draft.stored_ids)
     before, draft.groups = draft.groups, _wider(draft.groups, named)
     if draft.groups.values != before.values:
         draft.note(f"groups: {few(named.values)} in the files' names")
@@ -108,15 +111,25 @@ def _own_levels(folder: Folder) -> Folder | None:
 def _from_file_names(draft: Draft, some: list[int]) -> Column[str]:
     """By the first id that tells individuals apart. Names such as scan_1.png, with nothing more, are a mere count."""
     stems = [PurePosixPath(draft.name(row)).stem.lower() for row in some]
-    any_id = re.compile(_ID.format("|".join(_IN_A_FILE_NAME)))
-    words = dict.fromkeys(match[1] for stem in stems for match in any_id.finditer(stem) if match[0] != stem)
+    words = dict.fromkeys(match[1] for stem in stems for match in _ANY_ID.finditer(stem) if match[0] != stem)
     variants = [_ORIGINAL] if any(map(_ORIGINAL.search, stems)) else []
     for pattern in [*(re.compile(_ID.format(word)) for word in words), *variants]:
         matches = map(pattern.search, (name.rpartition("/")[2].lower() for name in draft))
         ids = Column.of(match and match[0] for match in matches)
-        if 1 < len(ids.values) < ids.filled.sum() and not _are_the_classes(draft, ids):
+        if _tell_individuals_apart(draft, ids):
             return ids
     return Column.empty(len(draft))
+
+
+def id_in(path: str) -> str | None:
+    """The first individual that a file's path names."""
+    stem = PurePosixPath(path).stem.lower()
+    match = _ANY_ID.search(path.lower()) or _ORIGINAL.search(stem)
+    return match[0] if match and match[0] != stem else None
+
+
+def _tell_individuals_apart(draft: Draft, ids: Column[str]) -> bool:
+    return 1 < len(ids.values) < ids.filled.sum() and not _are_the_classes(draft, ids)
 
 
 def _stand_beside_the_classes(draft: Draft, folders: Column[Folder]) -> bool:

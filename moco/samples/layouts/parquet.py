@@ -55,6 +55,15 @@ def image_columns(path: Path) -> list[str]:
     return sorted([*filter(is_declared, embedded)] or filter(holds_images, embedded), key=is_mask_name)
 
 
+def stored_paths(path: Path, column: str) -> list[str | None]:
+    """Hugging Face keeps each image's original path beside its bytes."""
+    with parquet_file(str(path), opener(path)) as file:
+        kind = file.schema_arrow.field(column).type
+        if not pa.types.is_struct(kind) or kind.get_field_index("path") < 0:
+            return [None] * int(file.metadata.num_rows)
+        return [cell and cell["path"] for cell in file.read([f"{column}.path"]).column(0).to_pylist()]
+
+
 def partitions_in(name: str) -> dict[str, str]:
     """A folder such as patient=7 is a column of the files below it, as pyarrow and Spark write them."""
     pairs = (folder.split("=", 1) for folder in name.split("/")[:-1] if "=" in folder)

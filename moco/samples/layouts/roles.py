@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -141,7 +142,8 @@ def interpret(
     if not options.group_column:
         groups = headed(*GROUP_HEADS)
     if groups:
-        (meaning.groups,) = take("groups", groups[:1])
+        gaps = not columns[groups[0]].filled.all()
+        meaning.groups = reduce(_completed, take("groups", groups if gaps else groups[:1]))
     is_sure = True
     if not options.label_column:
         labels = tags or _stated_labels(table, free)
@@ -305,6 +307,13 @@ def _doubts(table: Table, label: int, columns: Columns, uncertain: set[int]) -> 
         pairs = side_by_side([column, columns[label]]).values if is_rival else []
         if any(len(set(pair) - {None}) > 1 for pair in pairs):
             yield f"{table.name} has other labels in {title}, {table.heads[number]}: choose with --label-column"
+
+
+def _completed(groups: Column[str], others: Column[str]) -> Column[str]:
+    """A row without a patient has its lesion's, or else stays with the other images of its lesion."""
+    owners = {other: group for other, group in side_by_side([others, groups]).values if group is not None}
+    gaps = np.flatnonzero(~groups.filled)
+    return groups.with_rows(gaps, others.take(gaps).map(lambda other: owners.get(other, other)))
 
 
 def is_id_head(head: str) -> bool:

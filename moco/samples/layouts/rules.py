@@ -92,17 +92,26 @@ def _name_numbered_classes(draft: Draft, documents: Files, *, is_packed: bool) -
     """Returns the other documents."""
     root = Path(documents.root)
     names: list[str] = []
+    lists = [name for name in _NAME_LISTS if (root / name).is_file()][:1] or [
+        name for name in decoded(documents.names) if name.rpartition("/")[2] in _NAME_LISTS and (root / name).is_file()
+    ]
     draft.packed_bands = () if is_packed else None
     if is_packed and (root / PACK_RECORD).is_file():
         names = _read_pack_record(draft, root / PACK_RECORD)
-    elif path := next((root / name for name in _NAME_LISTS if (root / name).is_file()), None):
-        draft.depends_on(path)
-        encoding = encoding_of(opener(path), path)
-        draft.account.notes += encoding_notes(path.name, opener(path), encoding)
-        names = [line.strip() or str(n) for n, line in enumerate(path.read_text(encoding).rstrip().split("\n"))]
+    elif lists:
+        names, *others = (_read_names(draft, root / name) for name in lists)
+        if any(other != names for other in others):
+            draft.warn(f"{few(lists)} number the classes differently: write all shards by one list")
     draft.name_classes(names)
-    is_other = [name not in (*_NAME_LISTS, PACK_RECORD) for name in decoded(documents.names)]
+    is_other = [name not in (*lists, *_NAME_LISTS, PACK_RECORD) for name in decoded(documents.names)]
     return documents.take(np.flatnonzero(is_other))
+
+
+def _read_names(draft: Draft, path: Path) -> list[str]:
+    draft.depends_on(path)
+    encoding = encoding_of(opener(path), path)
+    draft.account.notes += encoding_notes(path.name, opener(path), encoding)
+    return [line.strip() or str(n) for n, line in enumerate(path.read_text(encoding).rstrip().split("\n"))]
 
 
 def _read_pack_record(draft: Draft, path: Path) -> list[str]:
