@@ -5,7 +5,7 @@ from common.errors import UsageError
 from common.options import Given
 from moco.commands.encoder import Asked
 from moco.commands.table import KnnOptions
-from moco.evaluate.knn import knn_hits
+from moco.evaluate.knn import knn_hits, voters
 from moco.evaluate.scores import repetition, wilson_interval
 from moco.samples.seen import NOTHING
 from moco.samples.split import check_labels, check_recorded, check_score, divide, draw
@@ -33,4 +33,6 @@ def run(given: Given) -> None:
     hits = knn_hits(bank, queries, samples, options.knn_k, options.knn_t)
     top1, count = 100 * float(hits.mean()), len(hits)
     low, high = wilson_interval(top1, count / repetition(hits, samples.units[queries.indices]))
+    if (k := voters(bank, options.knn_k)) < options.knn_k:
+        dist.rank_zero_info(f"k is {k}, not {options.knn_k}: at most a tenth of the {len(bank.indices):,} images vote")
     dist.rank_zero_info(f"kNN top-1 {top1:.2f} on {count:,} images (95% interval {low:.1f} to {high:.1f})")

@@ -39,10 +39,14 @@ def knn_hits(bank: Features, queries: Features, samples: Samples, k: int, temper
     return dist.from_rank_zero(lambda: count_hits(bank, queries, samples, k, temperature), "to find neighbours")
 
 
+def voters(bank: Features, k: int) -> int:
+    """With more than a tenth of the bank, the largest class would always win."""
+    return max(1, min(k, len(bank.indices) // 10))
+
+
 def count_hits(bank: Features, queries: Features, samples: Samples, k: int, temperature: float) -> NDArray[np.bool_]:
-    """With more voters than a tenth of the bank, the largest class would always win."""
     labels, predictions = bank.labels(samples), []
-    for similarities, rows in nearest(queries.pooled, bank.pooled, max(1, min(k, len(labels) // 10)), copies=False):
+    for similarities, rows in nearest(queries.pooled, bank.pooled, voters(bank, k), copies=False):
         weights = ((similarities - similarities[:, :1]) / temperature).exp()
         predictions.append(
             weights.new_zeros(len(rows), len(samples.classes)).scatter_add_(1, labels[rows], weights).argmax(1)

@@ -125,7 +125,12 @@ def _one_frame(series: Any, axes: str, shape: tuple[int, ...]) -> tuple[NDArray[
 
 
 def _band_names(series: Any) -> tuple[str, ...]:
-    """From the metadata of OME, of ImageJ or of `moco pack`."""
+    """From the metadata of OME, of ImageJ, of GDAL or of `moco pack`."""
+    if described := series.keyframe.tags.valueof("GDAL_METADATA"):
+        with suppress(ElementTree.ParseError):
+            items = ElementTree.fromstring(described).findall("Item[@role='description'][@sample]")
+            items.sort(key=lambda item: item.attrib["sample"].zfill(9))
+            return tuple((item.text or "").strip().lower() for item in items)
     if series.kind == "shaped":
         return tuple(str(name).lower() for name in series.parent.shaped_metadata[0].get("band_names") or ())
     if series.kind == "imagej":  # it labels each plane, and the channels run fastest

@@ -96,7 +96,9 @@ def test_the_python_api_and_two_processes_give_embeds_features(pretrained, image
 
 def test_knn_and_neighbours(pretrained, capsys):
     succeed("knn", pretrained, *FP32)
-    assert f"kNN top-1 {summary(pretrained)['knn_top1']:.2f} on 15 images" in capsys.readouterr().out
+    output = capsys.readouterr().out
+    assert f"kNN top-1 {summary(pretrained)['knn_top1']:.2f} on 15 images" in output
+    assert "not 200: at most a tenth" in output
     succeed("neighbours", pretrained, "--queries", 4, "-k", 3)
     pixels = np.asarray(Image.open("neighbours.png"))
     assert pixels.shape == (4 * 163 + 6, 4 * 118 + 6, 3)

@@ -103,6 +103,15 @@ def test_colours_that_were_multiplied_by_alpha_show_over_white():
     assert shown[:2, 0].tolist() == [[244, 224, 204], [200, 100, 0]]
 
 
+def test_a_geotiff_names_its_bands():
+    items = "".join(
+        f'<Item name="DESCRIPTION" sample="{n}" role="description">B{n}</Item>' for n in reversed(range(13))
+    )
+    tag = (42112, "s", 0, f"<GDALMetadata>{items}</GDALMetadata>", True)
+    content = tiff(BANDS, photometric="minisblack", planarconfig="contig", metadata=None, extratags=[tag])
+    assert Decoder().open(content).names == tuple(f"b{n}" for n in range(13))
+
+
 def test_the_other_series_of_an_ome_file_are_counted():
     with tifffile.TiffWriter(file := io.BytesIO(), ome=True) as writer:
         writer.write(STACK[:2], metadata={"axes": "CYX", "Channel": {"Name": ["DAPI", "GFP"]}})

@@ -559,6 +559,26 @@ def test_each_splits_shards_may_have_a_list_of_classes(agree):
     assert any("number the classes differently" in warning for warning in data.warnings) != agree
 
 
+@pytest.mark.parametrize(("key", "flag"), [("patient_id", ""), ("mouse_id", ""), ("cage", "meta.cage")])
+def test_a_field_of_a_parquet_struct_gives_groups(key, flag):
+    meta = [{key: f"m{n // 3}", "boxes": [1, 2]} for n in range(12)]
+    hub_file({"image": [picture() for _ in meta], "label": [n // 6 for n in range(12)], "meta": meta}, None)
+    assert groups(group_column=flag) == [3, 3, 3, 3]
+
+
+def test_ids_that_are_groups_in_one_table_are_so_in_the_others():
+    head = "path,label,mouse_id\n"
+    write(pictures(FLAT) | {"train.csv": lines(lambda n, name: f"{name},{n // 4},m{n // 2}", head, FLAT[:8])})
+    write({"val.csv": lines(lambda n, name: f"{name},{n // 2},m{n}", head, FLAT[8:])})
+    assert groups() == [3, 3, 3, 3]
+
+
+@pytest.mark.parametrize(("ids", "sizes"), [(np.arange(12) // 3, [3] * 4), (np.arange(12) % 3, [])])
+def test_an_array_of_ids_that_give_the_class_away_is_groups(ids, sizes):
+    np.savez("a.npz", x=RNG.integers(0, 256, (12, 9, 9), np.uint8), y=np.arange(12) // 6, mouse_id=ids)
+    assert groups("a.npz") == sizes
+
+
 def test_a_second_table_says_whose_each_slide_is():
     write(pictures(FLAT) | {"t.csv": lines(lambda n, name: f"{name},{n // 6},s{n // 2}", "path,label,slide_id\n")})
     write({"slides.csv": lines(lambda n, _: f"s{n},p{n // 3}", "slide_id,patient_id\n", range(6))})

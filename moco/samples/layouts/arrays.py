@@ -20,10 +20,10 @@ from moco.images.source import Source
 from moco.samples.files import Files, encoded
 from moco.samples.layouts.cells import as_path
 from moco.samples.layouts.column import Column, Label, distinct
-from moco.samples.layouts.draft import Draft, split_named
+from moco.samples.layouts.draft import Draft, split_named, words_of
 from moco.samples.layouts.groups import find_groups
 from moco.samples.layouts.listed import root_of
-from moco.samples.layouts.roles import GROUP_WORDS
+from moco.samples.layouts.roles import GROUP_WORDS, are_individuals, is_id_head
 from moco.samples.table import NO_LABEL, Samples, Split
 
 Arrays = Mapping[str, NDArray[Any]]
@@ -169,16 +169,23 @@ def _give_labels(draft: Draft, path: Path, arrays: Arrays, stacks: Sequence[_Sta
 
 
 def _give_groups(draft: Draft, arrays: Arrays) -> list[str]:
-    """From such arrays as patient_train, whose names are returned."""
-    used = []
+    """From such arrays as patient_train or mouse_id, whose names are returned."""
+    by_head: dict[str, list[str]] = {}
     for key, values in arrays.items():
         split, role = _meaning(key)
-        rows = np.flatnonzero(draft.splits == split)
-        if role == "groups" and values.shape == rows.shape:
-            draft.groups = draft.groups.with_rows(rows, from_texts(values.astype(str)).map(str))
-            draft.note(f"groups from {key}")
-            used.append(key)
-    return used
+        head = "_".join(word for word in words_of(key) if split_named(word) is None)
+        if (role == "groups" or is_id_head(head)) and values.shape == ((draft.splits == split).sum(),):
+            by_head.setdefault("" if role == "groups" else head, []).append(key)
+    for head, keys in sorted(by_head.items()):
+        groups = draft.groups
+        for key in keys:
+            rows = np.flatnonzero(draft.splits == _meaning(key)[0])
+            groups = groups.with_rows(rows, from_texts(arrays[key].astype(str)).map(str))
+        if not head or are_individuals(groups, draft.labels):
+            draft.groups = groups
+            draft.note(f"groups from {', '.join(keys)}")
+            return keys
+    return []
 
 
 def _are_tags(given: Sequence[NDArray[Any]], count: int) -> bool:

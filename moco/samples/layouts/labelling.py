@@ -221,6 +221,10 @@ def apply_tables(
         if each.meaning.ids:  # the labels may come from the folders, or from another table
             unknown: Column[Label] = Column.empty(len(each.meaning.images))
             each.meaning.find_individuals(unknown.with_rows(each.pairs.rows, draft.labels.take(each.pairs.samples)))
+    heads = [each.meaning.sources["groups"] for each in joined if each.meaning.groups is not None]
+    for each in joined:
+        for head in filter(each.meaning.ids.__contains__, heads):  # in a small split's table, ids need not repeat
+            each.meaning.take_ids(head)
         if each.meaning.groups is not None:
             rows, groups, _ = by_sample(each.meaning.groups, each.pairs)
             draft.groups = draft.groups.with_rows(rows, groups)

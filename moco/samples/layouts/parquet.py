@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from common.text import Open, opener
 from moco.samples.layouts.masks import is_mask_name
-from moco.samples.layouts.tables import Row, Table, as_text, plain_head
+from moco.samples.layouts.tables import NESTED, Row, Table, as_text, plain_head
 from moco.samples.listing import embedded_files, is_image, parquet_file
 
 _TRIED = 16
@@ -76,6 +76,7 @@ def table(name: str, open_: Open) -> Table:
     with parquet_file(name, open_) as file:
         embedded = _embedded(file)
         heads = [head for head in file.schema_arrow.names if head not in embedded]
+        nested = [(head, key) for head in heads for key in _plain_fields(file.schema_arrow.field(head).type)]
         partitions = {head: value for head, value in partitions.items() if head not in heads}
         features = _features(file)
         count = file.metadata.num_rows
@@ -85,10 +86,18 @@ def table(name: str, open_: Open) -> Table:
             batches = file.iter_batches(4096, columns=heads)
             records = (record for batch in batches for record in batch.to_pylist()) if heads else [{}] * count
             for line, record in enumerate(records, 1):
-                yield Row(line, [*(as_text(record[head]) for head in heads), *partitions.values()])
+                cells = [*(record[head] for head in heads), *((record[head] or {}).get(key) for head, key in nested)]
+                yield Row(line, [*map(as_text, cells), *partitions.values()])
 
     declared = {number: _class_names(features.get(head)) for number, head in enumerate(heads)}
-    return Table(name, [*heads, *partitions], rows, {number: names for number, names in declared.items() if names})
+    all_heads = [*heads, *map(NESTED.join, nested), *partitions]
+    return Table(name, all_heads, rows, {number: names for number, names in declared.items() if names})
+
+
+def _plain_fields(kind: pa.DataType) -> list[str]:
+    """Of a struct. Its path is the cell itself, and its lists describe boxes and the like, not the image."""
+    fields = kind if pa.types.is_struct(kind) else []
+    return [one.name for one in fields if not pa.types.is_nested(one.type) and one.name not in ("path", "bytes")]
 
 
 def _class_names(feature: Any) -> list[str]:

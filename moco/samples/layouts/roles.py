@@ -75,8 +75,12 @@ class Meaning:
 
     def find_individuals(self, labels: Column[Label]) -> None:
         for head, ids in self.ids.items():
-            if self.groups is None and are_individuals(ids, labels):
-                self.groups, self.sources["groups"] = ids, head
+            if are_individuals(ids, labels):
+                self.take_ids(head)
+
+    def take_ids(self, head: str) -> None:
+        if self.groups is None:
+            self.groups, self.sources["groups"] = self.ids[head], head
 
     def account(self) -> list[str]:
         return [f"{role} from {titles}" for role, titles in self.sources.items()]

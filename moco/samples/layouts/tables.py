@@ -22,7 +22,7 @@ PATH_HEADS = frozenset(
 SAMPLE_ROWS = 200
 _DEEPEST = 6
 TAG_SEPARATOR = "|"
-_NESTED = ">"  # between the keys that lead to a value in nested JSON
+NESTED = ">"  # between the keys that lead to a value in nested JSON
 _SPACES = " "  # as a separator: a path, then words after its extension
 _PATH_THEN_WORDS = re.compile(rf"(.+\.(?:{'|'.join(IMAGE_SUFFIXES)}))(?:\s+(.*))?", re.IGNORECASE)
 
@@ -51,12 +51,12 @@ def has_image_suffix(cell: str) -> bool:
 
 
 def plain_head(head: str) -> str:
-    return re.sub(r"[^a-z]", "", head.rpartition(_NESTED)[2].lower())
+    return re.sub(r"[^a-z]", "", head.rpartition(NESTED)[2].lower())
 
 
 def names_of(head: str) -> set[str]:
     """By which a flag may ask for it: a nested key also by itself, or as meta.patient."""
-    return {name.casefold() for name in (head, head.replace(_NESTED, "."), head.rpartition(_NESTED)[2]) if name}
+    return {name.casefold() for name in (head, head.replace(NESTED, "."), head.rpartition(NESTED)[2]) if name}
 
 
 def from_records(name: str, records: Callable[[], Iterable[tuple[int, Mapping[str, Any]]]]) -> Table:
@@ -118,7 +118,7 @@ def flattened(record: Mapping[str, Any], depth: int = 0) -> dict[str, Any]:
         elif not key.startswith("predict"):
             for part in parts:
                 for inner, cell in flattened(part, depth + 1).items():
-                    flat.setdefault(f"{key}{_NESTED}{inner}", []).append(cell)
+                    flat.setdefault(f"{key}{NESTED}{inner}", []).append(cell)
     return flat
 
 
