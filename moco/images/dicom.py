@@ -45,7 +45,7 @@ def read(content: bytes, max_pixels: int, *, windowed: bool) -> Raw:
     if ends := [element.value for element in file if "PixelPadding" in element.keyword and not element.is_empty]:
         typed = np.array(ends).astype(stored.dtype)  # a signed value is often written as an unsigned one
         values[(stored >= typed.min()) & (stored <= typed.max())] = np.nan
-    return Raw.of(values, "DICOM", is_windowed=shown is not None, frames=frames)
+    return Raw.of(values, "DICOM", is_windowed=shown is not None, ct_window=_ct_window(file), frames=frames)
 
 
 def _take_steps_of_frame(file: Any, frame: int) -> None:
@@ -66,7 +66,7 @@ def _shown(values: NDArray[Any], file: Any) -> NDArray[Any] | None:
         table.LUTDescriptor = [entries, first, 16]  # pydicom finds an entry by an index of the entries' own type
         whole = values.astype(np.float64).round().clip(first, first + (entries or 2**16) - 1).astype(np.int32)
         return np.clip(pydicom.pixels.apply_voi(whole, file) / (2**bits - 1), 0, 1)
-    if file.get("WindowCenter") is not None and (width := np.ravel(file.get("WindowWidth") or 0)[0]) > 0:
+    if width := _width(file):
         window = pydicom.Dataset()
         window.update({name: file.get(name) for name in ("WindowCenter", "WindowWidth", "PhotometricInterpretation")})
         window.VOILUTFunction = file.get("VOILUTFunction") or ("LINEAR" if width >= 1 else "LINEAR_EXACT")
@@ -74,6 +74,22 @@ def _shown(values: NDArray[Any], file: Any) -> NDArray[Any] | None:
         with np.errstate(over="ignore"):
             return np.asarray(pydicom.pixels.apply_windowing(values, window))
     return None
+
+
+def _width(file: Any) -> float:
+    """Of its first window, or 0."""
+    return max(0, float(np.ravel(file.get("WindowWidth") or 0)[0])) if file.get("WindowCenter") is not None else 0
+
+
+def _ct_window(file: Any) -> tuple[float, float] | None:
+    """The values that a plain linear window shows as black and as white (DICOM PS3.3, C.11.2.1.2.1)."""
+    is_plain = not file.get("VOILUTSequence") and (file.get("VOILUTFunction") or "LINEAR") == "LINEAR"
+    if (file.get("Modality"), file.PhotometricInterpretation) != ("CT", "MONOCHROME2") or not is_plain:
+        return None
+    if (width := _width(file)) <= 1:
+        return None
+    black = float(np.ravel(file.WindowCenter)[0]) - width / 2
+    return black, black + width - 1
 
 
 def _sum_of_ends(file: Any) -> float:

@@ -61,8 +61,12 @@ def survey(
     decoder = replace(decoder, least_side=_KEPT_SIDE)
     indices = sample(images, SAMPLE, "survey").tolist()
     looks, errors = _look_at(source, indices, decoder)
-    if measures and not decoder.value_range and len({look.raw.is_windowed for look in looks if look.raw.is_deep}) > 1:
-        looks, errors = _look_at(source, indices, replace(decoder, value_range=(0, np.inf)))  # all without windows
+    if measures and not decoder.value_range:
+        deep = [look.raw for look in looks if look.raw.is_deep]
+        if len(windows := {raw.ct_window for raw in deep}) == 1:  # the one that later files are to be read in too
+            decoder = replace(decoder, value_range=windows.pop())
+        if decoder.value_range or len({raw.is_windowed for raw in deep}) > 1:
+            looks, errors = _look_at(source, indices, replace(decoder, value_range=(0, np.inf)))  # all without windows
     misfits = [str(error) for error in errors if isinstance(error, NeedsAdvice)]
     if is_strict and not misfits and len(errors) > len(looks):
         raise UsageError(f"{len(errors)} of {len(indices)} images tried can't be read, such as {errors[0]}")

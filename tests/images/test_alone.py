@@ -44,6 +44,12 @@ def windowless(path, first, second):
     Path(f"{path}.dcm").write_bytes(dicom_file(first * np.uint16(16)))
 
 
+def ct(path, first, second, window=(1000, 4000)):
+    tags = {"Modality": "CT", "RescaleSlope": 1, "RescaleIntercept": -1024}
+    tags |= {"WindowCenter": window[0], "WindowWidth": window[1]} if window else {}
+    Path(f"{path}.dcm").write_bytes(dicom_file(first * np.uint16(16), **tags))
+
+
 def five_bands(path, first, second):
     np.save(f"{path}.npy", np.dstack([first, second, first, second, first]))
 
@@ -307,3 +313,12 @@ def test_an_opaque_alpha_does_not_pass_for_a_fourth_band(probe_for, capsys):
     command = ("predict", probe_for(near_infrared), write_classes("screenshots", opaque), *CPU)
     assert "it has 3 bands, where the network takes 4" in refusal(capsys, *command)
     succeed(*command, "--bands", 1, 2, 3, 4)
+
+
+def test_a_probe_of_ct_in_one_window_reads_later_scans_in_that_window(probe_for):
+    probe = probe_for(ct)
+    in_own_window = embedded(probe, write_classes("same", ct, seed=1), "--value-range", 0, 1)
+    for data, window in {"same": (1000, 4000), "lung": (-600, 1500), "bare": None}.items():
+        features = embedded(probe, write_classes(data, ct, seed=1, window=window))
+        assert np.allclose(list(features.values()), list(in_own_window.values()), atol=1e-4)
+        assert predicts_rightly(probe, data)
