@@ -75,7 +75,7 @@ class Meaning:
 
     def find_individuals(self, labels: Column[Label]) -> None:
         for head, ids in self.ids.items():
-            if are_individuals(ids, labels):
+            if self.groups is None and are_individuals(ids, labels):
                 self.take_ids(head)
 
     def take_ids(self, head: str) -> None:
