@@ -21,9 +21,10 @@ from moco.samples.files import Files, encoded
 from moco.samples.layouts.cells import as_path
 from moco.samples.layouts.column import Column, Label, distinct
 from moco.samples.layouts.draft import Draft, split_named, words_of
-from moco.samples.layouts.groups import find_groups
+from moco.samples.layouts.groups import are_individuals, find_groups
 from moco.samples.layouts.listed import root_of
-from moco.samples.layouts.roles import GROUP_WORDS, are_individuals, is_id_head
+from moco.samples.layouts.roles import is_id_head
+from moco.samples.seen import GROUP_WORDS
 from moco.samples.table import NO_LABEL, Samples, Split
 
 Arrays = Mapping[str, NDArray[Any]]

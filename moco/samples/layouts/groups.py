@@ -1,17 +1,19 @@
-"""The patients, slides and videos that paths and headers name, whatever gave the images and their labels."""
+"""The patients, slides and videos that paths, headers and ids name, whatever gave the images and their labels."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import PurePosixPath
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from common.seeded import sample
 from moco.config.options import LayoutOptions
 from moco.images import dicom
-from moco.samples.layouts.column import Column, side_by_side
+from moco.samples.layouts.column import Column, Label, side_by_side
 from moco.samples.layouts.draft import Draft, Shard, few, is_level, words_of
 from moco.samples.layouts.splits import PLAIN_WORDS, is_plainly_a_split
 from moco.samples.listing import Folder, is_dicom
@@ -27,6 +29,7 @@ _IN_A_FILE_NAME = _INDIVIDUALS - {"sample", "patch", "tile"}  # there, these num
 _ID = r"(?<![a-z])({})[-_ ]?(?:id|no)?[-_ ]?[a-z]?\d+"
 _ANY_ID = re.compile(_ID.format("|".join(sorted(_IN_A_FILE_NAME))))
 _ORIGINAL = re.compile(r"^.+(?=\.rf\.[0-9a-f]{32})")  # as Roboflow names the augmented variants of one image
+_LEAST_KAPPA = 0.25  # how far images of one id agree on their class, from 0 by chance to 1
 _PORTIONS = PLAIN_WORDS | frozenset("part batch chunk shard subset fold folder dir disk volume vol".split())
 _CODE = re.compile(r"(?=.*\d)[0-9a-f-]{16,}|[\d.]{16,}|(19|20)\d\d[-_]?[01]\d[-_]?[0-3]\d", re.IGNORECASE)  # or a date
 
@@ -126,6 +129,29 @@ def id_in(path: str) -> str | None:
     stem = PurePosixPath(path).stem.lower()
     match = _ANY_ID.search(path.lower()) or _ORIGINAL.search(stem)
     return match[0] if match and match[0] != stem else None
+
+
+def are_individuals(ids: Column[str], labels: Column[Label]) -> bool:
+    """Ids that repeat and give the class away, as mouse_id would: a probe could learn them in place of the class."""
+    rows = ids.filled & labels.filled
+    ids, labels = ids.take(rows), labels.take(rows)
+
+    def pairs_alike(codes: NDArray[Any]) -> int:
+        counts = np.unique(codes, return_counts=True)[1]
+        return int(counts @ (counts - 1))
+
+    if not len(labels.values) < len(ids.values) < rows.sum():
+        return False
+    by_chance = pairs_alike(labels.codes) / pairs_alike(rows[rows])
+    agreeing = pairs_alike(ids.codes * np.int64(len(labels.values)) + labels.codes) / pairs_alike(ids.codes)
+    return agreeing - by_chance >= _LEAST_KAPPA * (1 - by_chance)
+
+
+def completed(groups: Column[str], others: Column[str]) -> Column[str]:
+    """A row without a patient has its lesion's, or else stays with the other images of its lesion."""
+    owners = {other: group for other, group in side_by_side([others, groups]).values if group is not None}
+    gaps = np.flatnonzero(~groups.filled)
+    return groups.with_rows(gaps, others.take(gaps).map(lambda other: owners.get(other, other)))
 
 
 def _tell_individuals_apart(draft: Draft, ids: Column[str]) -> bool:

@@ -4,11 +4,9 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from common.errors import UsageError
 from common.options import did_you_mean
@@ -30,6 +28,7 @@ from moco.samples.layouts.cells import (
 )
 from moco.samples.layouts.column import EMPTY, Column, ColumnBuilder, Label, distinct, side_by_side
 from moco.samples.layouts.draft import NONE, as_paths, few, is_level, split_named, words_of
+from moco.samples.layouts.groups import are_individuals, completed
 from moco.samples.layouts.masks import is_mask_name
 from moco.samples.layouts.splits import split_in_name
 from moco.samples.layouts.tables import PATH_HEADS, Table, has_image_suffix, names_of, plain_head
@@ -49,7 +48,6 @@ _NO_CLASS = re.compile(
     r"[xyzwh](min|max)?|(min|max)[xy]|width|height|left|top|right|bottom|bbox|size|lat(itude)?|lon(g|gitude)?|"
     r"index|id|unnamed|k?fold|age|date|time|confidence|score|text|caption|url|licen[sc]e|author"
 )
-_LEAST_KAPPA = 0.25  # how far images of one id agree on their class, from 0 by chance to 1
 _MOST_VALUES = 100_000  # a column with more different ones is no label, and is not kept unless a flag names it
 
 Columns = dict[int, Column[str]]  # by their numbers in the table
@@ -147,7 +145,7 @@ def interpret(
         groups = headed(*GROUP_HEADS)
     if groups:
         gaps = not columns[groups[0]].filled.all()
-        meaning.groups = reduce(_completed, take("groups", groups if gaps else groups[:1]))
+        meaning.groups = reduce(completed, take("groups", groups if gaps else groups[:1]))
     is_sure = True
     if not options.label_column:
         labels = tags or _stated_labels(table, free)
@@ -313,31 +311,8 @@ def _doubts(table: Table, label: int, columns: Columns, uncertain: set[int]) -> 
             yield f"{table.name} has other labels in {title}, {table.heads[number]}: choose with --label-column"
 
 
-def _completed(groups: Column[str], others: Column[str]) -> Column[str]:
-    """A row without a patient has its lesion's, or else stays with the other images of its lesion."""
-    owners = {other: group for other, group in side_by_side([others, groups]).values if group is not None}
-    gaps = np.flatnonzero(~groups.filled)
-    return groups.with_rows(gaps, others.take(gaps).map(lambda other: owners.get(other, other)))
-
-
 def is_id_head(head: str) -> bool:
     return words_of(head)[-1:] == ["id"] and plain_head(head) not in (*LABEL_HEADS, *PATH_HEADS, "id")
-
-
-def are_individuals(ids: Column[str], labels: Column[Label]) -> bool:
-    """Ids that repeat and give the class away, as mouse_id would: a probe could learn them in place of the class."""
-    rows = ids.filled & labels.filled
-    ids, labels = ids.take(rows), labels.take(rows)
-
-    def pairs_alike(codes: NDArray[Any]) -> int:
-        counts = np.unique(codes, return_counts=True)[1]
-        return int(counts @ (counts - 1))
-
-    if not len(labels.values) < len(ids.values) < rows.sum():
-        return False
-    by_chance = pairs_alike(labels.codes) / pairs_alike(rows[rows])
-    agreeing = pairs_alike(ids.codes * np.int64(len(labels.values)) + labels.codes) / pairs_alike(ids.codes)
-    return agreeing - by_chance >= _LEAST_KAPPA * (1 - by_chance)
 
 
 def _likely_labels(table: Table, columns: Columns, rows: int) -> list[int]:
