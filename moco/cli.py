@@ -1,9 +1,11 @@
 """The `moco` command. torch is imported only once the flags have been read."""
 
+import gc
 import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from types import ModuleType
 
 from common import console
 from common.errors import CommandError
@@ -27,9 +29,19 @@ def run(name: str, argv: Sequence[str] | None = None, prog: str | None = None) -
     """Returns the exit status."""
     try:
         given = COMMANDS[name].parse(argv, prog)
-        return int(import_module("moco.commands.frame").launch(name, given))
+        return int(_imported(name).launch(name, given))
     except CommandError as error:
         console.error(str(error))
         return error.status
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+
+
+def _imported(name: str) -> ModuleType:
+    """Importing torch makes a million objects that last. Searching them for garbage, again and again, takes a second."""
+    if "torch" not in sys.modules:
+        gc.disable()
+        import_module(f"moco.commands.{name}")
+        gc.freeze()
+        gc.enable()
+    return import_module("moco.commands.frame")

@@ -21,13 +21,14 @@ from moco.checkpoints.weights import Weights
 from moco.config.spec import CUSTOM, VIT_WIDTHS, EncoderSpec
 from moco.images.preparation import Irreproducible, Prepare, settings_of
 from moco.models import transformers
-from moco.models.backbones import NAMES, TIMM, build
+from moco.models.backbones import NAMES, TIMM, Undrawn, build
 from moco.models.bands import first_convolution
 from moco.models.heads import without_head
 from moco.models.transformers import HUGGING_FACE, ImageFeatures
 from moco.samples.seen import NOTHING, Seen
 
 TORCHVISION = "torchvision/"
+_TENSORS = "model.safetensors"
 
 
 def from_folder(folder: Path, *, is_fed: bool) -> Weights:
@@ -43,7 +44,7 @@ def from_folder(folder: Path, *, is_fed: bool) -> Weights:
 def from_hub(name: str, *, is_fed: bool) -> Weights:
     if name.startswith(TIMM):
         return _from_timm(name, name.removeprefix(TIMM), is_fed=is_fed)
-    if "architecture" in transformers.library().PretrainedConfig.get_config_dict(name)[0]:
+    if "architecture" in transformers.library().PretrainedConfig.get_config_dict(_at_hand(name))[0]:
         return _from_timm(name, f"hf-hub:{name}", is_fed=is_fed)
     return _from_hugging_face(name, is_fed=is_fed)
 
@@ -58,26 +59,27 @@ def from_torchvision(location: str) -> Weights:
     chosen = versions[(version or "DEFAULT").upper()]
     tensors = dict(chosen.get_state_dict(check_hash=True))
     spec = EncoderSpec.of({"arch": arch, **settings_of(chosen.transforms())})
-    return Weights(Path(location), spec, tensors, _digest(tensors.values()))
+    return Weights(Path(location), spec, tensors, digest_of(tensors.values()))
 
 
 def from_module(module: nn.Module) -> Weights:
     """A caller's own. One of timm's says how it is fed, and any other is fed as on ImageNet."""
     if hasattr(module, "main_input_name"):
         module = ImageFeatures(module)
-    digest = _digest(module.state_dict().values(), re.sub(r"0x\w+", "", repr(module)))
+    digest = digest_of(module.state_dict().values(), re.sub(r"0x\w+", "", repr(module)))
     weights = Weights(Path(CUSTOM), EncoderSpec(CUSTOM), {}, digest, module=module)
     return _fed(weights, _timm_transform(module), is_fed=False) if hasattr(module, "pretrained_cfg") else weights
 
 
 def _from_hugging_face(source: str, *, is_fed: bool) -> Weights:
     library = transformers.library()
-    config = transformers.config_of(source)
+    place = _at_hand(source)
+    config = transformers.config_of(place)
     if json.loads(config).get("use_mean_pooling"):  # then the class token is untrained, and the pooler may be optional
         config = json.dumps(json.loads(config) | {transformers.WITH_POOLER: True}, sort_keys=True)
     settings = {"config": transformers.configured(config), **transformers.arguments_of(config)}
     model, report = library.AutoModel.from_pretrained(
-        source, trust_remote_code=False, output_loading_info=True, **settings
+        place, trust_remote_code=False, output_loading_info=True, **settings
     )
     if missing := [name for name in report["missing_keys"] if "pooler" not in name and "num_batches" not in name]:
         raise UsageError(f"{source} lacks {len(missing)} of its model's weights, such as {missing[0]}")
@@ -88,8 +90,8 @@ def _from_hugging_face(source: str, *, is_fed: bool) -> Weights:
         Path(source),
         EncoderSpec(HUGGING_FACE + source, config, revision=_revision(source, "config.json"), channels=_bands(body)),
         tensors,
-        _digest(tensors[name] for name in sorted(tensors)),
-        former_digest=_digest(body.state_dict().values()),
+        digest_of(tensors[name] for name in sorted(tensors)),
+        former_digest=digest_of(body.state_dict().values()),
     )
     if (ours := Path(source, exports.NOTES_IN_A_FOLDER)).is_file():
         notes = json.loads(ours.read_bytes())
@@ -99,16 +101,21 @@ def _from_hugging_face(source: str, *, is_fed: bool) -> Weights:
     def prepare(image: Any) -> Tensor:
         return processor(image, return_tensors="pt")["pixel_values"][0]
 
-    processor = library.AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
+    processor = library.AutoImageProcessor.from_pretrained(place, trust_remote_code=False)
     return _checked(_fed(weights, prepare, is_fed=is_fed), body, body)
 
 
 def _from_timm(location: str, name: str, *, is_fed: bool) -> Weights:
     """As one of our networks where that is the same network, and else through timm's own class."""
-    model = require("timm", "timm").create_model(name, pretrained=True, num_classes=0).eval()
+    timm = require("timm", "timm")
+    published = None if ":" in name else timm.get_pretrained_cfg(name)
+    file = _downloaded(published and published.hf_hub_id, _TENSORS)
+    with Undrawn():
+        model = timm.create_model(name, pretrained=True, num_classes=0, pretrained_cfg_overlay=file and {"file": file})
+    model.eval()
     family, arguments = model.pretrained_cfg["architecture"], _timm_arguments(name)
     repository = None if name.startswith("local-dir:") else model.pretrained_cfg.get("hf_hub_id")
-    spec = EncoderSpec(TIMM + family, channels=_bands(model), revision=_revision(repository, "model.safetensors"))
+    spec = EncoderSpec(TIMM + family, channels=_bands(model), revision=_revision(repository, _TENSORS))
     if not arguments and family in NAMES and family.startswith(("resnet", "resnext", "wide_resnet")):
         spec = replace(spec, arch=family)
     elif not arguments and family.removesuffix("_patch16_224") in VIT_WIDTHS:
@@ -119,11 +126,11 @@ def _from_timm(location: str, name: str, *, is_fed: bool) -> Weights:
         spec = replace(spec, arch_config=json.dumps(arguments, sort_keys=True))
     tensors = dict(model.state_dict())
     weights = _fed(
-        Weights(Path(location), spec, tensors, _digest(tensors.values())), _timm_transform(model), is_fed=is_fed
+        Weights(Path(location), spec, tensors, digest_of(tensors.values())), _timm_transform(model), is_fed=is_fed
     )
     if weights.refusal:
         return weights
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), Undrawn():
         ours = build(weights.spec, 1)
     weights.load_into(ours, weights.spec)
     return _checked(weights, without_head(ours).eval(), model)
@@ -140,12 +147,24 @@ def _timm_arguments(name: str) -> dict[str, Any]:
     return dict(json.loads((folder / "config.json").read_bytes()).get("model_args") or {})
 
 
-def _revision(repository: str | None, file: str) -> str | None:
-    """The Hub's cache names each snapshot's folder so."""
+def _downloaded(repository: str | None, file: str) -> str | None:
+    """Its path in the Hub's cache."""
     if not repository or Path(repository).is_absolute():
         return None
     path = require("huggingface_hub", "adapt").try_to_load_from_cache(repository.rstrip("/"), file)
-    return Path(path).parent.name if isinstance(path, str) else None
+    return path if isinstance(path, str) else None
+
+
+def _at_hand(source: str) -> str:
+    """The folder of a model that is here already, so that the Hub is not asked about it."""
+    paths = [_downloaded(source, file) for file in ("config.json", "preprocessor_config.json", _TENSORS)]
+    return str(Path(paths[0] or "").parent) if all(paths) else source
+
+
+def _revision(repository: str | None, file: str) -> str | None:
+    """The Hub's cache names each snapshot's folder so."""
+    path = _downloaded(repository, file)
+    return path and Path(path).parent.name
 
 
 def _timm_transform(model: nn.Module) -> Prepare:
@@ -184,7 +203,7 @@ def _checked(weights: Weights, ours: Callable[[Tensor], Tensor], theirs: Callabl
     return weights
 
 
-def _digest(tensors: Iterable[Tensor], text: str = "") -> str:
+def digest_of(tensors: Iterable[Tensor], text: str = "") -> str:
     digest = hashlib.sha256(text.encode())
     for tensor in tensors:
         digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)

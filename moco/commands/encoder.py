@@ -17,6 +17,7 @@ from moco.config.resolve import Facts, Settings, resolve
 from moco.config.spec import CROP_PHOTOS, CUSTOM, SQUASH, EncoderSpec
 from moco.evaluate.encoder import frozen_backbone
 from moco.evaluate.features import Extractor
+from moco.evaluate.frozen import Frozen
 from moco.images.skipped import Skipped
 from moco.models.backbones import place
 from moco.models.patches import WithPatches
@@ -69,6 +70,9 @@ class Asked(Generic[E]):
         describe_data(data, settings)
         skipped = Skipped(data.samples.source, settings.options.max_skipped)
         with data.feed(settings) as feed:
-            place(backbone, feed.precision)
+            if isinstance(backbone, WithPatches):
+                place(backbone, feed.precision)
+            else:
+                backbone = Frozen(backbone, feed, data.samples, settings.options)
             yield backbone, Extractor(feed, skipped, settings.options.batch_size), data
         skipped.check()

@@ -11,6 +11,7 @@ from moco.commands import outputs
 from moco.commands.encoder import Asked
 from moco.commands.table import NeighboursOptions
 from moco.evaluate.features import Extractor
+from moco.evaluate.frozen import Frozen
 from moco.evaluate.pictures import Shown, neighbour_sheet, spread_queries
 from moco.images.skipped import Skipped
 from moco.samples.data import open_data
@@ -38,6 +39,7 @@ def run(given: Given) -> None:
             settings = asked.settings(data.facts)
             with open_data(settings, own, trains=False).feed(settings, quiet=True) as feed:
                 theirs = Extractor(feed, Skipped(own.source, 1), options.batch_size)
+                backbone = Frozen(asked.frozen(settings.spec), feed, own, settings.options)
                 queries = theirs.extract(backbone, np.arange(len(own.source)), "queries")
                 picture = neighbour_sheet(Shown(queries, own, feed.store), bank, options.neighbours)
     if dist.rank() == 0:

@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain, compress
 from typing import Any
 
@@ -17,9 +18,10 @@ from moco.commands import outputs
 from moco.commands.encoder import Asked
 from moco.commands.table import PredictOptions
 from moco.evaluate.classifier import Classifier
-from moco.evaluate.features import Extractor
+from moco.evaluate.features import Extractor, Features
+from moco.evaluate.frozen import Frozen
 from moco.images.skipped import Skipped
-from moco.models.backbones import place
+from moco.models.heads import without_head
 from moco.samples.data import Data, describe_data, list_asked
 from moco.samples.layouts import of_files
 from moco.samples.split import check_reading
@@ -53,6 +55,8 @@ def run(given: Given) -> None:
 
 def predictions(asked: Asked[PredictOptions], samples: Samples | None = None) -> Iterator[Row]:
     """In the data's order; or with --least-sure, only that many, least sure first."""
+    if asked.weights and asked.weights.trained_with.get("precision") == "fp32":  # as the probe was fitted
+        asked = replace(asked, given=asked.given.with_implied(precision="fp32"))
     options = asked.settings().options
     if options.files:
         samples = of_files([options.data or "", *options.files])
@@ -69,15 +73,18 @@ def predictions(asked: Asked[PredictOptions], samples: Samples | None = None) ->
     if options.least_sure and not (is_labelled := samples.has_label).all():
         indices = indices[~is_labelled]
     with data.feed(settings) as feed:
-        place(classifier, feed.precision)
-        rows = _rows(classifier, Extractor(feed, Skipped(samples.source, 1), options.batch_size), samples, indices)
+        backbone = Frozen(without_head(classifier.network), feed, samples, settings.options)
+        extractor = Extractor(feed, Skipped(samples.source, 1), options.batch_size)
+        rows = _rows(classifier, extractor.stream(backbone, indices, "predicting"), extractor.skipped, samples, indices)
         if options.least_sure:
             readable = (row for row in rows if not row["error"])
             rows = iter(heapq.nsmallest(options.least_sure, readable, key=lambda row: row["confidence"]))
         yield from rows
 
 
-def _rows(classifier: Classifier, extractor: Extractor, samples: Samples, indices: np.ndarray) -> Iterator[Row]:
+def _rows(
+    classifier: Classifier, batches: Iterator[Features], skipped: Skipped, samples: Samples, indices: np.ndarray
+) -> Iterator[Row]:
     names, has_labels = classifier.names, bool(samples.has_label.any())
     if classifier.has_tags:
         columns = [f"chance of {name}" for name in names]
@@ -89,13 +96,12 @@ def _rows(classifier: Classifier, extractor: Extractor, samples: Samples, indice
         path, label = samples.source.name(index), {"label": samples.label_name(index)} if has_labels else {}
         if answer is not None:
             return {"path": path, **dict(zip(blank, answer, strict=True)), **label, "error": ""}
-        return {"path": path, **blank, **label, "error": extractor.skipped.known[index].removeprefix(f"{path}: ")}
+        return {"path": path, **blank, **label, "error": skipped.known[index].removeprefix(f"{path}: ")}
 
     waiting = iter(indices.tolist())
-    for batch in extractor.stream(classifier, indices, "predicting"):
-        if len(batch.indices) < extractor.batch_size:
-            extractor.skipped.announce()
-        for index, answer in zip(batch.indices.tolist(), _answers(batch.pooled.float().cpu(), classifier), strict=True):
+    for batch in batches:
+        answers = _answers(classifier.of_features(batch.pooled), classifier)
+        for index, answer in zip(batch.indices.tolist(), answers, strict=True):
             while (next_index := next(waiting)) != index:
                 yield row(next_index, None)
             yield row(index, answer)

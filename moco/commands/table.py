@@ -127,11 +127,6 @@ class PredictOptions(WritingOptions, EncoderOptions):
     output: str = option("predictions.csv", "a CSV file", "-o")
     least_sure: int | None = option(None, "write only this many: the unlabelled images to label next", low=1)
     batch_size: int = option(64, "images at a time", "-b", low=1, high=2**17)
-    precision: str = option("fp32", "the others are quicker", scope=RUN, choices=("auto", "fp32", "bf16", "fp16"))
-
-    def least_side(self, image_size: int) -> int:
-        """Only huge photos are shrunk first, so that an exported classifier gives the same answers."""
-        return max(1024, super().least_side(image_size))
 
 
 @dataclass(frozen=True)
@@ -159,7 +154,7 @@ _LAYOUT = " ".join(LAYOUT_SETTINGS)
 _NETWORK = "arch stem vit_heads vit_patch stem_padding weights_key image_size fit centre_crop mean std"
 _NETWORK += " arch_config crop_rounding resample bgr"
 _PROCESSES = "multiprocessing_distributed nprocs world_size rank dist_url dist_backend dist_timeout"
-_FEEDING = "workers precision fast_path decode keep_decoded batch_size max_skipped"
+_FEEDING = "workers precision fast_path decode keep_decoded keep_features batch_size max_skipped"
 _LOGGING = "knn_freq knn_images knn_features knn_k knn_t unseen print_freq profile"
 _SAVING = "output_dir save_minutes save_freq keep_last keep_every max_steps reread_data"
 _VIEWS = "crop_min colour_strength vertical_flip quarter_turns"
@@ -177,7 +172,7 @@ COMMANDS = {
         "Read every image once, and show the views that pretraining would train on.",
         CheckOptions,
         common=f"data output manifest duplicates {_VIEWS} image_size fit centre_crop {_LAYOUT} bands value_range",
-        without=f"{_PROCESSES} {_LOGGING} {_SAVING} keep_decoded",
+        without=f"{_PROCESSES} {_LOGGING} {_SAVING} keep_decoded keep_features",
         variants=METHOD_OPTIONS,
         recipes=RECIPES,
     ),

@@ -39,6 +39,9 @@ class SpeedOptions(LaunchOptions):
     fast_path: bool = option(True, "fused kernels and CUDA graphs, where they work (default: on)", scope=RUN)
     decode: str = option("auto", "where JPEGs are decoded", scope=RUN, choices=("auto", "cpu", "gpu"))
     keep_decoded: int = option(512, "MiB; a data set that fits is decoded once and kept", scope=RUN, low=0)
+    keep_features: int = option(
+        8192, "MiB on disk for features of frozen weights, the oldest going first; 0 turns it off", scope=LAUNCH, low=0
+    )
 
 
 @dataclass(frozen=True)

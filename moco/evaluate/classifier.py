@@ -1,6 +1,9 @@
 """A trained probe as a whole: from images to calibrated probabilities."""
 
+from contextlib import nullcontext
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common import dist
@@ -9,7 +12,7 @@ from moco.checkpoints.migration.encoders import was_misread
 from moco.checkpoints.weights import Head, Weights, load_exactly
 from moco.config.spec import EncoderSpec
 from moco.evaluate.scores import probabilities
-from moco.models.backbones import build
+from moco.models.backbones import Undrawn, build
 from moco.models.heads import get_head
 
 
@@ -20,7 +23,7 @@ def trained_network(probe: Weights, head: Head, spec: EncoderSpec, custom: nn.Mo
             f"{probe.path} was fitted by a release that misread this backbone's features: fit it again with moco "
             f"lincls --pretrained {probe.path} and a new --output-dir"
         )
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), Undrawn() if custom is None else nullcontext():
         network = build(spec, len(head.bias), custom)
     probe.load_into(network, spec)
     temperature = head.temperature or 1
@@ -46,3 +49,10 @@ class Classifier(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return probabilities(self.network(images).float(), tags=self.has_tags)
+
+    @torch.no_grad()
+    def of_features(self, pooled: Tensor) -> Tensor:
+        """The same from its backbone's output, on the CPU. In float64, so that no digit depends on the batch."""
+        head = get_head(self.network)
+        logits = F.linear(pooled.cpu().double(), head.weight.double(), head.bias.double())
+        return probabilities(logits, tags=self.has_tags)

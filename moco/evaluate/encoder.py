@@ -1,7 +1,7 @@
 """Stored weights as a frozen backbone, with the settings that say how to feed it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +14,9 @@ from moco.config.options import InputOptions
 from moco.config.resolve import Settings
 from moco.config.spec import PIXEL_SETTINGS, EncoderSpec
 from moco.evaluate.features import Extractor
+from moco.evaluate.frozen import Frozen
 from moco.images.skipped import Skipped
-from moco.models.backbones import build, place
+from moco.models.backbones import Undrawn, build
 from moco.models.heads import without_head
 from moco.samples.data import Data
 
@@ -24,9 +25,10 @@ _BATCH = 64
 
 def frozen_backbone(weights: Weights | None, spec: EncoderSpec, custom: nn.Module | None = None) -> nn.Module:
     """In eval mode, on the CPU. Without weights it is random, and the same every time."""
-    with torch.random.fork_rng(devices=[]):
+    custom = weights.module if weights and weights.module else custom
+    with torch.random.fork_rng(devices=[]), Undrawn() if weights and custom is None else nullcontext():
         torch.default_generator.manual_seed(0)
-        network = build(spec, 1, weights.module if weights and weights.module else custom)
+        network = build(spec, 1, custom)
     if weights is not None:
         weights.load_into(network, spec)
     return without_head(network).eval()
@@ -47,7 +49,8 @@ class Encoder:
             spec |= {"mean": run.spec.mean, "std": run.spec.std}
         spec |= {"arch": weights.spec.arch or InputOptions.arch}
         spec |= {name: value for name, value in changes.items() if value is not None}
-        options = InputOptions(**pick(InputOptions, run.options.settings(Scope.RUN) | spec))
+        kept = {"keep_features": run.options.keep_features}
+        options = InputOptions(**pick(InputOptions, run.options.settings(Scope.RUN) | kept | spec))
         return cls(weights, Settings(options, EncoderSpec(**spec)))
 
     @property
@@ -55,10 +58,7 @@ class Encoder:
         return self.settings.spec
 
     @contextmanager
-    def open(
-        self, data: Data, skipped: Skipped, custom: nn.Module | None = None
-    ) -> Iterator[tuple[nn.Module, Extractor]]:
+    def open(self, data: Data, skipped: Skipped, custom: nn.Module | None = None) -> Iterator[tuple[Frozen, Extractor]]:
         backbone = frozen_backbone(self.weights, self.spec, custom)
         with data.feed(self.settings, quiet=True) as feed:
-            place(backbone, feed.precision)
-            yield backbone, Extractor(feed, skipped, _BATCH)
+            yield Frozen(backbone, feed, data.samples, self.settings.options), Extractor(feed, skipped, _BATCH)

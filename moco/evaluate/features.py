@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,11 +12,15 @@ from torch import Tensor, nn
 
 from common import console, dist, hardware
 from common.errors import RunError
+from moco.evaluate.frozen import Frozen
 from moco.images.feed import Feed
 from moco.images.order import PADDING
 from moco.images.skipped import Skipped
 from moco.models.patches import Encoded
 from moco.samples.table import Samples
+
+LOOKED_UP = 8192  # images at a time, in the cache
+_PIXELS_A_THREAD, _MOST_A_THREAD = 4 * 224**2, 32
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,11 @@ class Features:
 
     def float(self) -> "Features":
         return Features(self.pooled.float(), self.indices)
+
+    def merged(self, other: "Features") -> "Features":
+        """In the order of their images."""
+        both = Features(torch.cat([self.pooled, other.pooled]), np.concatenate([self.indices, other.indices]))
+        return both[both.indices.argsort()]
 
     def __getitem__(self, rows: NDArray[np.bool_] | NDArray[np.int64]) -> "Features":
         return Features(self.pooled[torch.from_numpy(rows).to(self.pooled.device)], self.indices[rows])
@@ -49,30 +59,67 @@ def evaluating(network: nn.Module) -> Iterator[None]:
 class Extractor:
     feed: Feed
     skipped: Skipped
-    batch_size: int
+    batch_size: int  # at most
 
     def stream(self, network: nn.Module, indices: NDArray[np.int64], label: str) -> Iterator[Features]:
-        """Batch by batch, in order. Every rank gets all of each batch, with each readable image exactly once.
+        """Part by part, for `indices` that ascend. Every rank gets all of each part, with each readable image once.
 
         The values have the number type that the network gave them.
         """
-        device = dist.device()
         with (
             evaluating(network),
             console.Progress(label, len(indices), unit="image", visible=dist.rank() == 0) as progress,
         ):
-            for batch in self.feed.in_order(indices, self.batch_size):
-                dist.check_for_stop()
+            is_kept = isinstance(network, Frozen) and network.is_kept
+            for part in self._through_the_cache(network, indices) if is_kept else self._computed(network, indices):
+                yield part
+                progress.advance(len(part.indices))
+
+    def piece(self, count: int) -> int:
+        """How many of these images the network takes at a time, over all ranks.
+
+        On a CPU they fit its cache, and are always equally many, so that not even rounding depends on the company.
+        """
+        if self.feed.canvas.device.type != "cpu":
+            return min(self.batch_size, count)
+        _, height, width = self.feed.spec.image_shape
+        each_thread = min(_MOST_A_THREAD, _PIXELS_A_THREAD / (height * width))
+        each_rank = min(dist.all_gather_objects(max(1, int(each_thread * torch.get_num_threads()))))
+        return min(self.batch_size, each_rank * dist.world_size())
+
+    def _computed(self, network: nn.Module, indices: NDArray[np.int64]) -> Iterator[Features]:
+        device = dist.device()
+        for batch in self.feed.in_order(indices, self.piece(len(indices))):
+            dist.check_for_stop()
+            with torch.no_grad(), hardware.autocast(device, self.feed.precision):
+                output = network(batch.views[0])
+            parts = [dist.all_gather(part) for part in (output if isinstance(output, Encoded) else [output])]
+            present = np.concatenate(dist.all_gather_objects(batch.indices))
+            rows = np.flatnonzero(present != PADDING)
+            if len(rows) < len(present):
                 self.skipped.note(batch.unreadable)
-                with torch.no_grad(), hardware.autocast(device, self.feed.precision):
-                    output = network(batch.views[0])
-                parts = [dist.all_gather(part) for part in (output if isinstance(output, Encoded) else [output])]
-                present = np.concatenate(dist.all_gather_objects(batch.indices))
-                rows = np.flatnonzero(present != PADDING)
-                pooled, *patches = (part[hardware.to_device(torch.from_numpy(rows), device)] for part in parts)
+                self.skipped.announce()
+            pooled, *patches = (part[hardware.to_device(torch.from_numpy(rows), device)] for part in parts)
+            if len(rows):
                 yield Features(pooled, present[rows], *patches)
-                progress.advance(len(rows))
-        self.skipped.announce()
+
+    def _through_the_cache(self, network: Any, indices: NDArray[np.int64]) -> Iterator[Features]:
+        """Rank 0 alone uses it, so the nodes need no shared file system."""
+        for start in range(0, len(indices), LOOKED_UP):
+            dist.check_for_stop()
+            wanted = indices[start : start + LOOKED_UP]
+            values, found = network.look_up(wanted)
+            kept = Features(values.to(dist.device()), found)
+            try:
+                for new in self._computed(network, np.setdiff1d(wanted, found)):
+                    network.keep(new.pooled, new.indices)
+                    is_before = kept.indices < new.indices[-1]
+                    yield kept[is_before].merged(new) if is_before.any() else new
+                    kept = kept[~is_before] if is_before.any() else kept
+            finally:
+                network.flush()
+            if len(kept.indices):
+                yield kept
 
     def extract(self, network: nn.Module, indices: NDArray[np.int64], label: str, *, compact: bool = False) -> Features:
         """In float32, unless `compact` keeps a half-precision network's outputs as they are, in half the memory."""

@@ -83,7 +83,7 @@ class Decoder:
             channels=spec.channels,
             bits=spec.bits,
             checks_units=settings.options.judges_each_file and settings.origins.get("value_range") == Origin.WEIGHTS,
-            checks_alpha=settings.options.judges_each_file and bands is None,
+            checks_alpha=settings.options.judges_each_file and bands is None and spec.channels in (2, 4),
         )
 
     @property

@@ -102,7 +102,7 @@ class Feed:
 
     def in_order(self, indices: NDArray[np.int64], batch_size: int) -> Iterator[Batch]:
         """These images as they fit the square, each on exactly one rank. All ranks get equally many batches."""
-        batch_size = max(1, -(-min(batch_size, len(indices)) // dist.world_size())) * dist.world_size()
+        batch_size = max(1, -(-batch_size // dist.world_size())) * dist.world_size()
         mine = dist.share(batch_size)
 
         def make(start: int) -> Batch:

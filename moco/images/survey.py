@@ -151,14 +151,17 @@ def _with_range(looks: list[_Look], decoder: Decoder) -> Decoder:
 def _summary(raws: list[Raw], decoder: Decoder) -> Survey:
     count = decoder.channels or 3
     values, pixels = [], []  # [pixels, count] of each image, with NaN for those that are missing
+    passed = 0
     for raw in raws:
         shown = decoder.fractions(decoder.pixels(raw)).astype(np.float64)
         present = np.broadcast_to(_present(decoder.chosen(raw)), shown.shape).reshape(-1, count)
-        pixels.append(np.where(np.isnan(present), np.nan, shown.reshape(-1, count)))
+        some = slice(-passed % 7, None, 7)  # every seventh pixel of all images
+        pixels.append(np.where(np.isnan(present[some]), np.nan, shown.reshape(-1, count)[some]))
+        passed += len(present)
         if raw.is_deep:
             values.append(present)
-    some = np.concatenate(pixels)[::7]
-    some[:, np.isnan(some).all(0)] = 0
+    sampled = np.concatenate(pixels)
+    sampled[:, np.isnan(sampled).all(0)] = 0
     return Survey(
         decoder,
         sizes=tuple(raw.size for raw in raws),
@@ -168,8 +171,8 @@ def _summary(raws: list[Raw], decoder: Decoder) -> Survey:
         has_names=any(raw.names for raw in raws),
         has_8_bits=not all(raw.is_deep for raw in raws),
         is_off_scale=bool(values) and levels.is_off_scale(np.concatenate(values), decoder.value_range or (0, 1)),
-        mean=tuple(np.nanmean(some, 0).round(3).tolist()),
-        std=tuple(np.nanstd(some, 0).clip(min=_LEAST_STD).round(3).tolist()),
+        mean=tuple(np.nanmean(sampled, 0).round(3).tolist()),
+        std=tuple(np.nanstd(sampled, 0).clip(min=_LEAST_STD).round(3).tolist()),
     )
 
 

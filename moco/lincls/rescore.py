@@ -24,6 +24,7 @@ from moco.config.resolve import Settings, resolve
 from moco.engine.request import Request
 from moco.evaluate.classifier import trained_network
 from moco.evaluate.features import Extractor, Features
+from moco.evaluate.frozen import Frozen
 from moco.evaluate.knn import knn_top1
 from moco.evaluate.result import Result
 from moco.evaluate.verdict import describe, describe_in_full
@@ -67,7 +68,6 @@ def rescore(request: Request, custom: nn.Module | None) -> dict[str, Any]:
     )[0]
     check_score(samples)
     with data.feed(settings) as feed:
-        place(network, feed.precision)
         extractor = Extractor(feed, Skipped(samples.source, options.max_skipped), options.batch_size)
         summary = _score(network, names, samples, extractor, options)
     dist.rank_zero_info(f"{describe(summary)}\n{describe_in_full(Result.of(summary))}")
@@ -82,10 +82,12 @@ def _score(
     network: nn.Module, names: list[str], samples: Samples, extractor: Extractor, options: LinclsOptions
 ) -> dict[str, Any]:
     """The data's classes are matched to the head's outputs by their `names`."""
+    backbone = Frozen(without_head(network), extractor.feed, samples, options)
+    place(network, extractor.feed.precision)
     outputs = torch.tensor([names.index(name) for name in samples.outputs], device=dist.device())
 
     def extract(images: NDArray[np.int64], label: str) -> Features:
-        return extractor.extract(without_head(network), images, label)
+        return extractor.extract(backbone, images, label)
 
     def predict(features: Features) -> Predictions:
         logits, labels = get_head(network)(features.pooled), features.labels(samples)

@@ -2,6 +2,7 @@
 
 import math
 import os
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -34,7 +35,7 @@ from moco.lincls import baselines
 from moco.lincls.rescore import rescore
 from moco.lincls.solved import solve_probe
 from moco.lincls.task import REFERENCE_LR, Probing
-from moco.models.backbones import build
+from moco.models.backbones import Undrawn, build
 from moco.samples.data import describe_data
 from moco.samples.seen import Seen
 from moco.samples.split import (
@@ -190,7 +191,8 @@ def _network(run: Run, weights: Weights | None, custom: nn.Module | None) -> nn.
         if outputs < (classes := len(run.samples.classes)):
             raise UsageError(f"{resumed.path} tells {outputs} classes apart, but the data has {classes}")
     torch.manual_seed(run.options.seed)
-    network = build(spec, outputs, custom)
+    with Undrawn() if (resumed or weights) and custom is None else nullcontext():
+        network = build(spec, outputs, custom)
     if resumed is not None:
         load_exactly(network, resumed.trained.model, resumed.path, "these settings", holds=resumed.spec.arch)
     elif weights is not None:

@@ -19,6 +19,7 @@ from moco.config.lincls import LinclsOptions
 from moco.engine.run import Run
 from moco.evaluate import scores
 from moco.evaluate.features import Extractor, Features
+from moco.evaluate.frozen import Frozen
 from moco.evaluate.knn import count_hits
 from moco.evaluate.result import Result
 from moco.evaluate.verdict import describe, describe_in_full
@@ -51,8 +52,8 @@ def solve_probe(run: Run, network: nn.Module, seen: Seen, extractor: Extractor) 
         dist.rank_zero_info(f"this run is finished\n{describe_in_full(Result.of(stored))}")
         return stored | {"folder": str(run.folder)}
 
+    began, backbone = time.perf_counter(), Frozen(without_head(network), extractor.feed, samples, options)
     place(network, extractor.feed.precision)
-    began, backbone = time.perf_counter(), without_head(network)
     images = np.union1d(samples.teaching, samples.in_role(Role.SCORES))
     found = extractor.extract(backbone, images, "features", compact=True)
     speed = len(found.indices) / (time.perf_counter() - began)

@@ -28,6 +28,7 @@ from moco.engine.optim import optimizers
 from moco.engine.run import Run
 from moco.evaluate import scores
 from moco.evaluate.features import Extractor, Features
+from moco.evaluate.frozen import Frozen
 from moco.evaluate.knn import knn_top1
 from moco.evaluate.result import KNN, Result
 from moco.evaluate.verdict import describe, describe_in_full
@@ -87,6 +88,7 @@ class Probing:
         norm_groups = norm.synchronise_batch_norms(backbone) if options.finetune else ""
         if options.finetune and dist.world_size() > 1:
             norm.check_separable(backbone, run.settings.spec.image_shape)
+        self.backbone = backbone if options.finetune else Frozen(backbone, extractor.feed, samples, options)
         self.probe = Probe(backbone, head, self.lrs, rows, finetune=options.finetune)
         self.probe.skips_backbone = options.cache_features
         place(self.probe, extractor.feed.precision)
@@ -213,7 +215,7 @@ class Probing:
             rows = np.isin(known.indices, indices)
             if rows.sum() >= len(indices) - np.isin(indices, list(self.run.state.skipped)).sum():
                 return known if rows.all() else known[rows]
-        self._features[name] = self.extractor.extract(self.probe.backbone, indices, name, compact=True)
+        self._features[name] = self.extractor.extract(self.backbone, indices, name, compact=True)
         return self._features[name]
 
     def _held_out_errors(self, row: int) -> list[float]:

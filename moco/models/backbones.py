@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import torchvision
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from common import dist, hardware, torch_private
@@ -32,6 +33,7 @@ NAMES = (
     "convnet",
 )
 TIMM = "timm/"
+_DRAWS = ("uniform_", "normal_", "kaiming_uniform_")
 MISFITS = (RuntimeError, AssertionError, AttributeError, TypeError, ValueError)  # as other libraries report one
 
 
@@ -62,6 +64,16 @@ def build(spec: EncoderSpec, num_classes: int, custom: nn.Module | None = None) 
     network = _built_in(spec, num_classes)
     take_channels(network, spec.channels or 3)
     return network
+
+
+class Undrawn(TorchFunctionMode):
+    """For building a network whose weights are about to be replaced: they are zeros, and no random numbers."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in _DRAWS:
+            with torch.no_grad():
+                return (args[0] if args else kwargs["tensor"]).zero_()
+        return func(*args, **kwargs or {})
 
 
 def with_its_config(spec: EncoderSpec) -> EncoderSpec:

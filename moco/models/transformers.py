@@ -82,6 +82,7 @@ class ImageFeatures(nn.Module):
         self.shuffles = "noise" in arguments and hasattr(self.model.config, "mask_ratio")  # its patches, by that noise
         patch = getattr(self.model.config, "patch_size", None)
         self.patch = patch if isinstance(patch, int) else 1
+        self.has_kept_positions = False
 
     def forward(self, images: Tensor) -> Tensor:
         return self._pooled(self._run(images, max(images.shape[2:])), images)
@@ -117,12 +118,29 @@ class ImageFeatures(nn.Module):
             return {}
         return {_POSITIONS: resized_positions(positions, (side, side), antialias=True)}
 
+    def keep_positions(self, shape: tuple[int, ...]) -> bool:
+        """From now on it takes only images of this shape, and need not resize its positions for each batch."""
+        embeddings = getattr(self.model, "embeddings", None)
+        if (resize := getattr(embeddings, "interpolate_pos_encoding", None)) is None or embeddings is None:
+            return False
+        kept: list[Tensor] = []
+
+        def resized_once(*arguments: Any) -> Tensor:
+            if not kept:
+                kept.append(resize(*arguments))
+            return kept[0]
+
+        embeddings.interpolate_pos_encoding = resized_once
+        self(next(self.parameters()).new_zeros(1, *shape))
+        self.has_kept_positions = bool(kept)
+        return self.has_kept_positions
+
     def _run(self, images: Tensor, size: int, **settings: Any) -> Any:
         if self.shuffles:
             count = (images.shape[2] // self.patch) * (images.shape[3] // self.patch)
             settings["noise"] = torch.arange(count, device=images.device).expand(images.shape[0], -1)
         inputs = {"pixel_values": images, **self.settings, **settings}
-        return functional_call(self.model, self.positions_for(size), kwargs=inputs)
+        return functional_call(self.model, {} if self.has_kept_positions else self.positions_for(size), kwargs=inputs)
 
     def _pooling(self, output: Any, images: Tensor) -> str:
         if getattr(output, "pooler_output", None) is not None:

@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torchvision.models.resnet import BasicBlock, Bottleneck
@@ -85,7 +84,7 @@ def pretrain(
 
         options = run.options
         method = build_method(method_type, run.settings, None if run.resumed else request.weights, backbone, targets)
-        order = Order(np.sort(images), options.batch_size, options.seed, drop_last=True)
+        order = Order(images, options.batch_size, options.seed, drop_last=True)
         run.schedule(order.steps_per_epoch)
         if not options.dry_run and (options.knn_freq or request.weights or teacher):
             _divide(run)

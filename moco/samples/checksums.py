@@ -1,9 +1,7 @@
 """Noticing images that have changed, though their names and sizes have not."""
 
-import hashlib
-import os
+import pickle
 import zlib
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -58,24 +56,20 @@ def stamped(dataset: Samples) -> Samples:
     return dataset.with_columns(stamp=checksums(source))
 
 
-def state_of(samples: Samples) -> str:
-    """For a cache's key. It changes with any edit of any image, and may change when the data is copied."""
-    digest = hashlib.sha256(samples.digest.encode())
-    for part in _states(samples):
-        digest.update(part)
-    return digest.hexdigest()
+def identity(samples: Samples, index: int) -> bytes:
+    """For a cache's key: it changes with any edit of the image. Empty if that can't be read.
 
-
-def _states(samples: Samples) -> Iterator[bytes]:
-    """Arrays need none: their stamps are checksums."""
-    if samples.provenance.kind == "dataset":
-        yield from (_content(Seeded(samples.source), index) for index in range(len(samples)))
-    elif samples.held is None:
-        yield checksums(samples.source).tobytes()
-        files = samples.files
-        for name in (*files.containers, *map(files.name, np.flatnonzero(files.is_loose).tolist())):
-            with suppress(OSError):
-                yield str(os.stat(os.path.join(files.root, name)).st_ctime_ns).encode()
+    Files are known by their place and their times, of which no program can set that of the last change. Arrays and a
+    Dataset's items are known by their content.
+    """
+    with suppress(Exception):  # a user's Dataset may raise anything
+        if samples.held is not None:
+            kind = samples.provenance.kind
+            source = Seeded(samples.source) if kind == "dataset" else samples.source
+            return pickle.dumps((kind, source.read(index)))
+        files, width = samples.files, len(samples.files) // len(samples)
+        return ascii([files.state(row) for row in range(index * width, (index + 1) * width)]).encode()
+    return b""
 
 
 def _content(source: Source, index: int) -> bytes:

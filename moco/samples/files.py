@@ -130,6 +130,14 @@ class Files:
     def file(self, index: int) -> str | None:
         return os.path.abspath(os.path.join(self.root, self.name(index))) if self.is_loose[index] else None
 
+    def state(self, index: int) -> tuple[object, ...]:
+        """Where its bytes lie, and what the system says of the file that holds them."""
+        path, offset = self.name(index), 0
+        if not self.is_loose[index]:
+            path, offset = self.containers[self.table["container"][index].as_py()], self.table["offset"][index].as_py()
+        status = os.stat(path := os.path.abspath(os.path.join(self.root, path)))
+        return path, offset, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
     def open(self, index: int) -> IO[bytes]:
         if self.is_loose[index]:
             return open(os.path.join(self.root, self.name(index)), "rb")

@@ -1,0 +1,63 @@
+"""A backbone that no longer changes, as every command runs it: by shortcuts, and once for each image."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from common import dist
+from common.log import log_row
+from moco.checkpoints.libraries import digest_of
+from moco.config.options import InputOptions
+from moco.config.spec import CUSTOM
+from moco.evaluate.cache import FeatureCache
+from moco.images.feed import Feed
+from moco.models.backbones import place
+from moco.models.shortcuts import with_shortcuts
+from moco.samples.table import Samples
+
+
+class Frozen(nn.Module):
+    """For the images of this feed. A user's own backbone runs as it is, and is not cached: its code is unknown."""
+
+    def __init__(self, backbone: nn.Module, feed: Feed, samples: Samples, options: InputOptions) -> None:
+        super().__init__()
+        is_known = feed.spec.arch != CUSTOM
+        self.is_kept = is_known and options.keep_features > 0
+        self._cache = None
+        if self.is_kept and dist.rank() == 0:
+            made_by = (
+                digest_of(backbone.state_dict().values()),
+                replace(feed.spec, revision=None),
+                feed.store.decoder,
+                (feed.precision, feed.canvas.device.type, options.decode, options.fast_path),
+            )
+            self._cache = FeatureCache(samples, made_by, options.keep_features * 2**20)
+        place(backbone, feed.precision)
+        self.backbone = backbone
+        self._precision = feed.precision
+        self._seeks_shortcuts = is_known and options.fast_path  # on the first images, as the cache may have them all
+
+    def forward(self, images: Tensor) -> Tensor:
+        if self._seeks_shortcuts:
+            self._seeks_shortcuts = False
+            self.backbone, taken = with_shortcuts(self.backbone, images)
+            place(self.backbone, self._precision)
+            if taken:
+                log_row("shortcuts", ", ".join(taken))
+        return self.backbone(images)
+
+    def look_up(self, indices: NDArray[np.int64]) -> tuple[Tensor, NDArray[np.int64]]:
+        """The features that the cache has, and their images. All ranks must call this together."""
+        nothing = torch.empty(0), indices[:0]
+        return dist.from_rank_zero(lambda: self._cache.get(indices) if self._cache else nothing, "to read the cache")
+
+    def keep(self, values: Tensor, indices: NDArray[np.int64]) -> None:
+        if self._cache:
+            self._cache.put(values, indices)
+
+    def flush(self) -> None:
+        if self._cache:
+            self._cache.flush()
