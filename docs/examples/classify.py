@@ -26,7 +26,8 @@ def fitted(image, size, fit):
 
 
 for path in sys.argv[2:]:
-    image = ImageOps.exif_transpose(Image.open(path)).convert("RGB")
+    image = ImageOps.exif_transpose(Image.open(path)).convert("RGBA")
+    image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
     image = fitted(image, steps["centre_crop"], steps.get("fit", "crop"))
     pixels = (np.asarray(image) / 255 - steps["mean"]) / steps["std"]
     if steps.get("bgr"):

@@ -87,6 +87,8 @@ class Export:
         }
         if spec.value_tails:
             preprocessing |= {"value_tails": spec.value_tails, "value_formula": levels.FORMULA}
+        if spec.value_offsets:
+            preprocessing["value_offsets"] = "first add a GeoTIFF's offset, divided by its scale, to each band"
         if spec.band_names:
             preprocessing["band_names"] = spec.band_names
         notes: Notes = {"format": kind, "arch": spec.arch, "preprocessing": preprocessing, "stem": spec.stem}

@@ -28,7 +28,10 @@ def prepare(path):
     import numpy as np
     from PIL import Image, ImageOps
 
-    image = ImageOps.exif_transpose(Image.open(path)).convert("RGB")
+    image = ImageOps.exif_transpose(Image.open(path))
+    if image.mode.startswith(("I", "F")):
+        raise ValueError(f"{{path}} has more than 8 bits, and these weights know no range for its values")
+    image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
     resample = Image.Resampling.{resample}
 {fit}
     pixels = (np.asarray(image) / 255 - {mean}) / {std}

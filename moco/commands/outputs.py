@@ -1,18 +1,13 @@
-"""The guard of every command that writes. It replaces only what the same command wrote there, and nobody has edited.
+"""The guard of every command that writes. It replaces only what the same command wrote, and nobody has edited."""
 
-A CSV file has no place for a mark, so each output's mark is kept in the cache, under the output's path.
-"""
-
-import hashlib
-import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from common import dist, files, run_folder
 from common.errors import UsageError
 from moco.commands.table import WritingOptions
-from moco.samples.cache import cache_folder
+from moco.samples.cache import is_marked, mark
 
 Location = str | Path
 
@@ -33,9 +28,7 @@ def creating(options: WritingOptions, output: Location) -> Iterator[Path]:
     path = Path(output)
     with files.creating(path) as partial:
         yield partial
-    with suppress(OSError):  # without a mark, it takes --overwrite to replace it
-        _mark_path(path).parent.mkdir(parents=True, exist_ok=True)
-        _mark_path(path).write_text(_mark(options, path))
+    mark(path, type(options).__name__)
 
 
 def check_suffix(output: str, *suffixes: str) -> None:
@@ -63,17 +56,8 @@ def _check(options: WritingOptions, path: Path, inputs: Sequence[Path]) -> None:
     for source in inputs:
         if source.exists() and path.samefile(source):
             raise UsageError(f"{path} would overwrite the input {source}: choose another name")
-    with suppress(OSError):
-        if options.overwrite or not path.stat().st_size or _mark_path(path).read_text() == _mark(options, path):
-            return
+    if options.overwrite or not path.stat().st_size or is_marked(path, type(options).__name__):
+        return
     raise UsageError(
         f"{path} exists, and this command did not write it as it is now: choose another name, or give --overwrite"
     )
-
-
-def _mark_path(path: Path) -> Path:
-    return cache_folder() / "outputs" / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:24]
-
-
-def _mark(options: WritingOptions, path: Path) -> str:
-    return f"{type(options).__name__} {files.digest(path)}"

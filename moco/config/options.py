@@ -108,6 +108,9 @@ class InputOptions(LayoutOptions):
     value_tails: tuple[float, ...] | None = option(
         None, "room below black and above white; without any, a range clips", count=2, low=0
     )
+    value_offsets: bool = option(
+        False, "add the offset that a GeoTIFF declares to its values (default: where the range is measured)"
+    )
     bands: tuple[int, ...] | None = option(None, "the bands to use, from 1; three are RGB (default: all)", low=1)
     band_names: tuple[str, ...] | None = option(None, "the same by name, where band files or a stack name them")
     channels: int | None = option(

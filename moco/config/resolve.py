@@ -29,7 +29,13 @@ class Origin(StrEnum):
 
 GIVEN = (Origin.RECIPE, Origin.TYPED)
 # Each holds only for that value of its leader.
-_LEADERS = {"value_tails": "value_range", "band_names": "bands", "arch_config": "arch", "revision": "arch"}
+_LEADERS = {
+    "value_tails": "value_range",
+    "value_offsets": "value_range",
+    "band_names": "bands",
+    "arch_config": "arch",
+    "revision": "arch",
+}
 
 
 @dataclass(frozen=True)
@@ -76,6 +82,7 @@ class Facts:
     std: tuple[float, ...]
     value_range: tuple[float, ...] | None = None
     value_tails: tuple[float, ...] | None = None
+    value_offsets: bool | None = None
     band_names: tuple[str, ...] | None = None
     channels: int | None = None
     device: str = "cpu"
@@ -107,7 +114,7 @@ def resolve(
     values, origins = stated(cls, given, weights, has_bands=bool(facts and facts.channels))
     derived: dict[str, Derived] = {}
     if facts is not None:
-        measured = {name: getattr(facts, name) for name in ("value_range", "value_tails", "band_names", "channels")}
+        measured = {name: getattr(facts, name) for name in PIXEL_SETTINGS if hasattr(facts, name)}
         if facts.channels:
             measured |= {"mean": facts.mean, "std": facts.std}
         values = {name: value for name, value in measured.items() if value is not None} | values

@@ -38,6 +38,7 @@ class EncoderSpec:
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     value_range: tuple[float, ...] | None = None
     value_tails: tuple[float, ...] | None = None
+    value_offsets: bool = False
     bands: tuple[int, ...] | None = None
     band_names: tuple[str, ...] | None = None
     channels: int | None = None  # None is RGB
@@ -88,4 +89,4 @@ class EncoderSpec:
 
 ENCODER_SETTINGS = tuple(spec.name for spec in fields(EncoderSpec) if spec.name != "image_width")
 # How a file's numbers become pixels.
-PIXEL_SETTINGS = ("value_range", "value_tails", "bands", "band_names", "channels", "bits")
+PIXEL_SETTINGS = ("value_range", "value_tails", "value_offsets", "bands", "band_names", "channels", "bits")

@@ -55,6 +55,7 @@ class Decoder:
     max_pixels: int = 150_000_000
     value_range: tuple[float, ...] | None = None  # black and white of all bands or of each, in deep images
     value_tails: tuple[float, ...] | None = None  # see `levels`
+    value_offsets: bool = False  # whether those that a GeoTIFF declares are added
     bands: tuple[int, ...] | None = None  # from 1
     band_names: tuple[str, ...] | None = None  # these choose in place of `bands`, where a file names its own
     channels: int | None = None  # None makes RGB
@@ -78,6 +79,7 @@ class Decoder:
             max_pixels=settings.options.max_pixels,
             value_range=spec.value_range,
             value_tails=spec.value_tails,
+            value_offsets=spec.value_offsets,
             bands=bands,
             band_names=spec.band_names,
             channels=spec.channels,
@@ -122,7 +124,7 @@ class Decoder:
         if content.startswith(*dicom.SIGNATURE):
             return dicom.read(content, self.max_pixels, windowed=self.value_range in (None, WINDOWS))
         if content.startswith(tiff.SIGNATURES):
-            return tiff.read(content, self.max_pixels, self._is_alpha)
+            return tiff.read(content, self.max_pixels, self._is_alpha, offsets=self.value_offsets)
         return self._from_pillow(self.header(content), content)
 
     def header(self, content: bytes) -> Image.Image:

@@ -60,7 +60,10 @@ def survey(
     """
     decoder = replace(decoder, least_side=_KEPT_SIDE)
     indices = sample(images, SAMPLE, "survey").tolist()
-    looks, errors = _look_at(source, indices, decoder)
+    adds_offsets = decoder.value_offsets or (measures and not decoder.value_range)
+    looks, errors = _look_at(source, indices, replace(decoder, value_offsets=adds_offsets))
+    if any(look.raw.is_deep and look.raw.mode.endswith("TIFF") for look in looks):
+        decoder = replace(decoder, value_offsets=adds_offsets)
     if measures and not decoder.value_range:
         deep = [look.raw for look in looks if look.raw.is_deep]
         if len(windows := {raw.ct_window for raw in deep}) == 1:  # the one that later files are to be read in too

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import IO, Any
 from xml.etree import ElementTree
 
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
-from moco.images.raw import Raw, UnreadableImage, check_size, top_of, upright
+from moco.images.raw import Raw, UnreadableImage, check_size, is_present, top_of, upright
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _MOST_BANDS = 1024
@@ -25,11 +26,28 @@ _PILLOW_MODES = {PHOTOMETRIC.SEPARATED: ("CMYK", 4), PHOTOMETRIC.CIELAB: ("LAB",
 logging.getLogger("tifffile").addHandler(logging.NullHandler())
 
 
-def read(content: bytes, max_pixels: int, is_alpha: Callable[[NDArray[Any]], bool]) -> Raw:
+def read(content: bytes, max_pixels: int, is_alpha: Callable[[NDArray[Any]], bool], *, offsets: bool = False) -> Raw:
     """Of the first series: all bands, at the first time and the middle depth. `is_alpha` judges a tagged last band."""
     with io.BytesIO(content) as stream:  # tifffile's objects form cycles, which would keep the content in memory
         series, *others = series_in(stream)
-        return _read(series, others, max_pixels, is_alpha)
+        raw = _read(series, others, max_pixels, is_alpha)
+        return _with_offsets(raw, series) if offsets and raw.is_deep else raw
+
+
+def _with_offsets(raw: Raw, series: Any) -> Raw:
+    """GDAL's, in the file's own units. Sentinel-2, for one, has stored every value 1,000 higher since 2022."""
+    scales, offsets = _per_band(series, "scale"), _per_band(series, "offset")
+    bands = range(raw.samples.shape[2])
+    shifts = np.array([float(offsets.get(n) or 0) / (float(scales.get(n) or 1) or 1) for n in bands], np.float32)
+    return replace(raw, samples=raw.samples + shifts * is_present(raw.samples)) if shifts.any() else raw
+
+
+def _per_band(series: Any, role: str) -> dict[int, str]:
+    """What GDAL's metadata says of each."""
+    with suppress(ElementTree.ParseError, ValueError):
+        items = ElementTree.fromstring(series.keyframe.tags.valueof("GDAL_METADATA", "")).findall("Item[@sample]")
+        return {int(item.attrib["sample"]): (item.text or "").strip() for item in items if item.get("role") == role}
+    return {}
 
 
 def _read(series: Any, others: list[Any], max_pixels: int, is_alpha: Callable[[NDArray[Any]], bool]) -> Raw:
@@ -126,11 +144,8 @@ def _one_frame(series: Any, axes: str, shape: tuple[int, ...]) -> tuple[NDArray[
 
 def _band_names(series: Any) -> tuple[str, ...]:
     """From the metadata of OME, of ImageJ, of GDAL or of `moco pack`."""
-    if described := series.keyframe.tags.valueof("GDAL_METADATA"):
-        with suppress(ElementTree.ParseError):
-            items = ElementTree.fromstring(described).findall("Item[@role='description'][@sample]")
-            items.sort(key=lambda item: item.attrib["sample"].zfill(9))
-            return tuple((item.text or "").strip().lower() for item in items)
+    if described := _per_band(series, "description"):
+        return tuple(name.lower() for _, name in sorted(described.items()))
     if series.kind == "shaped":
         return tuple(str(name).lower() for name in series.parent.shaped_metadata[0].get("band_names") or ())
     if series.kind == "imagej":  # it labels each plane, and the channels run fastest

@@ -9,13 +9,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from common.files import creating
+from common.files import creating, digest, writing
+from common.log import log_row
 from common.text import csv_rows
 from moco.engine.run import Run
 from moco.evaluate import scores
 from moco.evaluate.pictures import captioned_sheet
 from moco.evaluate.result import Outcomes
 from moco.images.pixels import PixelStore
+from moco.samples.cache import is_marked, mark
 from moco.samples.table import Samples
 
 MISTAKES = "mistakes.csv"
@@ -60,7 +62,12 @@ def write_outcome(run: Run, store: PixelStore, scored: Predictions, *others: Pre
         ),
     }
     heads = ["kind", "path", "label", "prediction", "confidence", "chance_of_label"]
-    with creating(run.folder / MISTAKES) as partial, csv_rows(partial, heads) as write_row:
+    path = run.folder / MISTAKES
+    if path.exists() and not is_marked(path, MISTAKES):  # people review their labels in it
+        with writing(path):
+            old = path.replace(path.with_stem(f"{path.stem}-{digest(path)[:8]}"))
+        log_row("mistakes", f"{MISTAKES} may have been edited, so the old one is now {old}")
+    with creating(path) as partial, csv_rows(partial, heads) as write_row:
         for kind, rows in lists.items():
             for row in rows[:_LISTED]:
                 numbers = round(row["confidence"], 4), round(row["chance"], 4)
@@ -75,6 +82,7 @@ def write_outcome(run: Run, store: PixelStore, scored: Predictions, *others: Pre
                     for row in shown
                 ]
                 run.log_picture(_PICTURES[kind], captioned_sheet(store, [row["index"] for row in shown], captions, 6))
+    mark(path, MISTAKES)
 
 
 def _mistakes(predictions: Predictions, samples: Samples) -> list[dict[str, Any]]:

@@ -15,6 +15,7 @@ from typing import IO
 
 import pyarrow as pa
 
+from common.files import digest
 from moco.samples.ipc import DamagedTable, deserialise, serialise
 from moco.samples.table import Samples, Stamp
 
@@ -83,6 +84,24 @@ def copy_of(original: Path, part: object, write: Write) -> Path:
             folder = _folder_of_this_process()
         _create(folder / name, write, may_replace=False)
     return folder / name
+
+
+def mark(path: Path, writer: str) -> None:
+    """As written by this writer. A CSV file has no place for a mark, so it is kept here, under the file's path."""
+    with suppress(OSError):
+        _mark_path(path).parent.mkdir(parents=True, exist_ok=True)
+        _mark_path(path).write_text(f"{writer} {digest(path)}")
+
+
+def is_marked(path: Path, writer: str) -> bool:
+    """And not edited since."""
+    with suppress(OSError):
+        return _mark_path(path).read_text() == f"{writer} {digest(path)}"
+    return False
+
+
+def _mark_path(path: Path) -> Path:
+    return cache_folder() / "outputs" / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:24]
 
 
 def _hashed(key: Sequence[object]) -> str:

@@ -103,6 +103,7 @@ class Data:
             std=self.survey.std,
             value_range=self.survey.decoder.value_range,
             value_tails=self.survey.decoder.value_tails,
+            value_offsets=self.survey.decoder.value_offsets or None,
             band_names=self.survey.decoder.band_names,
             channels=self.survey.decoder.channels,
             device=dist.device().type,

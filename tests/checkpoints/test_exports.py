@@ -1,6 +1,7 @@
 """Every export loads as it says, and reads back whole."""
 
 import json
+import runpy
 import shutil
 from pathlib import Path
 
@@ -127,3 +128,10 @@ def test_no_output_destroys_an_input_or_a_strangers_file(pretrained, images, cap
         succeed(*command.split())
         succeed(*command.split())
     succeed("export", "run", "--format", "safetensors", "-o", "mine.safetensors", "--overwrite")
+
+
+def test_an_exports_script_shows_a_transparent_image_over_white_as_we_do():
+    Image.fromarray(np.random.default_rng(0).integers(0, 255, (16, 16, 4), np.uint8)).save("clear.png")
+    succeed("export", "random", "-a", "convnet", "--image-size", 16, "--fit", "squash", "-o", "a.safetensors")
+    theirs = runpy.run_path("load_a.py")["prepare"]("clear.png")
+    np.testing.assert_allclose(theirs, api.load("a.safetensors")[1]("clear.png"), atol=1.01 / 255 / 0.224)

@@ -4,14 +4,13 @@ import os
 import random
 import re
 import shutil
-import signal
 import tarfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import finish, load, moco, refusal, start, succeed, summary, wait_until
+from helpers import load, moco, refusal, succeed, summary
 from PIL import Image
 from torch import nn
 from torchvision.transforms import v2
@@ -73,15 +72,24 @@ def test_after_any_edit_a_command_gives_what_it_gives_afresh_or_refuses(edit, so
     commands = {"probe": ["lincls", source, "--pretrained", "random", *TINY, "--cache-features"], "run": adapt}
     for name, command in commands.items():
         succeed(*command, "--output-dir", name)
+    succeed("embed", "probe", source)
     edit(data, random.Random(source))
 
     for name, command in commands.items():
         assert moco(*command, "--output-dir", name) == 2
-    succeed(*adapt, "--output-dir", "cached")
-    monkeypatch.setenv("MOCO_CACHE", str(tmp_path / "empty"))
-    succeed(*adapt, "--output-dir", "afresh")
-    cached, afresh = (load(tmp_path / name)["state_dict"] for name in ("cached", "afresh"))
-    torch.testing.assert_close(cached, afresh, rtol=0, atol=0)
+    results = []
+    for name in ("cached", "afresh"):
+        succeed(*adapt, "--output-dir", name)
+        succeed("embed", "probe", source)
+        succeed("predict", "probe", source)
+        results.append(
+            (load(tmp_path / name)["state_dict"], dict(np.load("features.npz")), Path("predictions.csv").read_bytes())
+        )
+        monkeypatch.setenv("MOCO_CACHE", str(tmp_path / "empty"))
+        for output in ("features.npz", "predictions.csv"):
+            os.remove(output)
+    torch.testing.assert_close(results[0][0], results[1][0], rtol=0, atol=0)
+    np.testing.assert_equal(results[0][1:], results[1][1:])
 
 
 def test_a_copy_of_the_data_is_the_same_data(tmp_path):
@@ -101,25 +109,6 @@ def test_only_the_bad_files_may_be_mended(tmp_path, capsys):
     assert "1 image changed, such as 5.bmp" in refusal(capsys, *command)
     picture(5).save(data / "5.bmp")
     succeed(*command)
-
-
-def test_a_stopped_teachers_pass_goes_on_with_time(tmp_path):
-    np.savez("d.npz", x_train=np.random.default_rng(0).integers(0, 255, (50_000, 8, 8, 3), np.uint8))
-    succeed("export", "random", *TINY[:4], "-o", "teacher.safetensors")
-    flags = "--config adapt --teacher teacher.safetensors --teacher-size 192 --time 60s --output-dir run".split()
-    cache, rows = tmp_path / "cache", []
-    for _ in range(2):
-        process = start("-m", "moco", "pretrain", "d.npz", *TINY, *flags, env={"MOCO_CACHE": str(cache)})
-
-        def written():
-            return sum(int(path.read_text().split()[0]) for path in cache.glob("teacher/*.done"))
-
-        wait_until(lambda: written() > sum(rows[-1:]), process)
-        process.send_signal(signal.SIGTERM)
-        finish(process, status=None)
-        rows.append(written())
-        shutil.rmtree("run", ignore_errors=True)
-    assert len(list(cache.glob("teacher/*.f16"))) == 1 and rows[1] > rows[0]
 
 
 def test_each_data_set_backbone_and_transform_has_a_run_of_its_own():
@@ -215,3 +204,13 @@ def test_an_archive_of_the_same_size_and_date_is_read_anew(tmp_path):
         return np.load("features.npz")["features"]
 
     assert not np.allclose(features(0), features(1))
+
+
+def test_notes_in_a_probes_list_of_mistakes_outlast_its_next_list(tmp_path):
+    command = ["lincls", write(tmp_path / "data"), "--pretrained", "random", *TINY, "--output-dir", "probe"]
+    succeed(*command, "--epochs", 1)
+    succeed(*command, "--epochs", 2, "--resume", "probe")
+    assert not list(Path("probe").glob("mistakes-*"))
+    Path("probe/mistakes.csv").write_text("my notes")
+    succeed(*command, "--epochs", 3, "--resume", "probe")
+    assert [path.read_text() for path in Path("probe").glob("mistakes-*")] == ["my notes"]

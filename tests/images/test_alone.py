@@ -322,3 +322,19 @@ def test_a_probe_of_ct_in_one_window_reads_later_scans_in_that_window(probe_for)
         features = embedded(probe, write_classes(data, ct, seed=1, window=window))
         assert np.allclose(list(features.values()), list(in_own_window.values()), atol=1e-4)
         assert predicts_rightly(probe, data)
+
+
+def with_offset(path, first, second, offset=0):
+    items = {"offset": -offset / 10_000, "scale": 0.0001}
+    text = "".join(f'<Item sample="{n}" role="{role}">{it}</Item>' for role, it in items.items() for n in range(2))
+    tags = [(42112, "s", 0, f"<GDALMetadata>{text}</GDALMetadata>", True)]
+    bands = np.dstack([first, second]) * np.uint16(12) + offset
+    tifffile.imwrite(f"{path}.tif", bands, photometric="minisblack", planarconfig="contig", extratags=tags)
+
+
+def test_a_geotiffs_offset_counts_in_a_measured_range_and_not_in_a_given_one(probe_for):
+    probe = probe_for(with_offset)
+    old, new = (write_classes(Path(str(offset)), with_offset, offset=offset) for offset in (0, 1000))
+    for flags, is_alike in (([], True), (["--value-range", 0, 4000], False)):
+        first, second = ([*embedded(probe, data, *flags).values()] for data in (old, new))
+        assert np.allclose(first, second, atol=1e-5) == is_alike

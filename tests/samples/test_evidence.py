@@ -689,3 +689,11 @@ def test_disagreement_and_uncertainty_are_no_tags_unless_the_user_says_so(head, 
     write(pictures(FLAT) | {"labels.csv": lines(line, f"file,{head}\n")})
     assert doubt in refusal(capsys, "lincls", "data", *PROBE)
     assert not read_samples("data", LayoutOptions(label_column=columns)).warnings
+
+
+def test_labels_with_unquoted_commas_are_refused_however_many_rows_have_them():
+    names = ["normal", "carcinoma, ductal", "carcinoma, lobular"]
+    write(FLAT)
+    write({"t.csv": "path,label\n" + "".join(f"{path},{names[n % 3]}\n" for n, path in enumerate(FLAT))})
+    with pytest.raises(UsageError, match="3 cells, not 2; quote"):
+        read_samples("data/t.csv")

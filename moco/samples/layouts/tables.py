@@ -157,6 +157,8 @@ def from_text(name: str, open_: Open, names_image: NamesImage) -> Table:
     if len(header) == usual - 1 > 1 and not PATH_HEADS & set(map(plain_head, header)):  # the images' has no head
         header = ["", *header]
     width = max(len(header), median_low(widths)) if header else usual  # columns may have no head, at the end too
+    if any(len(cells) == len(header) > 1 and any(map(names_image, cells)) for _, cells in sample[start:]):
+        width = len(header)  # so a longer row has a separator in a cell
 
     def rows() -> Iterator[Row]:
         with io.TextIOWrapper(open_(), encoding) as text:
