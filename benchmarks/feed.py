@@ -64,10 +64,12 @@ def compare_with_decoders(photos: Path, count: int) -> None:
         tree = link_tree(photos, Path(scratch, "images"), count)
         load = partial(Decoder().load, read_samples(tree).source)
         decoders = speed_of(lambda: sum(pool.map(lambda index: len(load(index)), range(count))), count, 1)
-        asked = Asked.of(EncoderOptions, Given({"checkpoint": "random", "data": str(tree)}))
+        asked = Asked.of(EncoderOptions, Given({"checkpoint": "random", "data": str(tree), "keep_features": 0}))
         with asked.open() as (backbone, extractor, _):
             embed = speed_of(lambda: extractor.extract(backbone, np.arange(count), "embedding"), count, 1)
-        probe = api.lincls("random", tree, epochs=1, keep_decoded=0, knn_images=0, output_dir=Path(scratch, "probe"))
+        probe = api.lincls(
+            "random", tree, epochs=1, keep_decoded=0, keep_features=0, knn_images=0, output_dir=Path(scratch, "probe")
+        )
     for name, speed in (("decoders alone", decoders), ("embed", embed), ("probe", probe["images_per_second"])):
         print(f"{name:<15}{speed:8,.0f} images/s {speed / decoders:6.0%}")
 

@@ -26,18 +26,30 @@ class Cost(NamedTuple):
     peak: float  # GB
 
 
-def write_crops(photos: Path, root: Path, repeats: int = 1) -> int:
-    """Each photo's four corners, as JPEGs in two class folders. Returns how many there are."""
-    files = sorted(photos.iterdir()) * repeats
-    for number, file in enumerate(files):
-        image = Image.open(file).convert("RGB")
-        width, height = (side * 17 // 20 - number // (len(files) // repeats) for side in image.size)
+def write_crops(photos: Path, root: Path, count: int) -> None:
+    """The photos' four corners, as JPEGs in two class folders. Each round through the photos cuts a pixel less."""
+    files = sorted(filter(Path.is_file, photos.rglob("*")))
+    for number in range(count // 4):
+        image = Image.open(files[number % len(files)]).convert("RGB")
+        width, height = (max(1, side * 17 // 20 - number // len(files)) for side in image.size)
         (root / str(number % 2)).mkdir(parents=True, exist_ok=True)
         for corner in range(4):
             left, top = corner % 2 * (image.width - width), corner // 2 * (image.height - height)
             crop = image.crop((left, top, left + width, top + height))
             crop.save(root / str(number % 2) / f"{4 * number + corner:06}.jpg", quality=90)
-    return 4 * len(files)
+
+
+def save_untrained(folder: Path) -> list[str]:
+    """The two models with random weights, which are as fast as any and need no download."""
+    import timm
+    import transformers
+
+    vit, resnet = folder / "dinov2-small", folder / "resnet18"
+    config = transformers.Dinov2Config(hidden_size=384, num_attention_heads=6, image_size=518)
+    transformers.Dinov2Model(config).save_pretrained(vit)
+    transformers.BitImageProcessor(size={"shortest_edge": 256}).save_pretrained(vit)
+    timm.models._hub.save_for_hf(timm.create_model("resnet18"), str(resnet), safe_serialization=True)
+    return [str(vit), str(resnet)]
 
 
 def cost_of(*arguments: object, cache: Path) -> Cost:
@@ -74,8 +86,8 @@ def print_limit(model: str, images: int) -> None:
 
 
 def race(model: str, images: Path, count: int, scratch: Path, args: argparse.Namespace) -> None:
-    library, onnx = "timm" if "resnet" in model else "transformers", scratch / "model.onnx"
-    ways = {library: model} | {engine: onnx for engine in _ENGINES if find_spec(engine) and not args.no_engines}
+    library, onnx = "timm" if "resnet" in Path(model).name else "transformers", scratch / "model.onnx"
+    ways = {library: model} | {engine: onnx for engine in _ENGINES if find_spec(engine) and not args.short}
     if len(ways) > 1:
         cost_of("moco", "export", model, "-o", onnx, cache=scratch)
     ours = [model, images, "--precision", args.precision]
@@ -86,11 +98,19 @@ def race(model: str, images: Path, count: int, scratch: Path, args: argparse.Nam
         commands = {way: ["benchmarks.scripts", way, file, *script] for way, file in ways.items()} | {
             "embed": ["moco", "embed", *ours, "-o", scratch / f"{turn}.npz"],
             "then knn": ["moco", "knn", *ours],
-            "then the solved probe": ["moco", "lincls", "--pretrained", *ours, "--cache-features", "--output-dir", probe],
+            "then the solved probe": [
+                "moco",
+                "lincls",
+                "--pretrained",
+                *ours,
+                "--cache-features",
+                "--output-dir",
+                probe,
+            ],
             "then predict": ["moco", "predict", probe, *ours[1:], "-o", scratch / f"{turn}.csv"],
         }
-        for way, command in commands.items():
-            costs.setdefault(way, []).append(cost_of(*command, cache=cache))
+        for way in [library, "embed"] if args.short else commands:
+            costs.setdefault(way, []).append(cost_of(*commands[way], cache=cache))
 
     seconds = {way: statistics.median(cost.seconds for cost in its) for way, its in costs.items()}
     print(f"{model}, {count:,} images, {args.precision}\n  {'way':<22}{'seconds':>8}{'range':>16}{'peak GB':>9}")
@@ -100,7 +120,8 @@ def race(model: str, images: Path, count: int, scratch: Path, args: argparse.Nam
         spread = f"{min(its).seconds:.1f} to {max(its).seconds:.1f}"
         print(f"  {way:<22}{seconds[way]:8.1f}{spread:>16}{max(cost.peak for cost in its):9.2f}  {note}", flush=True)
     code = f"from benchmarks.frozen import print_limit; print_limit({model!r}, {count})"
-    subprocess.run([sys.executable, "-c", code], check=True)
+    if not args.short:
+        subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def second_pass(count: int, scratch: Path) -> None:
@@ -118,17 +139,17 @@ def second_pass(count: int, scratch: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path, help="a folder of JPEGs")
-    parser.add_argument("--models", nargs="*", default=MODELS, help="names or folders; a ResNet is timm's")
+    parser.add_argument("--models", nargs="*", default=MODELS, help="names or folders, or the word untrained")
     parser.add_argument("--precision", choices=("fp32", "bf16"), default="fp32")
     parser.add_argument("--turns", type=int, default=3, help="the ways take turns, and each one's median counts")
-    parser.add_argument("--repeats", type=int, default=1, help="cut each photo this many times, a pixel smaller each")
-    parser.add_argument("--no-engines", action="store_true", help="leave out onnxruntime and OpenVINO")
+    parser.add_argument("--images", type=int, default=800)
+    parser.add_argument("--short", action="store_true", help="only the script and embed")
     parser.add_argument("--small-images", type=int, nargs="*", default=[], help="also time two passes over this many")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        count = write_crops(args.photos, Path(folder, "images"), args.repeats)
-        for model in args.models:
-            race(model, Path(folder, "images"), count, Path(tempfile.mkdtemp(dir=folder)), args)
+        write_crops(args.photos, Path(folder, "images"), args.images)
+        for model in save_untrained(Path(folder)) if args.models == ["untrained"] else args.models:
+            race(model, Path(folder, "images"), args.images, Path(tempfile.mkdtemp(dir=folder)), args)
         for small in args.small_images:
             second_pass(small, Path(tempfile.mkdtemp(dir=folder)))
 

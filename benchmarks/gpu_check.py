@@ -13,7 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -43,6 +43,7 @@ class Plan:
     """The parts, in order. Speeds are compared with those of earlier parts."""
 
     def __init__(self, photos: Path, cifar: Path | None, scratch: Path, *, rehearse: bool) -> None:
+        self.photos = photos
         self.cifar = cifar
         self.scratch = scratch
         self.rehearse = rehearse
@@ -63,6 +64,7 @@ class Plan:
         yield self._speed("ours", v2, 50, "ours", self.main)
         yield self._speed("reference", "the same, the reference's way", 45, "reference", self.rival, beside="ours")
         yield self._speed("stock", "the same in bf16, with chunked BatchNorm", 45, "stock", self.rival, beside="ours")
+        yield self._frozen()
         for fusion in (choose.RESIDUAL_GRADIENT, choose.STEM_POOL, choose.SPACE_TO_DEPTH):
             yield self._speed(fusion, f"ours without {fusion}", 35, "ours", self.main, beside="ours", without=fusion)
         yield self._speed("muon", fast, 30, "ours-muon", self.small)
@@ -76,6 +78,9 @@ class Plan:
             yield self._accuracy("cifar10-sce", 260)
             yield from map(self._linear, ("cifar10-fast", "cifar10-sce"))
         yield self._speed("crops", f"`sce-multicrop`, batch {self.main.batch}", 70, "ours-crops", self.main)
+        vit = replace(self.main, arch="vit_small")
+        yield self._speed("vit", f"ViT-S, MoCo v3, batch {vit.batch}", 45, "v3-ours", vit)
+        yield self._speed("vit-compiled", "the same with compiled blocks", 90, "v3-compiled", vit, beside="vit")
         work = "MoCo v2 the stock way, with compiled blocks"
         yield self._speed("compiled", work, 150, "compiled", self.rival, beside="ours")
 
@@ -85,6 +90,16 @@ class Plan:
             tests += ["-p", "pretend_gpu.plugin", "-k", "no-fast-path or second_gradient or jpeg"]
         command = ["-m", "pytest", "-q", "-p", "no:cacheprovider", f"--basetemp={self.scratch / 'tests'}", *tests]
         return Part("tests", "the GPU tests", 150, command, lambda output: output.strip().splitlines()[-1])
+
+    def _frozen(self) -> Part:
+        def read(output: str) -> str:
+            dinov2, resnet = re.findall(r"embed .* ([\d.]+) times", output)
+            return f"{dinov2} times the script's speed with DINOv2-small, and {resnet} with ResNet-18"
+
+        count, precision = (8, "fp32") if self.rehearse else (8000, "bf16")
+        flags = f"--models untrained --short --turns 1 --images {count} --precision {precision}".split()
+        title = f"`embed` of {count:,} JPEGs in {precision}"
+        return Part("frozen", title, 180, ["-m", "benchmarks.frozen", str(self.photos), *flags], read)
 
     def _speed(
         self, name: str, title: str, seconds: int, way: str, work: Work, *, beside: str = "", without: str = ""

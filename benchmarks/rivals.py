@@ -1,4 +1,4 @@
-"""MoCo v2 as others train it: Pillow views in worker processes, and stock layers."""
+"""MoCo v2 and v3 as others train it: Pillow views in worker processes, and stock layers."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -14,6 +14,7 @@ from torchvision import transforms
 from torchvision.models.resnet import BasicBlock, Bottleneck
 
 from moco.loader import GaussianBlur, TwoCropsTransform
+from moco.models.heads import mlp
 
 QUEUE, MOMENTUM, TEMPERATURE = 65536, 0.999, 0.2
 
@@ -87,6 +88,37 @@ def steps(
                 k = key(second[order])[order.argsort()]
         optimizer.zero_grad()
         contrast(q.float(), k.float()).backward()
+        optimizer.step()
+        yield
+
+
+def v3_steps(
+    way: str, data: Path, *, size: int, batch: int, workers: int, device: torch.device, half: bool, **_: Any
+) -> Iterator[None]:
+    """The same for ViT-S. Its views are v2's, which cost about as much as v3's."""
+    import timm
+
+    base = timm.create_model("vit_small_patch16_224", img_size=size, num_heads=12)
+    base.set_submodule("head", mlp(384, 4096, 4096, 256, last_norm=True))
+    base.get_submodule("patch_embed").requires_grad_(False)
+    query = nn.Sequential(base, mlp(256, 4096, 256, last_norm=True)).to(device)
+    key = copy.deepcopy(base).requires_grad_(False)
+    images = torchvision.datasets.ImageFolder(data, TwoCropsTransform(pillow_view(size)))
+    endless = RandomSampler(images, replacement=True, num_samples=2**40)
+    loader = DataLoader(images, batch, sampler=endless, num_workers=workers, pin_memory=device.type == "cuda")
+    optimizer = torch.optim.AdamW(query.parameters(), 1e-5, weight_decay=0.1)
+    labels = torch.arange(batch, device=device)
+    for pair, _ in loader:
+        views = [view.to(device, non_blocking=True) for view in pair]
+        with torch.autocast(device.type, torch.bfloat16, enabled=half):
+            queries = [F.normalize(query(view)) for view in views]
+            with torch.no_grad():
+                for slow, fast in zip(key.parameters(), base.parameters(), strict=True):
+                    slow.lerp_(fast, 0.01)
+                keys = [F.normalize(key(view)) for view in reversed(views)]
+            losses = [F.cross_entropy(q @ k.T / TEMPERATURE, labels) for q, k in zip(queries, keys, strict=True)]
+        optimizer.zero_grad()
+        torch.stack(losses).sum().backward()
         optimizer.step()
         yield
 

@@ -1,6 +1,7 @@
-"""MoCo v2 end to end from image files: ours against the reference's way, the best stock ways, and lightly.
+"""MoCo end to end from image files: ours against the reference's way, the best stock ways, and lightly.
 
 Each way runs in a fresh process. The defaults are ResNet-50 at 224 px on a GPU, and ResNet-18 at 64 px on a CPU.
+The ways of v3 take --arch vit_small.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from importlib.util import find_spec
 from itertools import islice, pairwise
@@ -25,6 +27,7 @@ from benchmarks import rivals
 from common import dist, hardware
 from moco import api
 from moco.config.groups import default_groups
+from moco.models import vit
 from moco.pretrain.task import Pretraining
 from moco.samples.layouts import read_samples
 
@@ -37,6 +40,11 @@ WAYS = {
     "ours-fp32": "--precision fp32",
     "ours-plain": "--no-fast-path",
     "ours": "the defaults",
+    "limit": "the convolutions and matrix products of ours-plain alone; on a CPU",
+    "v3-reference": "MoCo v3 as moco-v3 trains it: timm's ViT-S, Pillow views",
+    "v3-ours": "--config mocov3-vit-small",
+    "v3-compiled": "the same, with each block compiled",
+    "v3-limit": "its convolutions, matrix products and attention alone; on a CPU",
     "ours-muon": "--config cifar10-fast",
     "ours-sce": "--config sce: both views are queries",
     "ours-crops": "the same with four extra crops",
@@ -44,10 +52,15 @@ WAYS = {
     "ours-taught": "the same with the teacher alone",
 }
 _ADAPT = {"config": "auto", "keep_decoded": 4096, "teacher_size": 32, "epochs": 4}
+_PRODUCTS = ("::mm", "::addmm", "::bmm", "convolution", "attention")  # in the names of their operations
 _OUR_SETTINGS: dict[str, dict[str, Any]] = {
     "ours-fp32": {"precision": "fp32"},
     "ours-plain": {"fast_path": False},
     "ours": {},
+    "limit": {"fast_path": False},
+    "v3-ours": {"config": "mocov3-vit-small"},
+    "v3-compiled": {"config": "mocov3-vit-small"},
+    "v3-limit": {"config": "mocov3-vit-small"},
     "ours-muon": {"config": "cifar10-fast", "keep_decoded": 4096},
     "ours-sce": {"config": "sce"},
     "ours-crops": {"config": "sce-multicrop"},
@@ -112,18 +125,21 @@ def link_tree(photos: Path, root: Path, count: int) -> Path:
 
 def time_one_way(way: str, work: Work, images: Path) -> Timing:
     """Every way is timed alike: by the clock after its first step and after each window, with the device drained."""
-    device, stamps = dist.device(), []
+    device, stamps, products = dist.device(), [], [0.0]
 
     def stamp(step: int) -> None:
         if step == 1 or (step >= work.warm_up and (step - work.warm_up) % work.steps == 0):
             hardware.synchronize(device)
-            stamps.append(time.time())
+            stamps.append(products[0] if way.endswith("limit") and step > 1 else time.time())
 
     if way in _OUR_SETTINGS:
         step = Pretraining.step
 
         def stamped(task: Pretraining, batch: Any, number: int) -> torch.Tensor:
-            metrics = step(task, batch, number)
+            with torch.profiler.profile() if way.endswith("limit") else nullcontext() as profile:
+                metrics = step(task, batch, number)
+            for event in profile.key_averages() if profile else ():
+                products[0] += event.self_cpu_time_total / 1e6 * any(word in event.key for word in _PRODUCTS)
             stamp(number + 1)
             return metrics
 
@@ -133,6 +149,8 @@ def time_one_way(way: str, work: Work, images: Path) -> Timing:
             hardware.keep_freed_memory()  # as the commands do
         settings: dict[str, Any] = {"config": "mocov2", "keep_decoded": 0, "knn_freq": 0} | _OUR_SETTINGS[way]
         settings |= {"arch": work.arch, "image_size": work.size, "batch_size": work.batch}
+        if way == "v3-compiled":
+            vit.Block.forward = torch.compile(vit.Block.forward, dynamic=False)  # type: ignore[method-assign]
         if way == "ours-crops":
             settings["extra_crops"] = [work.size * sevenths // 7 for sevenths in (6, 5, 4, 3)]
         if "teacher_size" in settings:  # random weights serve as well as any, and need no download
@@ -142,7 +160,7 @@ def time_one_way(way: str, work: Work, images: Path) -> Timing:
             os.environ["MOCO_CACHE"], images = str(images.parent / "cache"), images / "0"  # one class: no comparison
         api.pretrain(images, max_steps=work.total_steps, output_dir=folder, **settings)
     else:
-        steps = rivals.steps(
+        steps = (rivals.v3_steps if way == "v3-reference" else rivals.steps)(
             way.partition("-")[0],
             images,
             arch=work.arch,
@@ -166,6 +184,7 @@ def main() -> None:
     device = dist.device()
     on_gpu = device.type == "cuda"
     unusual = {
+        *(way for way in WAYS if way.startswith("v3") or way == "limit"),
         "ours-muon",
         "ours-crops",
         "ours-adapt",

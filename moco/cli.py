@@ -38,7 +38,7 @@ def run(name: str, argv: Sequence[str] | None = None, prog: str | None = None) -
 
 
 def _imported(name: str) -> ModuleType:
-    """Importing torch makes a million objects that last. Searching them for garbage, again and again, takes a second."""
+    """Importing torch makes many objects that last, and searching them for garbage again and again is slow."""
     if "torch" not in sys.modules:
         gc.disable()
         import_module(f"moco.commands.{name}")

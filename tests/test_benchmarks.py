@@ -60,7 +60,7 @@ def test_gpu_check_needs_a_gpu_unless_it_rehearses(images, tmp_path):
     assert "no measurement" in table.splitlines()[0]
     results = [row.split(" | ")[1] for row in table.splitlines()[6:]]
     kinds = [result.split()[0 if result.startswith(("kNN ", "linear ")) else 1] for result in results]
-    assert Counter(kinds) == {"passed,": 1, "images/s": 12, "kNN": 3, "linear": 2}
+    assert Counter(kinds) == {"passed,": 1, "images/s": 14, "times": 1, "kNN": 3, "linear": 2}
 
 
 def test_a_part_that_hangs_or_fails_is_cut_off_and_named(tmp_path):

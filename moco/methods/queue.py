@@ -173,7 +173,7 @@ class MoCoQueue(Method):
 
     def before_training(self) -> None:
         super().before_training()
-        if self.is_classic:  # it keeps one or two matrices of logits; the twin pays where there are more
+        if self.is_classic and self.queue.is_cuda:  # there, the twin pays only with more than two matrices of logits
             return
         parts = ("contrast", "logits", "target")
         overridden = any(getattr(type(self), name) is not getattr(MoCoQueue, name) for name in parts)

@@ -92,7 +92,8 @@ def with_shortcuts(backbone: nn.Module, like: Tensor) -> tuple[nn.Module, list[s
     noise = torch.randn(2, *like.shape[1:], generator=torch.Generator().manual_seed(0))
     images, seen = torch.empty_like(noise, device=like.device).copy_(noise), _Pass(tuple(like.shape[1:]))
     tolerance = _GPU_TOLERANCE if like.is_cuda else _TOLERANCE
-    backbone, taken = _sharing_tensors(backbone).eval(), []
+    backbone = _sharing_tensors(backbone).eval()
+    taken: list[str] = []
     with torch.autocast(like.device.type, enabled=False):
         plain = seen.watch(backbone, images)
         for name, take in _SHORTCUTS.items():

@@ -29,7 +29,7 @@ class VisionTransformer(nn.Module):
         self.patch_embed = nn.ModuleDict(
             {"proj": _conv_stem(width) if conv_stem else nn.Conv2d(3, width, patch, patch)}
         )
-        self.blocks = nn.Sequential(*(_Block(width, heads) for _ in range(depth - conv_stem)))
+        self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(depth - conv_stem)))
         self.norm = nn.LayerNorm(width, _EPS)
         self.head = nn.Linear(width, num_classes)
         for name, layer in self.named_modules():
@@ -58,7 +58,7 @@ def _conv_stem(width: int) -> nn.Sequential:
     return nn.Sequential(*layers, nn.Conv2d(width, width, 1))
 
 
-class _Block(nn.Module):
+class Block(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads

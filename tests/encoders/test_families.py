@@ -17,6 +17,7 @@ from sklearn.datasets import load_sample_image
 
 from moco import api
 from moco.checkpoints import exports, named
+from moco.models.shortcuts import with_shortcuts
 
 pytestmark = pytest.mark.slow
 
@@ -230,3 +231,22 @@ def test_tokens_in_another_order_are_refused_as_patches(saved, family, config):
     api.load("model")
     with pytest.raises(api.UsageError, match="can't be laid out as patches"):
         api.load("model", patches=True)
+
+
+@pytest.mark.parametrize("family", [*HUGGING_FACE, *TIMM, *OURS])
+@torch.no_grad()
+def test_shortcuts_keep_the_plain_features(saved, family):
+    backbone, preprocess = (
+        api.load("random", arch=family, image_size=64) if family in OURS else api.load(saved(family)[0])
+    )
+    generator = torch.Generator().manual_seed(0)
+    for layer in backbone.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d) and family in OURS:
+            layer.running_mean.normal_(0, 0.1, generator=generator), layer.bias.normal_(0, 0.1, generator=generator)
+    images = torch.stack([*map(preprocess, PHOTOS)])
+    want = backbone(images)
+    twin, taken = with_shortcuts(backbone, images)
+    assert torch.cosine_similarity(twin(images).double(), want.double(), eps=1e-30).min() > 0.99999
+    assert torch.equal(backbone(images), want)
+    expected = {"dinov2": 2, "vit_small": 1, "resnet18": 1, "regnetx_002": 1, "ijepa": 1}
+    assert len(taken) == expected.get(family, len(taken)), taken

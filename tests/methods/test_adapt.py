@@ -12,15 +12,16 @@ import torch
 import torch.nn.functional as F
 from helpers import TINY, assert_same_run, load, losses, moco, refusal, rows, succeed, summary
 
-from common import dist, seeded
+from common import dist
 from common.errors import Stopped
 from moco.engine.executor import Executor
 from moco.engine.optim.optimizers import make_optimizer
-from moco.evaluate.features import Extractor
+from moco.evaluate.frozen import Frozen
 from moco.methods.adapt import Adapt
 from moco.methods.method import Inputs
 from moco.methods.table import AdaptOptions
 from moco.models.backbones import ConvNet
+from moco.pretrain.teacher import TeacherFeatures
 
 RUN = (
     "-a convnet --image-size 16 -b 8 --epochs 2 -p 1 --precision fp32 --device cpu --optimizer adamw --lr 0.003".split()
@@ -89,7 +90,7 @@ def test_two_processes_agree_with_one(images, pretrained, tmp_path):
     command = ("pretrain", images, *RUN, "--init-from", pretrained, "--teacher", pretrained, "--freeze-bn")
     for processes in (2, 1):
         succeed(*command, "--head-warmup", 2, "--max-steps", 4, "--nprocs", processes, "--output-dir", processes)
-        shutil.rmtree("cache/teacher")
+        shutil.rmtree("cache")
     assert losses(tmp_path / "2") == pytest.approx(losses(tmp_path / "1"), rel=2e-3)
 
 
@@ -100,24 +101,25 @@ def test_the_teacher_sees_whole_images_at_its_own_size_and_a_stopped_pass_goes_o
     for name in ("pullover/005.png", "trouser/015.png"):
         Path("data/train", name).write_bytes(b"")
     command = ("pretrain", "data", *RUN, "--image-size", 8, "--teacher", pretrained, "--max-steps", 1)
-    stream, asked = Extractor.stream, []
+    keep, init, kept, targets = Frozen.keep, TeacherFeatures.__init__, [], []
 
-    def stopping(extractor, network, indices, label):
-        asked.append(len(indices))
-        yield next(batches := stream(extractor, network, indices, label))
-        if len(asked) == 1:
+    def stopping(frozen, values, indices):
+        keep(frozen, values, indices)
+        kept.extend(indices)
+        if len(kept) == len(indices):
             raise Stopped(15)
-        yield from batches
 
     with monkeypatch.context() as patch:
-        patch.setattr(Extractor, "stream", stopping)
+        patch.setattr(Frozen, "keep", stopping)
+        patch.setattr(
+            TeacherFeatures, "__init__", lambda its, rows, images: targets.append(rows) or init(its, rows, images)
+        )
         assert moco(*command) == 128 + 15
+        assert 0 < len(kept) < 146
         succeed(*command)
-    assert asked[:2] == [148, 148 - 64]
-    succeed("embed", pretrained, "data/train", "--centre-crop", 1, "--precision", "fp32", "--device", "cpu")
-    (stored,) = [np.fromfile(path, np.float16).reshape(148, 128) for path in Path("cache/teacher").glob("*.f16")]
-    want = np.load("features.npz")["features"]
-    stored = stored[seeded.permutation(("train",), 148).argsort()]
+    assert len(set(kept[:146])) == 146
+    succeed("embed", pretrained, "data/train", "--centre-crop", 1, "--precision", "fp32", "--keep-features", 0)
+    (stored,), want = targets, np.load("features.npz")["features"]
     np.testing.assert_allclose(stored[stored.any(1)], want / np.linalg.norm(want, axis=1, keepdims=True), atol=1e-3)
 
 
