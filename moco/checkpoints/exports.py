@@ -1,16 +1,20 @@
 """A network in other libraries' plain forms. Each file holds its notes, which also go beside it, with a script."""
 
+import hashlib
 import json
 import logging
 import pickle
 import re
 import warnings
+import zipfile
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import nn
@@ -23,6 +27,7 @@ from moco.checkpoints.names_on_disk import as_on_disk
 from moco.config.spec import CROP, CROP_PHOTOS, PAD, SQUASH, SQUASH_CROP, VIT_WIDTHS, EncoderSpec
 from moco.images import levels
 from moco.models.backbones import TIMM, Headed
+from moco.models.metric import Metric, with_metric
 from moco.models.patches import WithPatches
 from moco.models.transformers import HUGGING_FACE, ImageFeatures
 from moco.samples.seen import NOTHING, Seen
@@ -51,6 +56,7 @@ class Export:
     classifier: Any = None  # the same network with the step to probabilities
     seen: Seen = NOTHING
     has_patches: bool = False
+    metric: Metric | None = None  # after a backbone
 
     @property
     def outputs(self) -> int:
@@ -68,7 +74,8 @@ class Export:
         if kind == "onnx":
             return scripts.onnx_steps(has_patches=self.has_patches)
         last = "" if not self.classifier else ".sigmoid()" if self.classifier.has_tags else ".softmax(1)"
-        return scripts.torch_steps(self.network, self.spec, kind, self.outputs, last)
+        steps = scripts.torch_steps(self.network, self.spec, kind, self.outputs, last)
+        return scripts.then_the_metric(steps, is_folder=kind == "huggingface") if self.metric else steps
 
     def notes(self, kind: str) -> Notes:
         """What they say whatever the format."""
@@ -118,6 +125,25 @@ def notes_path(output: Path) -> Path:
     return output.with_suffix(".json")
 
 
+def metric_of(path: Path, notes: Notes) -> Metric | None:
+    """The one that lies beside an export, or in its folder."""
+    if "metric" not in notes:
+        return None
+    with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(_metric_path(path)) as arrays:
+        metric = Metric(torch.from_numpy(arrays["weight"]), torch.from_numpy(arrays["bias"]))
+        if _checksum(metric) == notes["metric"]:
+            return metric
+    raise UsageError(f"{path} goes with the metric {_metric_path(path)}, which is missing or is another: put it back")
+
+
+def _metric_path(path: Path) -> Path:
+    return path / "metric.npz" if path.is_dir() else path.with_suffix(".metric.npz")
+
+
+def _checksum(metric: Metric) -> str:
+    return hashlib.sha256(metric.weight.numpy().tobytes() + metric.bias.numpy().tobytes()).hexdigest()[:16]
+
+
 def write(export: Export, kind: str, path: Path) -> list[Path]:
     """Into an empty folder. Returns all of its files."""
     export = _standing_alone(export)
@@ -127,6 +153,12 @@ def write(export: Export, kind: str, path: Path) -> list[Path]:
             network, spec = function(export.network, export.spec)
             export = replace(export, network=network, spec=spec)
     notes = export.notes(kind)
+    if export.metric and kind != "onnx":
+        if kind == "huggingface":
+            path.mkdir()
+        arrays = {name: tensor.numpy() for name, tensor in export.metric.state_dict().items()}
+        np.savez(_metric_path(path), **arrays)
+        notes["metric"] = _checksum(export.metric)
     if kind != "detectron2":
         steps = export.steps(kind)
         notes["load"] = scripts.load_line(steps)
@@ -189,7 +221,7 @@ def _safetensors(export: Export, notes: Notes, path: Path) -> None:
 def _onnx(export: Export, notes: Notes, path: Path) -> None:
     require("onnxscript", "export")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    network, example = export.classifier or export.network, export.example(2)
+    network, example = export.classifier or with_metric(export.network, export.metric).eval(), export.example(2)
     names, sizes = ["probabilities" if export.classifier else "features"], {0: torch.export.Dim("batch")}
     if export.has_patches:
         network, names = WithPatches(network, export.spec), [*names, "patches"]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from moco.checkpoints.migration import FORMAT_VERSION
 from moco.config.spec import EncoderSpec
+from moco.models.metric import Metric
 from moco.samples.copies import HASH
 from moco.samples.seen import NOTHING, Seen
 from moco.samples.table import Samples
@@ -73,6 +74,7 @@ class Trained:
     scaler: dict[str, Any] | None = None
     encoder: str = ""  # the part of the model that is exported, if not all of it
     extra: Tensors = field(default_factory=dict)  # a method's own state
+    metric: Metric | None = None  # after that encoder, or before a probe's head
     # A probe's:
     best_top1: float | None = None
     sweep: Sweep | None = None
@@ -124,6 +126,7 @@ def serialise(checkpoint: Checkpoint) -> memoryview:
         "spec": checkpoint.spec.stored(),
         "encoder": trained.encoder,
         "extra": trained.extra,
+        "metric": trained.metric and trained.metric.state_dict(),
         "settings": checkpoint.settings,
         "origins": {name: str(origin) for name, origin in checkpoint.origins.items()},
         "step": state.pop("step"),
@@ -154,6 +157,7 @@ def deserialise(content: Mapping[str, Any], path: Path, digest: str) -> Checkpoi
         scaler=content["scaler"],
         encoder=content["encoder"],
         extra=content["extra"],
+        metric=Metric(**content["metric"]) if content.get("metric") else None,
         sweep=Sweep(**content["sweep"]) if content.get("sweep") else None,
         seen=_seen(content.get("seen")),
         temperature=content.get("temperature"),

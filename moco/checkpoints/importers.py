@@ -10,7 +10,7 @@ from common.dist import rank_zero_warn
 from common.errors import UsageError
 from common.log import log_row
 from common.options import flag
-from moco.checkpoints import dino, foreign, statements
+from moco.checkpoints import dino, exports, foreign, statements
 from moco.checkpoints.files import File
 from moco.checkpoints.foreign import Found
 from moco.checkpoints.format import LINCLS, PRETRAIN, WEIGHTS, Checkpoint, Tensors, Trained
@@ -70,6 +70,7 @@ def weights_in(file: File, given: Mapping[str, Any]) -> Weights:
         digest=file.digest,
         seen=Seen.of_notes(file.notes["seen"]) if "seen" in file.notes else NOTHING,
         head=Head(*head_in(model)) if _kind(model, values) == LINCLS else None,
+        metric=exports.metric_of(file.path, file.notes) if given.get("metric", True) else None,
         trained_with=settings,
         is_exact=bool(file.notes),
         unplaced=unplaced,
@@ -85,9 +86,8 @@ def weights_of(checkpoint: Checkpoint, key: str = "") -> Weights:
     head = None
     if checkpoint.kind == LINCLS:
         classes = lineage.data.classes if lineage else None
-        head = Head(
-            *head_in(trained.model), classes, trained.has_tags, trained.temperature, trained.seen, trained.is_deep_only
-        )
+        layer = trained.metric.followed_by(*head_in(trained.model)) if trained.metric else head_in(trained.model)
+        head = Head(*layer, classes, trained.has_tags, trained.temperature, trained.seen, trained.is_deep_only)
     return Weights(
         path=checkpoint.path,
         spec=checkpoint.spec,
@@ -95,6 +95,7 @@ def weights_of(checkpoint: Checkpoint, key: str = "") -> Weights:
         digest=checkpoint.digest,
         seen=lineage.backbone_seen if lineage else NOTHING,
         head=head,
+        metric=trained.metric,
         trained_with=checkpoint.settings,
         trained_on=lineage.data if lineage else None,
         is_exact=lineage is not None,

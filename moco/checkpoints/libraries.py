@@ -96,7 +96,9 @@ def _from_hugging_face(source: str, *, is_fed: bool) -> Weights:
     if (ours := Path(source, exports.NOTES_IN_A_FOLDER)).is_file():
         notes = json.loads(ours.read_bytes())
         seen = Seen.of_notes(notes["seen"]) if "seen" in notes else NOTHING
-        return replace(weights, spec=EncoderSpec.of(notes["settings"]), seen=seen)
+        digest = digest_of([], weights.digest + notes["metric"]) if "metric" in notes else weights.digest
+        metric = exports.metric_of(Path(source), notes)
+        return replace(weights, spec=EncoderSpec.of(notes["settings"]), seen=seen, metric=metric, digest=digest)
 
     def prepare(image: Any) -> Tensor:
         return processor(image, return_tensors="pt")["pixel_values"][0]

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,8 @@ def load_weights(location: str, given: Mapping[str, Any] | None = None) -> Weigh
 
     `given` are the settings that the user gave for these weights.
     """
-    return dist.from_rank_zero(lambda: _load(location, given or {}), "to read the weights")
+    weights = dist.from_rank_zero(lambda: _load(location, given or {}), "to read the weights")
+    return replace(weights, metric=None) if weights and not (given or {}).get("metric", True) else weights
 
 
 def _load(location: str, given: Mapping[str, Any]) -> Weights | None:
@@ -65,7 +67,9 @@ def _reason(error: Exception) -> str:
 
 def _warn_if_unfinished(run: Checkpoint) -> None:
     steps, epochs = run.settings.get("steps"), run.settings["epochs"]
-    if steps and run.step < steps:
+    if steps is not None and run.step >= steps > run.state.get("closed_step", steps):
+        dist.rank_zero_warn(f"{run.path} is unfinished: it was saved before its last stage")
+    elif steps and run.step < steps:
         dist.rank_zero_warn(f"{run.path} is unfinished: it was saved at step {run.step:,} of {steps:,}")
-    elif not steps and run.epoch < epochs:
+    elif steps is None and run.epoch < epochs:
         dist.rank_zero_warn(f"{run.path} is unfinished: it was saved after {run.epoch} of {epochs} epochs")

@@ -151,6 +151,18 @@ def torch_steps(network: Any, spec: EncoderSpec, kind: str, outputs: int, last: 
     return [*imports, *library, "", *steps, "body.eval()", "", *model, "", "return model"]
 
 
+def then_the_metric(steps: list[str], *, is_folder: bool) -> list[str]:
+    place = 'Path(file, "metric.npz")' if is_folder else 'Path(file).with_suffix(".metric.npz")'
+    return [
+        "from pathlib import Path",
+        "",
+        "import numpy as np",
+        *steps[:-1],
+        f"metric = {{name: torch.from_numpy(values) for name, values in np.load({place}).items()}}",
+        'return lambda images: model(images) @ metric["weight"].T + metric["bias"]',
+    ]
+
+
 def _built(body: ImageFeatures, spec: EncoderSpec) -> list[str]:
     """`from_pretrained` knows what its own version calls each tensor."""
     values = json.loads(spec.arch_config or "{}") | ({"num_channels": spec.channels} if spec.channels else {})

@@ -17,6 +17,7 @@ from moco.config.spec import VIT_WIDTHS, EncoderSpec
 from moco.models.backbones import Headed
 from moco.models.bands import widened
 from moco.models.heads import HEAD_NAMES, without_head
+from moco.models.metric import Metric
 from moco.models.transformers import HUGGING_FACE
 from moco.models.vit import resized_positions
 from moco.samples.seen import NOTHING, Seen
@@ -43,6 +44,7 @@ class Weights:
     digest: str
     seen: Seen = NOTHING  # the images whose labels taught the backbone
     head: Head | None = None
+    metric: Metric | None = None  # for the pooled features. A head takes those without it
     trained_with: Mapping[str, Any] = field(default_factory=dict)  # settings
     trained_on: DataRecord | None = None  # if a run of ours made them
     is_exact: bool = False  # whether the spec was recorded, and not inferred

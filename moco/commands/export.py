@@ -13,6 +13,7 @@ from moco.commands.encoder import Asked
 from moco.commands.table import EXPORT_SUFFIXES, ExportOptions
 from moco.evaluate.classifier import Classifier
 from moco.models.backbones import with_its_config
+from moco.models.heads import without_head
 from moco.samples.seen import NOTHING
 
 
@@ -27,7 +28,8 @@ def run(given: Given) -> None:
         classifier = Classifier(asked.weights, spec, None)
         export = exports.Export(classifier.network, spec, classifier, seen)
     else:
-        export = exports.Export(asked.frozen(spec), spec, None, seen, has_patches=options.patches)
+        backbone, metric = without_head(asked.frozen(spec)), asked.weights.metric if asked.weights else None
+        export = exports.Export(backbone, spec, None, seen, has_patches=options.patches, metric=metric)
 
     with tempfile.TemporaryDirectory() as folder:  # which files there are is known only once they are written
         made = exports.write(export, kind, Path(folder, output.name))

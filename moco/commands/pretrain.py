@@ -15,3 +15,5 @@ def run(given: Given) -> None:
     dist.rank_zero_info(f"next: {use}   or: moco report {folder}")
     if result.baselines is not None:
         dist.rank_zero_info("\n".join(["", *against_start(result, folder).lines]))
+    elif "outcome" in summary:
+        dist.rank_zero_info(summary["outcome"])

@@ -152,7 +152,7 @@ class ReportOptions(WritingOptions):
 
 _LAYOUT = " ".join(LAYOUT_SETTINGS)
 _NETWORK = "arch stem vit_heads vit_patch stem_padding weights_key image_size fit centre_crop mean std"
-_NETWORK += " arch_config crop_rounding resample bgr"
+_NETWORK += " arch_config crop_rounding resample bgr metric"
 _PROCESSES = "multiprocessing_distributed nprocs world_size rank dist_url dist_backend dist_timeout"
 _FEEDING = "workers precision fast_path decode keep_decoded keep_features batch_size max_skipped"
 _LOGGING = "knn_freq knn_images knn_features knn_k knn_t unseen print_freq profile"
@@ -220,7 +220,7 @@ COMMANDS = {
         "Classify images with a trained probe, into a CSV file.",
         PredictOptions,
         common=f"checkpoint data files output least_sure overwrite include exclude {_ENCODING}",
-        without="keep_decoded max_skipped",
+        without="keep_decoded max_skipped metric",
     ),
     "export": Command(
         "Convert a backbone or a classifier for torchvision, timm, ONNX and others.",

@@ -86,6 +86,7 @@ class InputOptions(LayoutOptions):
     )
     stem_padding: int | None = option(None, "of a ResNet's small stem (default: 1; solo-learn has 2)", low=0, high=8)
     weights_key: str = option("", "where the weights' file holds several backbones, the one to take, such as student")
+    metric: bool = option(True, "the linear layer that adapt puts after the pooled features (default: on)")
     image_size: int = option(
         EncoderSpec.image_size, "side of the square that the network sees, in pixels", low=4, high=4096
     )

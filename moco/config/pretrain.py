@@ -1,5 +1,6 @@
 """The settings that all methods of pretraining share. Each method's own extend them: see `methods/table.py`."""
 
+import operator
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -41,7 +42,7 @@ class ViewOptions(MonitorOptions):
 class ContinuationOptions(ViewOptions):
     """starting from trained weights"""
 
-    adapt: bool = option(False, "choose public weights for --init-from and --teacher, unless they are given")
+    adapt: bool = option(False, "choose public weights to start from and, for a convnet, a --teacher")
     teacher: str = option("", "weights to learn from, of any kind that --init-from takes; or none", scope=RUN)
     teacher_size: int | None = option(
         None, "side of the square that the teacher sees (default: its own)", low=4, high=4096
@@ -60,10 +61,13 @@ class PretrainOptions(ContinuationOptions):
 
     weights_flag = "--init-from"
 
-    method: str = option("queue", "queue (MoCo v1 and v2), v3, sce, or adapt for trained weights and teachers")
+    method: str = option("queue", "queue (MoCo v1 and v2), v3, sce; adapt for teachers, or refine for a trained ViT")
     epochs: int = option(200, "passes over the training images", low=1)
     time: str = option("", "fit the whole run into this long, such as 90s, 10m or 1.5h, instead of --epochs")
-    steps: int | None = option(None, "fit the schedule of --epochs into this many steps; --time sets it", low=1)
+    steps: int | None = option(None, "fit the schedule of --epochs into this many steps; --time sets it", low=0)
+    earlier_steps: tuple[int, ...] = option(
+        (), "pairs of a step and the --steps that held until then; --time adds one when it falls behind", low=1
+    )
     train_images: int | None = option(None, "train on a fixed sample of this many images; --time may set it", low=1)
     lr: float = option(0.03, "the learning rate; v3 scales it by batch / 256", "--learning-rate", low=0)
     schedule: tuple[int, ...] = option((120, 160), "epochs at which the learning rate falls tenfold", low=0)
@@ -93,6 +97,9 @@ class PretrainOptions(ContinuationOptions):
             raise UsageError(f"--start-epoch {self.start_epoch} leaves nothing of --epochs {self.epochs}")
         if self.time and not (_DURATION.fullmatch(self.time) and self.seconds):
             raise UsageError(f"--time takes a duration with its unit, such as 90s, 10m or 1.5h, not {self.time!r}")
+        changes, totals = self.earlier_steps[::2], self.earlier_steps[1::2]
+        if len(changes) != len(totals) or any(map(operator.ge, changes, totals)) or [*changes] != sorted({*changes}):
+            raise UsageError("--earlier-steps takes pairs of a step and a higher number of steps, in order")
         if self.start_epoch and (self.time or self.steps):
             raise UsageError("--start-epoch can't go with --time or --steps")
 

@@ -176,7 +176,7 @@ def differences(
 
 
 def _extension(given: Given, run: Begun) -> dict[str, Any]:
-    length = "steps" if run.settings.get("steps") else "epochs"
+    length = "steps" if run.settings.get("steps") is not None else "epochs"
     wanted = given.settings.get(length)
     return {length: wanted} if wanted and wanted > run.settings.get(length, wanted) else {}
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from common import console, dist, hardware, run_folder, stop
 from common.errors import RunError, Stopped
 from common.log import log_row
+from common.text import counted
 from moco.checkpoints import migration
 from moco.checkpoints.format import Trained
 from moco.engine.executor import Executor
@@ -61,18 +62,25 @@ class Loop:
         self.state = run.state
         self.options = run.options
         self.skipped = run.skipped
-        self.total = run.total_steps
-        self.epochs = -(-self.total // run.steps_per_epoch)
-        self.last = self.total if self.options.max_steps is None else min(self.total, self.options.max_steps)
         self._on_device: list[Tensor] = []  # metrics of the steps that the host has not looked at yet
         self._meter = Meter()
         self._saved_at, self._saving_seconds = time.monotonic(), 0.0
         self._vote: Callable[[], list[int]] | None = None
 
+    @property
+    def total(self) -> int:
+        """--time may lower it as the run goes."""
+        return self.run.total_steps
+
+    @property
+    def last(self) -> int:
+        return self.total if self.options.max_steps is None else min(self.total, self.options.max_steps)
+
     def train(self) -> dict[str, Any]:
         """Train to the end, or to --max-steps, and return the summary."""
         state, run, epochs = self.state, self.run, round(self.total / self.run.steps_per_epoch, 1)
-        log_row("schedule", f"{epochs:g} epochs of {run.steps_per_epoch:,} steps, {self.total:,} in total")
+        if self.total:
+            log_row("schedule", f"{epochs:g} epochs of {counted(run.steps_per_epoch, 'step')}, {self.total:,} in total")
         if run.resumed is not None:
             log_row("resuming", f"{run.resumed.path}, at step {state.step:,} (restart {state.restarts})")
         log_row("run folder", str(run.folder))
@@ -80,7 +88,7 @@ class Loop:
             dist.rank_zero_info("dry run: nothing was trained or written")
             return {}
         if run.is_in_place and state.closed_step >= self.total:
-            more = "--steps" if getattr(self.options, "steps", None) else "--epochs"
+            more = "--steps" if run.counts_steps else "--epochs"
             dist.rank_zero_info(f"this run is finished; to extend it, give --resume {run.folder} and more {more}")
             state.restarts -= 1
             stored = dist.from_rank_zero(
@@ -109,7 +117,7 @@ class Loop:
         with console.Progress("", self.last, state.step, unit="step", visible=dist.rank() == 0) as progress:
             for batch in self._meter.timed(batches):
                 self._stop_or_save_together()
-                progress.label = f"epoch {run.epoch + 1}/{self.epochs}"
+                progress.label = f"epoch {run.epoch + 1}/{-(-self.total // run.steps_per_epoch)}"
                 self._on_device.append(self.task.step(batch, state.step))
                 self.skipped.note(batch.unreadable)
                 state.step += 1
@@ -124,6 +132,8 @@ class Loop:
                     if save and self.task.evaluation_is_heavy(final=state.step >= self.total):
                         self._save()
                     self._close_epoch(save)
+                if state.step >= self.last:
+                    break
             if state.step < self.total:
                 # What is logged after this save is cut off on resuming, so the logs match an unbroken run's.
                 if state.closed_step != state.step:

@@ -88,12 +88,20 @@ class Request:
             return Path(named).expanduser()
         if self.resumed and self.resumed.lineage and run_folder.is_ours(self.resumed.path.parent):
             return self.resumed.path.parent
+        new = _RUNS / f"{self._stem}{self._digest()}"
+        return new if files.is_run_folder(new) else next(filter(self._is_held_by, self.known_folders()), new)
+
+    def known_folders(self) -> list[Path]:
+        """Where this command's run may be already, the newest first."""
+        if (named := self.given.settings.get("output_dir")) is not None:
+            return [Path(named).expanduser()]
+        return sorted(_RUNS.glob(self._stem + 8 * "[0-9a-f]"), key=os.path.getmtime, reverse=True)
+
+    @property
+    def _stem(self) -> str:
         location = self.stated.get("data") or (self.resumed and self.resumed.settings.get("data")) or ""
         name = self.own_samples.name if self.own_samples is not None else data_name(location)
-        stem = "{}-{}-".format(self.kind, re.sub(r"[^\w.-]+", "_", name)[:40])
-        new = _RUNS / f"{stem}{self._digest()}"
-        others = sorted(_RUNS.glob(stem + 8 * "[0-9a-f]"), key=os.path.getmtime, reverse=True)
-        return new if files.is_run_folder(new) else next(filter(self._is_held_by, others), new)
+        return "{}-{}-".format(self.kind, re.sub(r"[^\w.-]+", "_", name)[:40])
 
     def _digest(self) -> str:
         """Only keeps new runs apart. It may change, since a run is found by what it stores."""

@@ -95,9 +95,7 @@ class Run:
         self.steps_per_epoch = steps_per_epoch
         if self.resumed is None:
             self.state.step = self.options.start_epoch * steps_per_epoch
-        elif self.resumed.lineage is None or (
-            self.epoch != self.resumed.epoch and not getattr(self.options, "steps", 0)
-        ):
+        elif self.resumed.lineage is None or (self.epoch != self.resumed.epoch and not self.counts_steps):
             was_closed = self.state.closed_step == self.state.step
             self.state.step = self.resumed.epoch * steps_per_epoch
             self.state.closed_step = self.state.step if was_closed else -1
@@ -109,7 +107,12 @@ class Run:
 
     @property
     def total_steps(self) -> int:
-        return getattr(self.options, "steps", None) or self.options.epochs * self.steps_per_epoch
+        return self.options.steps if self.counts_steps else self.options.epochs * self.steps_per_epoch
+
+    @property
+    def counts_steps(self) -> bool:
+        """And not epochs."""
+        return getattr(self.options, "steps", None) is not None
 
     def record(self, **settings: Any) -> None:
         """What the clock has decided becomes a derived setting, which every resume keeps."""

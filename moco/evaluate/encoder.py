@@ -17,21 +17,21 @@ from moco.evaluate.features import Extractor
 from moco.evaluate.frozen import Frozen
 from moco.images.skipped import Skipped
 from moco.models.backbones import Undrawn, build
-from moco.models.heads import without_head
+from moco.models.metric import with_metric
 from moco.samples.data import Data
 
 _BATCH = 64
 
 
 def frozen_backbone(weights: Weights | None, spec: EncoderSpec, custom: nn.Module | None = None) -> nn.Module:
-    """In eval mode, on the CPU. Without weights it is random, and the same every time."""
+    """With their metric, in eval mode, on the CPU. Without weights it is random, and the same every time."""
     custom = weights.module if weights and weights.module else custom
     with torch.random.fork_rng(devices=[]), Undrawn() if weights and custom is None else nullcontext():
         torch.default_generator.manual_seed(0)
         network = build(spec, 1, custom)
     if weights is not None:
         weights.load_into(network, spec)
-    return without_head(network).eval()
+    return with_metric(network, weights.metric if weights else None).eval()
 
 
 @dataclass(frozen=True)

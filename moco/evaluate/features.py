@@ -1,8 +1,8 @@
 """Running a network over images that are only fitted to its square."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from common import console, dist, hardware
 from common.errors import RunError
 from moco.evaluate.frozen import Frozen
-from moco.images.feed import Feed
+from moco.images.feed import Feed, FixedView
 from moco.images.order import PADDING
 from moco.images.skipped import Skipped
 from moco.models.patches import Encoded
@@ -35,9 +35,10 @@ class Features:
     def float(self) -> "Features":
         return Features(self.pooled.float(), self.indices)
 
-    def merged(self, other: "Features") -> "Features":
+    @classmethod
+    def joined(cls, parts: Sequence["Features"]) -> "Features":
         """In the order of their images."""
-        both = Features(torch.cat([self.pooled, other.pooled]), np.concatenate([self.indices, other.indices]))
+        both = cls(torch.cat([part.pooled for part in parts]), np.concatenate([part.indices for part in parts]))
         return both[both.indices.argsort()]
 
     def __getitem__(self, rows: NDArray[np.bool_] | NDArray[np.int64]) -> "Features":
@@ -60,19 +61,21 @@ class Extractor:
     feed: Feed
     skipped: Skipped
     batch_size: int  # at most
+    view: FixedView | None = None  # in place of the whole image
 
-    def stream(self, network: nn.Module, indices: NDArray[np.int64], label: str) -> Iterator[Features]:
+    def stream(self, network: Any, indices: NDArray[np.int64], label: str) -> Iterator[Features]:
         """Part by part, for `indices` that ascend. Every rank gets all of each part, with each readable image once.
 
         The values have the number type that the network gave them.
         """
         with (
             evaluating(network),
-            console.Progress(label, len(indices), unit="image", visible=dist.rank() == 0) as progress,
+            console.Progress(label, len(indices), unit="image", visible=bool(label) and dist.rank() == 0) as progress,
         ):
             is_kept = isinstance(network, Frozen) and network.is_kept
+            has_metric = isinstance(network, Frozen) and network.metric is not None
             for part in self._through_the_cache(network, indices) if is_kept else self._computed(network, indices):
-                yield part
+                yield replace(part, pooled=network.metric.exactly(part.pooled)) if has_metric else part
                 progress.advance(len(part.indices))
 
     def piece(self, count: int) -> int:
@@ -82,14 +85,14 @@ class Extractor:
         """
         if self.feed.canvas.device.type != "cpu":
             return min(self.batch_size, count)
-        _, height, width = self.feed.spec.image_shape
+        height, width = 2 * [self.view.plan.size] if self.view else self.feed.spec.image_shape[1:]
         each_thread = min(_MOST_A_THREAD, _PIXELS_A_THREAD / (height * width))
         each_rank = min(dist.all_gather_objects(max(1, int(each_thread * torch.get_num_threads()))))
         return min(self.batch_size, each_rank * dist.world_size())
 
     def _computed(self, network: nn.Module, indices: NDArray[np.int64]) -> Iterator[Features]:
         device = dist.device()
-        for batch in self.feed.in_order(indices, self.piece(len(indices))):
+        for batch in self.feed.in_order(indices, self.piece(len(indices)), self.view):
             dist.check_for_stop()
             with torch.no_grad(), hardware.autocast(device, self.feed.precision):
                 output = network(batch.views[0])
@@ -114,7 +117,7 @@ class Extractor:
                 for new in self._computed(network, np.setdiff1d(wanted, found)):
                     network.keep(new.pooled, new.indices)
                     is_before = kept.indices < new.indices[-1]
-                    yield kept[is_before].merged(new) if is_before.any() else new
+                    yield Features.joined([kept[is_before], new]) if is_before.any() else new
                     kept = kept[~is_before] if is_before.any() else kept
             finally:
                 network.flush()
@@ -127,7 +130,7 @@ class Extractor:
         count = 0
         for batch in self.stream(network, indices, label):
             if not len(values):  # filled in place, as joining the batches at the end would hold them all twice
-                shape = (len(indices), batch.pooled.shape[1])
+                shape = (len(indices), *batch.pooled.shape[1:])
                 values = batch.pooled.new_empty(shape, dtype=None if compact else torch.float32)
             rows = slice(count, count + len(batch.indices))
             values[rows], found[rows], count = batch.pooled, batch.indices, rows.stop

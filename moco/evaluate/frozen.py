@@ -15,6 +15,8 @@ from moco.config.spec import CUSTOM
 from moco.evaluate.cache import FeatureCache
 from moco.images.feed import Feed
 from moco.models.backbones import place
+from moco.models.heads import get_head, without_head
+from moco.models.metric import Metric
 from moco.models.shortcuts import with_shortcuts
 from moco.samples.table import Samples
 
@@ -24,6 +26,9 @@ class Frozen(nn.Module):
 
     def __init__(self, backbone: nn.Module, feed: Feed, samples: Samples, options: InputOptions) -> None:
         super().__init__()
+        head = get_head(backbone)
+        self.metric = head.to(dist.device()) if isinstance(head, Metric) else None  # it comes after the cache
+        backbone = without_head(backbone)
         is_known = feed.spec.arch != CUSTOM
         self.is_kept = is_known and options.keep_features > 0
         self._cache = None

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from moco.evaluate.result import KNN, MEAN_AP, Baseline, Result
 
 START, START_AT_ITS_SIZE, TEACHER = "the starting weights", "the starting weights at their native size", "the teacher"
+KEPT_START = "the start"
 _WITHOUT_LABELS = (
     "Without labels, there is no telling whether this beats the weights that it began with or learned from. Sort 10 "
     "images a class into train/CLASS/, and 100 in all into val/CLASS/: that shows differences of about 10 points."
@@ -45,9 +46,9 @@ def judge(result: Result, rows: Sequence[Mapping[str, float]], folder: object) -
 
 def against_start(result: Result, folder: object) -> Verdict:
     """Of pretraining from weights. Then the best choice of all, if that is not this run."""
+    mood, lines = "", [result.figures["outcome"]] if "outcome" in result.figures else []
     if not result.baselines:
-        return Verdict("", [_WITHOUT_LABELS])
-    mood, lines = "", []
+        return Verdict("", lines if result.figures.get("kept") == KEPT_START else [*lines, _WITHOUT_LABELS])
     for baseline in result.baselines:
         low, high = _interval(baseline, result)
         opening = "Better than" if low > 0 else "Worse than" if high < 0 else "No clear difference from"
@@ -57,8 +58,8 @@ def against_start(result: Result, folder: object) -> Verdict:
         )
         if baseline.name == START:
             mood = "good" if low > 0 else "bad" if high < 0 else ""
-        else:
-            line += f" That takes {_cost(baseline, result):.1f} times this run's time an image."
+        costs = (its["ms_an_image"] for its in (baseline.figures, result.figures))
+        line += " An image takes {:.3g} ms with that, and {:.3g} with this run.".format(*costs)
         lines.append(line)
 
     if better := [baseline for baseline in result.baselines if _interval(baseline, result)[1] < 0]:

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -34,6 +34,13 @@ class Batch:
     indices: NDArray[np.int64]  # into the source; PADDING where a row holds no image
     unreadable: dict[int, str]
     shuffle: NDArray[np.int64] | None = None  # a view whose plan is `shuffled` is a share of the batch in this order
+
+
+class FixedView(NamedTuple):
+    """One of each image, which depends on the key and that image's number alone."""
+
+    plan: ViewPlan
+    key: tuple[int | str, ...]
 
 
 class TrainingFeed(Protocol):
@@ -70,13 +77,8 @@ class Feed:
             views = []
             for number, plan in enumerate(plans):
                 rows = key_order if key_order is not None and plan.shuffled else np.arange(len(indices))
-                images, key = loaded.images[rows], (order.seed, step // order.steps_per_epoch, number)
-                augmentation, gains = plan.augmentation, None
-                if self.canvas.has_bands:
-                    gains = augmentation.gains(key, indices[rows], self.canvas.channels)
-                    augmentation = augmentation.for_bands()
-                drawn = augmentation.draw(key, indices[rows], images.sizes, plan.size, self.spec.fit)
-                views.append(self._render(images, drawn, plan.size, gains))
+                view = FixedView(plan, (order.seed, step // order.steps_per_epoch, number))
+                views.append(self._augmented(loaded.images[rows], indices[rows], view))
             return Batch(views, indices, loaded.unreadable)
 
         def make(step: int) -> Batch:
@@ -100,15 +102,17 @@ class Feed:
                 batch.views[number] = moved.contiguous(memory_format=self.canvas.memory_format)
         return batch
 
-    def in_order(self, indices: NDArray[np.int64], batch_size: int) -> Iterator[Batch]:
-        """These images as they fit the square, each on exactly one rank. All ranks get equally many batches."""
+    def in_order(self, indices: NDArray[np.int64], batch_size: int, drawn: FixedView | None = None) -> Iterator[Batch]:
+        """These images as they fit the square or as `drawn`, each on one rank. All ranks get equally many batches."""
         batch_size = max(1, -(-batch_size // dist.world_size())) * dist.world_size()
         mine = dist.share(batch_size)
 
         def make(start: int) -> Batch:
             wanted = padded(indices[start : start + batch_size], batch_size)[mine]
             loaded = self.store.load(wanted)
-            if self.spec.resample == "bilinear" and not self.spec.image_width:
+            if drawn is not None:
+                view = self._augmented(loaded.images, wanted.clip(min=0), drawn)
+            elif self.spec.resample == "bilinear" and not self.spec.image_width:
                 view = self._render(loaded.images, fitted(loaded.images.sizes, self.spec), self.canvas.size)
             else:
                 view = plainly_fitted(loaded.images, self.spec, self._workbench)
@@ -148,6 +152,15 @@ class Feed:
             images = images.with_rows(np.asarray(rows), loaded.images)
         index, reason = next(iter(unreadable.items()))
         raise RunError(f"hardly any image can be read, such as {self.store.source.name(index)}: {reason}")
+
+    def _augmented(self, images: Images, indices: NDArray[np.int64], view: FixedView) -> Tensor:
+        augmentation, size, gains = view.plan.augmentation, view.plan.size, None
+        if self.canvas.has_bands:
+            gains = augmentation.gains(view.key, indices, self.canvas.channels)
+            augmentation = augmentation.for_bands()
+        return self._render(
+            images, augmentation.draw(view.key, indices, images.sizes, size, self.spec.fit), size, gains
+        )
 
     def _render(self, images: Images, views: Views, size: int, gains: NDArray[np.float32] | None = None) -> Tensor:
         canvas = replace(self._workbench, size=size)

@@ -32,6 +32,7 @@ from moco.images.skipped import Skipped
 from moco.lincls.outcome import Predictions, with_copies
 from moco.models.backbones import place
 from moco.models.heads import get_head, without_head
+from moco.models.metric import Metric
 from moco.samples.data import Data, describe_data, list_asked, list_samples
 from moco.samples.seen import UNRECORDED, Seen
 from moco.samples.split import WithoutValidation, check_reading, check_recorded, check_score, divide, draw, own_split
@@ -69,7 +70,7 @@ def rescore(request: Request, custom: nn.Module | None) -> dict[str, Any]:
     check_score(samples)
     with data.feed(settings) as feed:
         extractor = Extractor(feed, Skipped(samples.source, options.max_skipped), options.batch_size)
-        summary = _score(network, names, samples, extractor, options)
+        summary = _score(network, probe.metric, names, samples, extractor, options)
     dist.rank_zero_info(f"{describe(summary)}\n{describe_in_full(Result.of(summary))}")
     if options.output_dir is not None and dist.rank() == 0 and not files.is_run_folder(Path(options.output_dir)):
         with run_folder.locked(Path(options.output_dir)):
@@ -79,7 +80,12 @@ def rescore(request: Request, custom: nn.Module | None) -> dict[str, Any]:
 
 @torch.no_grad()
 def _score(
-    network: nn.Module, names: list[str], samples: Samples, extractor: Extractor, options: LinclsOptions
+    network: nn.Module,
+    metric: Metric | None,
+    names: list[str],
+    samples: Samples,
+    extractor: Extractor,
+    options: LinclsOptions,
 ) -> dict[str, Any]:
     """The data's classes are matched to the head's outputs by their `names`."""
     backbone = Frozen(without_head(network), extractor.feed, samples, options)
@@ -104,6 +110,8 @@ def _score(
     summary["copies_left_out"] = len(samples.left_out)
     if options.knn_images and len(samples.teaching) and samples.tags is None:
         bank = extract(draw(samples, Role.TEACHES, options.knn_images), "training images")
+        if metric is not None:
+            bank, val = (replace(part, pooled=metric.to(dist.device()).exactly(part.pooled)) for part in (bank, val))
         summary["knn_top1"] = knn_top1(bank, val, samples, options.knn_k, options.knn_t)
     return summary
 

@@ -79,6 +79,8 @@ def _probe(request: Request, backbone: nn.Module | None, *, is_baseline: bool = 
         if run.resumed is None and options.start_epoch >= options.epochs:
             raise UsageError(f"--start-epoch {options.start_epoch} leaves nothing of --epochs {options.epochs}")
         network = _network(run, request.weights, backbone)
+        source = run.resumed.trained if run.resumed else request.weights
+        metric = source.metric if source and not options.finetune else None
         describe_data(run.data, run.settings)
         log_row("weights", str(request.weights.path) if request.weights else options.pretrained or options.resume)
 
@@ -89,10 +91,10 @@ def _probe(request: Request, backbone: nn.Module | None, *, is_baseline: bool = 
             extractor = Extractor(feed, run.skipped, options.batch_size)
             if options.solver == LOGISTIC:
                 run.schedule(steps_per_epoch=1)
-                return solve_probe(run, network, seen, extractor), run
+                return solve_probe(run, network, metric, seen, extractor), run
             order = _order(run.samples.teaching, options)
             run.schedule(order.steps_per_epoch)
-            task = Probing(run, network, seen=seen, order=order, extractor=extractor)
+            task = Probing(run, network, metric, seen=seen, order=order, extractor=extractor)
             run.release(request)
             return Loop(task, run).train(), run
 

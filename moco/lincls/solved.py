@@ -27,7 +27,8 @@ from moco.lincls import solver
 from moco.lincls.heads import FEW_LABELS
 from moco.lincls.outcome import Predictions, with_copies, write_outcome
 from moco.models.backbones import place
-from moco.models.heads import get_head, without_head
+from moco.models.heads import get_head
+from moco.models.metric import Metric, with_metric
 from moco.samples.draws import assign_folds
 from moco.samples.seen import Seen
 from moco.samples.split import strata
@@ -36,7 +37,9 @@ from moco.samples.table import Role, Samples
 _LOGGED = ("top1", "top5", "knn_top1", "mean_ap", "auc", "val_loss")
 
 
-def solve_probe(run: Run, network: nn.Module, seen: Seen, extractor: Extractor) -> dict[str, Any]:
+def solve_probe(
+    run: Run, network: nn.Module, metric: Metric | None, seen: Seen, extractor: Extractor
+) -> dict[str, Any]:
     options: LinclsOptions = run.options
     samples = run.samples
     how = (
@@ -52,7 +55,7 @@ def solve_probe(run: Run, network: nn.Module, seen: Seen, extractor: Extractor) 
         dist.rank_zero_info(f"this run is finished\n{describe_in_full(Result.of(stored))}")
         return stored | {"folder": str(run.folder)}
 
-    began, backbone = time.perf_counter(), Frozen(without_head(network), extractor.feed, samples, options)
+    began, backbone = time.perf_counter(), Frozen(with_metric(network, metric), extractor.feed, samples, options)
     place(network, extractor.feed.precision)
     images = np.union1d(samples.teaching, samples.in_role(Role.SCORES))
     found = extractor.extract(backbone, images, "features", compact=True)
@@ -71,6 +74,7 @@ def solve_probe(run: Run, network: nn.Module, seen: Seen, extractor: Extractor) 
         run.log_metrics("validation", {name: results[name] for name in _LOGGED if results.get(name) is not None})
         trained = Trained(
             as_on_disk(network),
+            metric=metric,
             best_top1=results["best_top1"],
             seen=seen,
             temperature=1.0,

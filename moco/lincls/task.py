@@ -49,7 +49,8 @@ from moco.lincls.heads import (
 from moco.lincls.outcome import Predictions, with_copies, write_outcome
 from moco.models import norm
 from moco.models.backbones import place
-from moco.models.heads import get_head, head_name, without_head
+from moco.models.heads import get_head, head_name
+from moco.models.metric import Metric, with_metric
 from moco.samples.seen import Seen
 from moco.samples.split import draw, strata
 from moco.samples.table import Role
@@ -62,10 +63,13 @@ _STILL_RISING = 1.0  # points gained in the last quarter of the epochs
 class Probing:
     section, saves_sparingly = "probe", True
 
-    def __init__(self, run: Run, network: nn.Module, *, seen: Seen, order: Order, extractor: Extractor) -> None:
+    def __init__(
+        self, run: Run, network: nn.Module, metric: Metric | None, *, seen: Seen, order: Order, extractor: Extractor
+    ) -> None:
         self.run = run
         self.samples = samples = run.samples
         self.seen = seen
+        self.metric = metric
         self.order = order
         self.extractor = extractor
         self.options: LinclsOptions = run.options
@@ -80,7 +84,7 @@ class Probing:
         self.sweeps = len(self.subsets.held_out) > 0
         lone = options.lr if options.lr is not None else _FINETUNE_LR if options.finetune else REFERENCE_LR
         lone *= options.batch_size / 256 if options.scale_lr else 1
-        backbone, rows = without_head(network), self.subsets.membership.shape[1]
+        backbone, rows = with_metric(network, metric), self.subsets.membership.shape[1]
         self.lrs: Sequence[LearningRate] = (LearningRate(lone, options.standardise),)
         if self.sweeps:  # the stored tensors are a weight and a bias for each, and the scales
             self.lrs = SWEEPS[len(_sweep_of(resumed).heads) // 2] if resumed is not None else lrs_that_fit(head, rows)
@@ -250,6 +254,7 @@ class Probing:
             optimizer=optimizer,
             scaler=self.executor.scaler.state_dict(),
             best_top1=self.run.state.results.get("best_top1", 0.0),
+            metric=self.metric,
             sweep=sweep,
             seen=self.seen,
             temperature=self.run.state.results.get("temperature"),

@@ -3,6 +3,7 @@
 A subclass must build its networks, name its encoder and define `loss`. The rest has MoCo v3's ways as its default.
 """
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -32,6 +33,7 @@ class Progress(NamedTuple):
     step: int
     epochs: float  # of --epochs, which --steps and --time stretch or shrink to fit the run
     share: float  # from 0 to 1
+    steps: int = sys.maxsize  # that the run has in all
 
 
 Schedule = Callable[[Progress], float]
@@ -88,6 +90,7 @@ class Method(nn.Module):
     encoder_name: ClassVar[str]  # the attribute that holds the trained backbone with its head
     exported_name: ClassVar[str] = ""  # the one that is scored, probed and exported, if that is another
     scales_lr: ClassVar[bool] = True  # --lr is meant for a batch of 256
+    is_self_derived: ClassVar[bool] = False  # whether `derive` takes the place of --config auto
     zero_init_residual: ClassVar[bool] = True  # each block of a ResNet starts as the identity
 
     def __init__(self, options: Any, new_encoder: NewEncoder) -> None:
@@ -137,10 +140,10 @@ class Method(nn.Module):
         )
 
     def backbone_lr(self, progress: Progress) -> float:
-        """0 during --head-warmup, and then it rises to `lr`."""
+        """0 during --head-warmup, which takes at most a fifth of the steps, and then it rises to `lr`."""
         if not self.options.head_warmup:
             return self.lr(progress)
-        steps_since = max(0, progress.step + 1 - self.options.head_warmup)
+        steps_since = max(0, progress.step + 1 - min(self.options.head_warmup, progress.steps // 5))
         return self.lr(progress) * min(1, steps_since / _RISING_STEPS)
 
     def head_lr(self, progress: Progress) -> float:

@@ -67,6 +67,19 @@ class AdaptOptions(PretrainOptions):
     contrast: float = option(1.0, "weight of the contrastive loss; 0 learns from the teacher alone", low=0)
 
 
+@dataclass(frozen=True)
+class RefineOptions(PretrainOptions):
+    """--method refine, which --config adapt takes for a ViT"""
+
+    blocks: int = option(4, "train this many of the last blocks", low=1)
+    view_size: int = option(112, "side of the training views (default: half of --image-size)", low=4, high=4096)
+    stored_views: int = option(
+        0, "draw views from this many of each image, for which the frozen blocks run once", low=0
+    )
+    metric_images: int | None = option(None, "solve the metric on this many (default: 1,024; --time sets it)", low=0)
+    train_anyway: bool = option(False, "train, and keep that, even where nothing seems to be gained")
+
+
 class Entry(NamedTuple):
     class_path: str  # within this package
     options: type[PretrainOptions]
@@ -85,6 +98,7 @@ METHODS = {
     "queue": Entry("queue.MoCoQueue", QueueOptions),
     "v3": Entry("v3.MoCoV3", V3Options),
     "adapt": Entry("adapt.Adapt", AdaptOptions, implied_by="teacher"),
+    "refine": Entry("refine.Refine", RefineOptions),
     "sce": Entry("sce.SCE", SceOptions),
 }
 METHOD_OPTIONS = tuple(entry.options for entry in METHODS.values())

@@ -89,7 +89,7 @@ def nearest_size(spec: EncoderSpec, wanted: int) -> int:
     """For another library's network: rounded up to whole patches, or else the one size that it takes."""
     if not spec.arch.startswith((TIMM, HUGGING_FACE)):
         return wanted
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), Undrawn():
         body: Any = _body(spec).eval()
     size = wanted + -wanted % patch_side(body)
     if accepts(body, (spec.image_shape[0], size, size)):

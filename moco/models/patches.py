@@ -11,6 +11,7 @@ from torchvision.models import RegNet, ResNet, ShuffleNetV2
 from common.errors import UsageError
 from moco.config.spec import EncoderSpec
 from moco.models.backbones import MISFITS, ConvNet, Headed, accepts, patch_side
+from moco.models.heads import get_head
 from moco.models.transformers import ImageFeatures
 from moco.models.vit import VisionTransformer
 
@@ -64,7 +65,8 @@ class WithPatches(nn.Module):
         pooled, maps = self._maps(images)
         finest, *coarser = (maps[number] for number in self.stages)
         resized = (F.interpolate(each, finest.shape[2:], mode="bilinear") for each in coarser)
-        return Encoded(pooled, torch.cat([finest, *resized], 1).permute(0, 2, 3, 1))
+        # In its place, the head holds the metric or nothing.
+        return Encoded(get_head(self.backbone)(pooled), torch.cat([finest, *resized], 1).permute(0, 2, 3, 1))
 
     def _maps(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The pooled features, and [N, D, h, w] of at least the last two stages."""

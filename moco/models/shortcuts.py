@@ -5,7 +5,7 @@ stay the same.
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -90,20 +90,24 @@ _SHORTCUTS: dict[str, Callable[[nn.Module, _Pass], bool]] = {
 def with_shortcuts(backbone: nn.Module, like: Tensor) -> tuple[nn.Module, list[str]]:
     """A twin for images `like` these, in eval mode, and the names of its shortcuts. The backbone stays as it is."""
     noise = torch.randn(2, *like.shape[1:], generator=torch.Generator().manual_seed(0))
-    images, seen = torch.empty_like(noise, device=like.device).copy_(noise), _Pass(tuple(like.shape[1:]))
-    tolerance = _GPU_TOLERANCE if like.is_cuda else _TOLERANCE
-    backbone = _sharing_tensors(backbone).eval()
+    images, seen = noise.to(like.device, next(backbone.parameters()).dtype), _Pass(tuple(like.shape[1:]))
+    backbone = sharing_tensors(backbone).eval()
     taken: list[str] = []
     with torch.autocast(like.device.type, enabled=False):
         plain = seen.watch(backbone, images)
         for name, take in _SHORTCUTS.items():
             with suppress(Exception):  # a network that a shortcut does not fit may raise anything
-                if take(twin := _sharing_tensors(backbone), seen):
-                    errors = (twin(images) - plain).norm(dim=1) / plain.norm(dim=1)
-                    if errors.max() <= tolerance:
-                        backbone, taken = twin, [*taken, name]
+                if take(twin := sharing_tensors(backbone), seen) and agree(twin(images), plain):
+                    backbone, taken = twin, [*taken, name]
     return backbone, taken
 
 
-def _sharing_tensors(module: nn.Module) -> nn.Module:
-    return copy.deepcopy(module, {id(tensor): tensor for tensor in chain(module.parameters(), module.buffers())})
+def agree(features: Tensor, plain: Tensor) -> bool:
+    errors = (features - plain).norm(dim=1) / plain.norm(dim=1)
+    return features.shape == plain.shape and bool(errors.max() <= (_GPU_TOLERANCE if plain.is_cuda else _TOLERANCE))
+
+
+def sharing_tensors(module: nn.Module, but: Collection[Tensor] = frozenset()) -> nn.Module:
+    """A copy of its layers, which holds the very same weights and buffers."""
+    tensors = chain(module.parameters(), module.buffers())
+    return copy.deepcopy(module, {id(tensor): tensor for tensor in tensors if tensor not in but})

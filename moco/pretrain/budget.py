@@ -14,6 +14,7 @@ from moco.evaluate.comparison import seconds_an_image
 from moco.evaluate.encoder import Encoder
 from moco.evaluate.features import evaluating
 from moco.images.feed import Feed
+from moco.pretrain import clock
 from moco.pretrain.memory import DeviceMemory
 from moco.pretrain.task import Pretraining
 from moco.pretrain.teacher import images_that_fit
@@ -27,7 +28,7 @@ _FEWEST_STEPS, _SAVING_SECONDS = 10, 1.0
 def fit_images(run: Run, teacher: Encoder | None) -> None:
     """A new run with --time trains on no more images than its teacher can see in a share of that."""
     options, images = run.options, len(run.samples.train)
-    if not options.seconds or options.steps:
+    if not options.seconds or options.steps is not None:
         return
     if run.resumed is not None:
         raise UsageError("--time can't go with --resume: start from those weights with --init-from")
@@ -46,12 +47,11 @@ def fit_steps(task: Pretraining, seconds: float, began: float) -> int:
     ending = time.time() - checked_at + _SAVING_SECONDS
     ending += task.monitor.images_at_the_end() * seconds_an_image(task.method.encoder, task.monitor.extractor)
     step_seconds = _time_steps(task, min(_LONGEST_TRIAL, _TRIAL_SHARE * seconds))
-    left = _AIM * seconds - (time.time() - began) - ending
-    steps = min(dist.all_gather_objects(int(left / step_seconds)))
-    if steps < _FEWEST_STEPS:
-        dist.rank_zero_warn(f"--time is too short for these settings: the run takes {_FEWEST_STEPS} steps all the same")
+    clock.check_enough(task.options, began, ending + _FEWEST_STEPS * step_seconds)
+    task.clock = clock.Clock(began + _AIM * seconds, ending)
+    left = task.clock.deadline - ending - time.time()
     log_row("time", f"a step takes {step_seconds:.2f} s, and {max(0, left):.0f} s are left for them")
-    return max(_FEWEST_STEPS, steps)
+    return max(_FEWEST_STEPS, min(dist.all_gather_objects(int(left / step_seconds))))
 
 
 def _time_steps(task: Pretraining, seconds: float) -> float:

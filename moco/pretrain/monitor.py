@@ -12,13 +12,14 @@ from common.seeded import sample
 from moco.checkpoints import files
 from moco.engine.run import Run
 from moco.evaluate import comparison, health
-from moco.evaluate.features import Extractor
+from moco.evaluate.features import Extractor, Features
 from moco.evaluate.knn import can_score, knn_hits
 from moco.evaluate.pictures import Shown, neighbour_sheet, pair_sheet, spread_queries, thumbnails
 from moco.evaluate.projector import write_projector
 from moco.evaluate.scores import paired_gain
 from moco.images.feed import Batch, TrainingFeed
 from moco.images.order import Order
+from moco.images.pixels import PixelStore
 from moco.methods.method import Method
 from moco.models import norm
 from moco.models.heads import without_head
@@ -90,7 +91,7 @@ class Monitor:
 
     def _warn(self, start: dict[str, float], metrics: dict[str, float], images: int) -> None:
         state = self.run.state
-        share_done = state.step / self.run.total_steps
+        share_done = state.step / max(1, self.run.total_steps)
         shuffles = any(plan.shuffled for plan in self.plans)
         found = health.diagnose(start, metrics, state.step, share_done, images=images, shuffles=shuffles)
         if "baselines" in state.results:  # the comparison says that, with an interval
@@ -145,18 +146,9 @@ class Monitor:
         return metrics
 
     def _show_features(self) -> None:
-        """Nearest neighbours and the projector, on a sample."""
-        indices, store = sample(self.samples.train, min(_SHOWN, self._affordable()), "shown"), self.extractor.feed.store
+        indices = sample(self.samples.train, min(_SHOWN, self._affordable()), "shown")
         features = self.extractor.extract(without_head(self.encoder), indices, "projector")
-
-        def draw() -> None:
-            shown = Shown(features, self.samples, store)
-            self.run.log_picture("features/neighbours", neighbour_sheet(spread_queries(shown, 6), shown, k=5))
-            write_projector(
-                self.run.folder / TENSORBOARD, features, self.samples, thumbnails(store, features.indices, 32)
-            )
-
-        dist.from_rank_zero(draw, "to draw the features")
+        show_features(self.run, features, self.extractor.feed.store)
 
     def summary(self) -> dict[str, Any]:
         results = self.run.state.results
@@ -169,3 +161,14 @@ class Monitor:
             "warnings": results.get("warnings", {}),
             **({"comparison": results.get("comparison", {})} if "baselines" in results else {}),
         }
+
+
+def show_features(run: Run, features: Features, store: PixelStore) -> None:
+    """Nearest neighbours and the projector."""
+
+    def draw() -> None:
+        shown = Shown(features, run.samples, store)
+        run.log_picture("features/neighbours", neighbour_sheet(spread_queries(shown, 6), shown, k=5))
+        write_projector(run.folder / TENSORBOARD, features, run.samples, thumbnails(store, features.indices, 32))
+
+    dist.from_rank_zero(draw, "to draw the features")

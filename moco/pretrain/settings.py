@@ -22,9 +22,9 @@ from moco.engine.request import Request, load_resumed
 from moco.methods.method import Method
 from moco.methods.table import METHOD_OPTIONS, METHODS
 from moco.models.backbones import nearest_size
-from moco.pretrain import auto
+from moco.pretrain import auto, public
 from moco.pretrain.memory import DeviceMemory
-from moco.pretrain.public import OFFLINE, with_public_weights
+from moco.pretrain.public import OFFLINE
 from moco.samples.data import Data
 
 _V3_DEFAULTS = "mocov3-defaults"
@@ -43,16 +43,28 @@ def method_class(settings: Mapping[str, Any], own: type[Method] | None = None) -
     return METHODS[name].load()
 
 
-def request_for(given: Given, own: type[Method] | None = None, own_teacher: Weights | None = None) -> Request:
+def request_for(
+    given: Given, own: type[Method] | None = None, own_teacher: Weights | None = None, **of_the_caller: Any
+) -> Request:
     """The time that loading weights takes, downloads and all, does not count for --time."""
     resumed = load_resumed(given.settings.get("resume"), PRETRAIN)
     if own_teacher is not None:
         given = given.with_typed(teacher=CUSTOM)
-    if resumed is not None:
-        given = _with_what_is_resumed(given, resumed)
-    elif given.settings.get("adapt"):
-        given = with_public_weights(given)
 
+    def loaded(given: Given) -> Request:
+        return replace(_with_weights(given, own, own_teacher, resumed), **of_the_caller)
+
+    if resumed is not None:
+        return loaded(_with_what_is_resumed(given, resumed))
+    if not given.settings.get("adapt"):
+        return loaded(given)
+    bare = Request(PRETRAIN, given, lambda _: PretrainOptions, **of_the_caller)
+    return public.adapting(bare, loaded, has_own_method=own is not None)
+
+
+def _with_weights(
+    given: Given, own: type[Method] | None, own_teacher: Weights | None, resumed: Checkpoint | None
+) -> Request:
     began = time.time()
     teacher_name = given.settings.get("teacher", resumed.settings.get("teacher", "") if resumed else "")
     if teacher_name == CUSTOM and own_teacher is None:
@@ -82,7 +94,7 @@ def decide(given: Given, weights: Pretrained | None, facts: Facts, own: type[Met
     _check_other_methods_flags(given, method.Options)
 
     def derive(options: PretrainOptions, fixed: Mapping[str, Any], facts: Facts) -> dict[str, Derived]:
-        derived = auto.derive(method, options, fixed, facts) if options.auto else {}
+        derived = auto.derive(method, options, fixed, facts) if options.auto and not method.is_self_derived else {}
         options = replace(options, **{name: choice.value for name, choice in derived.items()})
         return derived | method.derive(options, {**fixed, **derived}, facts)
 
@@ -131,7 +143,9 @@ def _load_start_and_teacher(settings: Mapping[str, Any], teacher: str) -> tuple[
         raise UsageError("--teacher needs trained weights; for no teacher, give --teacher none")
     try:
         start = load_weights(settings["init_from"], settings) if settings.get("init_from") else None
-        return start, None if teacher in ("", "none") else load_weights(teacher)
+        return start, None if teacher in ("", "none") else load_weights(
+            teacher, {"metric": settings.get("metric", True)}
+        )
     except DownloadError as error:
         raise UsageError(f"{error}. {OFFLINE}" if settings.get("adapt") else str(error)) from None
 
@@ -153,7 +167,7 @@ def with_implied(given: Given, own: type[Method] | None = None) -> Given:
                 raise UsageError(f"{flag(entry.implied_by)} needs --method {name}, not {settings['method']}")
             return given.with_implied(method=name)
     for name, entry in METHODS.items():
-        if settings.get("auto") and not entry.own_settings().isdisjoint(settings):
+        if settings.get("auto") and "method" not in settings and not entry.own_settings().isdisjoint(settings):
             return given.with_implied(method=name)
     return given
 

@@ -3,9 +3,8 @@
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -29,11 +28,13 @@ from moco.evaluate.features import Extractor
 from moco.images.order import Order
 from moco.images.transform import Transform, TransformFeed
 from moco.methods.method import Method
+from moco.methods.refine import Refine
 from moco.models.backbones import build
 from moco.pretrain import budget
 from moco.pretrain.baselines import score_baselines
 from moco.pretrain.memory import DeviceMemory
 from moco.pretrain.monitor import KNN_QUERIES
+from moco.pretrain.refining.task import refine
 from moco.pretrain.settings import decide, facts_for, method_class, request_for, warnings_about
 from moco.pretrain.task import Pretraining
 from moco.pretrain.teacher import TeacherFeatures, teacher_features, training_images
@@ -42,6 +43,8 @@ from moco.samples.split import check_recorded, check_score, divide, has_classes,
 from moco.samples.table import Samples
 
 _HASHED_A_SECOND = 20  # images for each second of --time
+
+M = TypeVar("M", bound=Method)
 
 
 def pretrain(
@@ -54,9 +57,13 @@ def pretrain(
     teacher_module: nn.Module | None = None,
 ) -> dict[str, Any]:
     own_teacher = None if teacher_module is None else from_module(teacher_module)
-    request = request_for(given if backbone is None else given.with_typed(arch=CUSTOM), own_method, own_teacher)
-    request = replace(
-        request, own_samples=samples, own_transform=transform is not None, objects=digest_of(backbone, transform)
+    request = request_for(
+        given if backbone is None else given.with_typed(arch=CUSTOM),
+        own_method,
+        own_teacher,
+        own_samples=samples,
+        own_transform=transform is not None,
+        objects=digest_of(backbone, transform),
     )
     memory = DeviceMemory(backbone, partial(method_class, own=own_method))
 
@@ -72,6 +79,12 @@ def pretrain(
         log_derived(run.settings)
         for warning in filter(None, [*warnings_about(request.given, run.settings), *warnings]):
             dist.rank_zero_warn(warning)
+
+        if issubclass(method_type, Refine):
+            _divide(run)
+            return refine(
+                run, request, build_method(method_type, run.settings, None if run.resumed else request.weights)
+            )
 
         teacher = None
         if request.teacher is not None:
@@ -100,7 +113,7 @@ def pretrain(
                 return Loop(task, run).train()
             score_baselines(run, request.weights, teacher, backbone)
             run.release(request)
-            if options.seconds and not options.steps:
+            if options.seconds and options.steps is None:
                 run.open()
                 run.record(steps=budget.fit_steps(task, options.seconds, request.given.at))
             return Loop(task, run).train()
@@ -127,12 +140,12 @@ def check_recipe(method: type[Method], options: PretrainOptions, facts: Facts) -
 
 
 def build_method(
-    method_type: type[Method],
+    method_type: type[M],
     settings: Settings[PretrainOptions],
     weights: Weights | None = None,
     custom: nn.Module | None = None,
     teacher: TeacherFeatures | None = None,
-) -> Method:
+) -> M:
     options, spec = settings.options, settings.spec
 
     def new_encoder(*, num_classes: int) -> nn.Module:

@@ -24,6 +24,7 @@ from moco.methods.method import Inputs, Method, Progress
 from moco.models import norm
 from moco.models.backbones import place
 from moco.models.heads import head_name, without_head
+from moco.pretrain.clock import Clock
 from moco.pretrain.monitor import Monitor
 from moco.pretrain.teacher import TeacherFeatures
 
@@ -31,6 +32,7 @@ from moco.pretrain.teacher import TeacherFeatures
 class Pretraining:
     section = "pretrain"
     saves_sparingly = False
+    clock: Clock | None = None  # of a new run with --time
 
     def __init__(
         self,
@@ -96,6 +98,8 @@ class Pretraining:
         frozen = [number for number, group in enumerate(self.groups) if progress.epochs < group.frozen_epochs]
         metrics = self.executor.step([self._inputs(batch, progress)], lrs, weight_decays, frozen)
         self.method.after_step(progress)
+        if self.clock is not None:
+            self.clock.follow(self.run, step + 1)
         return metrics
 
     def _inputs(self, batch: Batch, progress: Progress) -> Inputs:
@@ -115,11 +119,19 @@ class Pretraining:
         return self.groups[0].lr(self._progress(step))
 
     def _progress(self, step: int) -> Progress:
-        if self.options.steps or self.options.time:
-            epochs = step / self.run.total_steps * self.options.epochs
-        else:
+        """Where the clock has shortened the run, what was left of each schedule is spread over the steps that are."""
+        options, total = self.run.options, self.run.total_steps
+        if not (self.run.counts_steps or options.time):
             epochs = step / self.order.steps_per_epoch
-        return Progress(step, epochs, share=epochs / self.options.epochs)
+            return Progress(step, epochs, epochs / options.epochs, total)
+        share, since = 0.0, 0
+        for changed, planned in zip(options.earlier_steps[::2], options.earlier_steps[1::2], strict=True):
+            if step < changed:
+                total = planned
+                break
+            share, since = share + (1 - share) * (changed - since) / (planned - since), changed
+        epochs = (share + (1 - share) * (step - since) / max(1, total - since)) * options.epochs
+        return Progress(step, epochs, epochs / options.epochs, total)
 
     def evaluation_is_heavy(self, *, final: bool) -> bool:
         return (self.options.knn_freq > 0 or "baselines" in self.run.state.results) and self.monitor.is_due(final=final)
@@ -136,9 +148,13 @@ class Pretraining:
             extra=self.method.extra_state(),
         )
 
-    def _restore(self, resumed: Checkpoint) -> None:
+    @staticmethod
+    def load_model(method: Method, resumed: Checkpoint) -> None:
         target = "the model that these settings describe"
-        load_exactly(self.method, resumed.trained.model, resumed.path, target, holds=resumed.spec.arch)
+        load_exactly(method, resumed.trained.model, resumed.path, target, holds=resumed.spec.arch)
+
+    def _restore(self, resumed: Checkpoint) -> None:
+        self.load_model(self.method, resumed)
         order = stored_order(self.method, resumed.trained.model)
         optimizers.load_state(self.optimizer, resumed.trained.optimizer, resumed.path, order)
         self.executor.load_scaler(resumed.trained.scaler)
@@ -158,4 +174,8 @@ class Pretraining:
         return [name], [old for old in recent[: -options.keep_last] if old]
 
     def finish(self) -> dict[str, Any]:
-        return {"images": len(self.order.indices), **self.monitor.summary()}
+        summary, step = {"images": len(self.order.indices), **self.monitor.summary()}, self.run.state.step
+        if not any(self.lr(done) for done in range(step)):
+            why = "it paused in the heads' warm-up" if self.options.head_warmup else "its learning rate has been 0"
+            summary["outcome"] = f"The backbone's weights are as they were, since {why if step else 'it took no step'}."
+        return summary

@@ -44,12 +44,12 @@ class TeacherFeatures:
 
 def training_images(data: Data, most: int | None) -> NDArray[np.int64]:
     """Ascending. Each choice holds every smaller one."""
-    return np.sort(_in_turn(data)[:most])
+    return np.sort(in_turn(data)[:most])
 
 
 def images_that_fit(teacher: Encoder, data: Data, seconds: float) -> int | None:
     """How many the teacher will have got through after this time, with those in the cache. None if that is all."""
-    images = _in_turn(data)
+    images = in_turn(data)
     with teacher.open(data, Skipped(data.samples.source, 1)) as (backbone, extractor):
         affordable = int(seconds * dist.world_size() / seconds_an_image(backbone, extractor))
         for start in range(0, len(images) if affordable < len(images) else 0, LOOKED_UP):
@@ -78,6 +78,7 @@ def teacher_features(teacher: Encoder, data: Data, images: NDArray[np.int64], *,
     return TeacherFeatures(rows, images)
 
 
-def _in_turn(data: Data) -> NDArray[np.int64]:
+def in_turn(data: Data) -> NDArray[np.int64]:
+    """The training images, in the order in which a sample of them grows."""
     train = data.samples.train
     return train[seeded.permutation(("train",), len(train))]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import PROBE, TINY, assert_same_run, finish, load, refusal, start, succeed, summary
+from helpers import PROBE, TINY, assert_same_run, finish, load, refusal, rows, start, succeed, summary
 from scipy.stats import binom
 from timm.layers import resample_abs_pos_embed
 
@@ -18,7 +18,7 @@ from moco.evaluate.comparison import paired_gain
 from moco.evaluate.result import Result
 from moco.evaluate.verdict import START, TEACHER, against_start
 from moco.models.transformers import ImageFeatures
-from moco.pretrain import budget, settings
+from moco.pretrain import budget, public, settings
 
 _SMALL = {"hidden_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8, "image_size": 28}
 
@@ -63,8 +63,9 @@ def test_a_repositorys_code_never_runs(images, tmp_path, capsys):
 def test_adapt_says_what_it_downloads_and_derives_a_safe_recipe(images, pretrained, tmp_path, monkeypatch, capsys):
     save_model("model")
     load_weights, local = settings.load_weights, {"timm/resnet18.a1_in1k": pretrained, "facebook/dinov2-small": "model"}
+    monkeypatch.setitem(public._STUDENTS, "convnet", "timm/resnet18.a1_in1k")
     monkeypatch.setattr(settings, "load_weights", lambda name, *rest: load_weights(str(local.get(name, name)), *rest))
-    command = ("pretrain", images, "--config", "adapt", "--epochs", 2, "--device", "cpu")
+    command = ("pretrain", images, "--config", "adapt", "-a", "convnet", "--epochs", 2, "--device", "cpu")
     succeed(*command, "--max-steps", 1)
     log = capsys.readouterr()
     assert [name for name in local if f"{name}: " not in log.out] == []
@@ -89,11 +90,51 @@ def test_offline_adapt_names_the_ways_on(images, tmp_path):
     assert "--config auto" in last_line and "local folder" in last_line
 
 
-def test_time_fixes_a_step_count_which_an_unbroken_run_repeats(images, pretrained, tmp_path, monkeypatch):
-    """By a clock that only steps advance, a second each."""
+def a_clock_that_steps_advance(monkeypatch, seconds_of):
     clock, step = [time.time()], budget.Pretraining.step
+
+    def slow_step(task, batch, number):
+        clock[0] += seconds_of(number)
+        return step(task, batch, number)
+
     monkeypatch.setattr(time, "time", lambda: clock[0])
-    monkeypatch.setattr(budget.Pretraining, "step", lambda *args: clock.__setitem__(0, clock[0] + 1) or step(*args))
+    monkeypatch.setattr(budget.Pretraining, "step", slow_step)
+    return clock
+
+
+def test_a_run_that_falls_behind_ends_in_time_and_its_recorded_plan_repeats_it(images, pretrained, monkeypatch, capsys):
+    clock = a_clock_that_steps_advance(monkeypatch, lambda step: 3 if 15 <= step < 30 else 1)
+    command, began = ("pretrain", images, *TINY[:8], "--init-from", pretrained, "--time", "100s"), clock[0]
+    succeed(*command, "--precision", "fp32", "--output-dir", "timed")
+    assert 85 <= clock[0] - began <= 100
+    assert "--epochs" not in capsys.readouterr().out
+    assert load(Path("timed"))["settings"]["earlier_steps"]
+    lrs = [row["lr"] for row in rows(Path("timed")) if "lr" in row]
+    assert lrs[-1] < 0.01 * max(lrs), "the cosine still runs to its end"
+    for limit in (["--max-steps", 22], []):
+        succeed("pretrain", "--config", "timed/config.yaml", "--output-dir", "again", *limit)
+    assert_same_run(Path("again"), Path("timed"))
+
+
+def test_too_short_a_time_is_refused_with_one_that_does(images, pretrained, monkeypatch, capsys):
+    clock = a_clock_that_steps_advance(monkeypatch, lambda step: 10)
+    command = ("pretrain", images, *TINY, "--init-from", pretrained, "--output-dir", "run", "--time")
+    least = refusal(capsys, *command, "50s").rpartition("give at least ")[2]
+    clock[0] = time.time_ns() / 1e9  # a command begins by the real clock
+    succeed(*command, least)
+
+
+def test_the_heads_warm_up_takes_at_most_a_fifth_and_a_pause_in_it_says_so(images, pretrained, capsys):
+    command = ("pretrain", images, *TINY, "--init-from", pretrained, "--steps", 10, "--output-dir", "run")
+    succeed(*command, "--head-warmup", 20, "--max-steps", 2)
+    assert "as they were, since it paused in the heads' warm-up" in capsys.readouterr().out
+    succeed(*command, "--head-warmup", 20)
+    assert "as they were" not in capsys.readouterr().out
+    assert [row["lr"] > 0 for row in rows(Path("run")) if "lr" in row] == [False] * 2 + [True] * 8
+
+
+def test_time_fixes_a_step_count_which_an_unbroken_run_repeats(images, pretrained, tmp_path, monkeypatch):
+    clock = a_clock_that_steps_advance(monkeypatch, lambda step: 1)
     command, began = ("pretrain", images, *TINY, "--cos", "--init-from", pretrained, "--output-dir"), clock[0]
     succeed(*command, "timed", "--time", "0.5m", "--max-steps", 7)
     succeed(*command, "timed", "--time", "0.5m")
@@ -109,9 +150,10 @@ def test_time_fixes_a_step_count_which_an_unbroken_run_repeats(images, pretraine
 
 
 def test_a_teacher_that_is_too_slow_for_the_time_sees_a_sample(images, pretrained, tmp_path, monkeypatch, capsys):
+    a_clock_that_steps_advance(monkeypatch, lambda step: 1)
     monkeypatch.setenv("MOCO_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("moco.pretrain.teacher.seconds_an_image", lambda *args: 0.02)
-    command = ("pretrain", images, *TINY, "--teacher", pretrained, "--time", "1s", "--output-dir", "run")
+    monkeypatch.setattr("moco.pretrain.teacher.seconds_an_image", lambda *args: 1.2)
+    command = ("pretrain", images, *TINY, "--teacher", pretrained, "--time", "60s", "--output-dir", "run")
     succeed(*command, "--max-steps", 1)
     assert "time for 20 of the 48 images" in capsys.readouterr().out
     monkeypatch.setattr("moco.pretrain.teacher.seconds_an_image", None)
@@ -167,7 +209,7 @@ def test_a_better_teacher_is_named_with_its_cost():
         Result.of({"comparison": {"ms_an_image": 1, "rivals": [rival(START, 5, 1), rival(TEACHER, -9, 20)]}}), "run"
     )
     assert verdict.mood == ""
-    assert verdict.lines[1].endswith("That takes 20.0 times this run's time an image.")
+    assert verdict.lines[1].endswith("An image takes 20 ms with that, and 1 with this run.")
     assert verdict.lines[2] == "Unless speed matters, use the teacher instead: moco embed 'a b' DATA --image-size 9"
 
 

@@ -119,6 +119,11 @@ def may_have_given(
     return folder.name[-8:] in hashes
 
 
+def distilled_by_default(settings: Mapping[str, Any], origins: Mapping[str, str]) -> bool:
+    """--config adapt once meant a ResNet with a teacher. A run that is asked for one now states its method."""
+    return bool(settings.get("adapt") and settings.get("teacher")) and origins.get("method") not in ("typed", "recipe")
+
+
 def _baseline(row: Mapping[str, Any]) -> dict[str, Any]:
     return {**row, "name": _BASELINES.get(row["name"], row["name"])}
 
