@@ -67,6 +67,8 @@ class Asked(Generic[E]):
         data = open_data(self.settings(), trains=trains)
         settings = self.settings(data.facts)
         backbone = self.backbone(settings.spec)
+        if self.weights is not None:
+            self.weights.release()
         describe_data(data, settings)
         skipped = Skipped(data.samples.source, settings.options.max_skipped)
         with data.feed(settings) as feed:

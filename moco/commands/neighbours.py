@@ -1,5 +1,7 @@
 """`moco neighbours`: a picture of some images, each beside the ones that the backbone finds most alike."""
 
+from typing import Any
+
 import numpy as np
 from PIL import Image
 
@@ -11,7 +13,6 @@ from moco.commands import outputs
 from moco.commands.encoder import Asked
 from moco.commands.table import NeighboursOptions
 from moco.evaluate.features import Extractor
-from moco.evaluate.frozen import Frozen
 from moco.evaluate.pictures import Shown, neighbour_sheet, spread_queries
 from moco.images.skipped import Skipped
 from moco.samples.data import open_data
@@ -30,6 +31,7 @@ def run(given: Given) -> None:
     outputs.check(options, [options.output], asked.inputs(*options.query))
     outputs.check_suffix(options.output, ".png")
     own = of_files(options.query) if options.query else None
+    backbone: Any
     with asked.open(trains=True) as (backbone, extractor, data):
         features = extractor.extract(backbone, sample(data.samples.train, options.knn_images, "kNN"), "embedding")
         bank = Shown(features, data.samples, extractor.feed.store)
@@ -39,8 +41,7 @@ def run(given: Given) -> None:
             settings = asked.settings(data.facts)
             with open_data(settings, own, trains=False).feed(settings, quiet=True) as feed:
                 theirs = Extractor(feed, Skipped(own.source, 1), options.batch_size)
-                backbone = Frozen(asked.frozen(settings.spec), feed, own, settings.options)
-                queries = theirs.extract(backbone, np.arange(len(own.source)), "queries")
+                queries = theirs.extract(backbone.uncached(), np.arange(len(own.source)), "queries")
                 picture = neighbour_sheet(Shown(queries, own, feed.store), bank, options.neighbours)
     if dist.rank() == 0:
         with outputs.creating(options, options.output) as partial:

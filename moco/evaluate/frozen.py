@@ -1,5 +1,6 @@
 """A backbone that no longer changes, as every command runs it: by shortcuts, and once for each image."""
 
+import copy
 from dataclasses import replace
 
 import numpy as np
@@ -53,6 +54,12 @@ class Frozen(nn.Module):
             if taken:
                 log_row("shortcuts", ", ".join(taken))
         return self.backbone(images)
+
+    def uncached(self) -> "Frozen":
+        """For images of other data."""
+        twin = copy.copy(self)
+        twin.is_kept = False
+        return twin
 
     def look_up(self, indices: NDArray[np.int64]) -> tuple[Tensor, NDArray[np.int64]]:
         """The features that the cache has, and their images. All ranks must call this together."""
