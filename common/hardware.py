@@ -1,5 +1,6 @@
 """What this machine offers a process: a device, cores and number formats."""
 
+import atexit
 import ctypes
 import os
 import platform
@@ -127,6 +128,7 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+        atexit.register(libc.malloc_trim, 0)  # unloading torch's libraries takes 70 MB, which would be the peak
 
 
 def describe(device: torch.device) -> str:
