@@ -23,15 +23,14 @@ from moco.samples.table import Samples
 
 
 class Frozen(nn.Module):
-    """For the images of this feed. A user's own backbone runs as it is, and is not cached: its code is unknown."""
+    """For the images of this feed. A user's own backbone is not cached, since its code may change."""
 
     def __init__(self, backbone: nn.Module, feed: Feed, samples: Samples, options: InputOptions) -> None:
         super().__init__()
         head = get_head(backbone)
         self.metric = head.to(dist.device()) if isinstance(head, Metric) else None  # it comes after the cache
         backbone = without_head(backbone)
-        is_known = feed.spec.arch != CUSTOM
-        self.is_kept = is_known and options.keep_features > 0
+        self.is_kept = feed.spec.arch != CUSTOM and options.keep_features > 0
         self._cache = None
         if self.is_kept and dist.rank() == 0:
             made_by = (
@@ -44,7 +43,7 @@ class Frozen(nn.Module):
         place(backbone, feed.precision)
         self.backbone = backbone
         self._precision = feed.precision
-        self._seeks_shortcuts = is_known and options.fast_path  # on the first images, as the cache may have them all
+        self._seeks_shortcuts = options.fast_path  # on the first images, as the cache may have them all
 
     def forward(self, images: Tensor) -> Tensor:
         if self._seeks_shortcuts:

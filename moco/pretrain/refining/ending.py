@@ -26,9 +26,8 @@ from moco.pretrain.teacher import in_turn
 from moco.samples.split import draw
 from moco.samples.table import Role, Samples
 
-FEWEST_IMAGES = 256  # for a metric
+FEWEST_IMAGES, MOST_IMAGES = 256, 4096  # for a metric
 THE_START, METRIC_ALONE, THE_WHOLE = KEPT_START, "the metric alone", "the trained blocks"
-_MOST_IMAGES = 4096
 _FEWEST_LABELS, _LABELS_A_CLASS, _DRAWS = 40, 10, 20
 _FEWEST_QUERIES = 100
 _CHUNK = 32  # images on a CPU, between looks at the clock
@@ -91,29 +90,24 @@ class Ending:
         options = self.run.options
         query = replace(self.method.view_plans(options)[0], size=options.image_size)
         view = FixedView(query, (options.seed, "metric"))
-        follows = self.clock is not None and self.clock.may_choose_images and options.metric_images
-        images = self._in_turn()[: _MOST_IMAGES if follows else options.metric_images or FEWEST_IMAGES]
+        clock = self.clock if self.clock and self.clock.may_choose_images and options.metric_images else None
+        planned = options.metric_images or FEWEST_IMAGES  # without a metric, whole images still judge the result
+        images = self._in_turn()[: MOST_IMAGES if clock else planned]
         size = _CHUNK * dist.world_size() * (1 if dist.device().type == "cpu" else 16)
         whole, views, done, began = [], [], 0, time.time()
-        with console.Progress(
-            "the metric", len(images) if not follows else options.metric_images, unit="image", visible=dist.rank() == 0
-        ) as progress:
+        with console.Progress("the metric", planned, unit="image", visible=dist.rank() == 0) as progress:
             while done < len(images):
                 some = images[done : done + size]
                 whole.append(run_on(some, self._both, self.extractor, ""))
-                views += [run_on(some, self._both, self.extractor, "", view)] if options.metric_images else []
+                if options.metric_images:
+                    views.append(run_on(some, self._both, self.extractor, "", view))
+                progress.advance(min(len(some), max(0, planned - done)))
                 done += len(some)
-                progress.advance(len(some))
-                if (
-                    follows
-                    and self.clock
-                    and done >= FEWEST_IMAGES
-                    and self.clock.is_up(after=(time.time() - began) * size / done)
-                ):
+                if clock and done >= FEWEST_IMAGES and clock.is_up(after=(time.time() - began) * size / done):
                     break
-        if follows:
+        if clock:
             self.run.record(metric_images=done)
-        return Features.joined(whole), Features.joined(views) if views else whole[0][whole[0].indices < 0]
+        return Features.joined(whole), Features.joined(views) if views else whole[0][images[:0]]
 
     def _in_turn(self) -> NDArray[np.int64]:
         """Labelled images take every other place, as they also judge the result."""

@@ -20,7 +20,7 @@ from moco.models.halves import last_blocks
 from moco.models.heads import without_head
 from moco.models.metric import movement
 from moco.pretrain import clock
-from moco.pretrain.refining.ending import FEWEST_IMAGES, can_choose, verdict_images
+from moco.pretrain.refining.ending import FEWEST_IMAGES, MOST_IMAGES, can_choose, verdict_images
 from moco.pretrain.refining.passes import run_on
 from moco.pretrain.refining.tokens import STORED
 from moco.pretrain.teacher import in_turn
@@ -29,7 +29,8 @@ from moco.samples.hashing import hash_images
 
 _LOOKED_AT = 160  # images
 _LEAST_MOVEMENT = 0.33  # docs/results.md has the data sets on either side of it
-_METRIC_IMAGES, _ENOUGH_FOR_A_METRIC, _MOST_METRIC_IMAGES = 1024, 512, 4096
+_METRIC_IMAGES, _ENOUGH_FOR_A_METRIC = 1024, 512
+_METRIC_SHARE = 0.4  # of --time, unless it would then have too few images
 _FEWEST_STEPS, _EPOCHS = 100, 8
 _CPU_IMAGES, _GPU_STEPS = 2048, 1000  # without --time
 _STORE_BYTES = 1.5e9
@@ -65,16 +66,16 @@ def plan(run: Run, method: Refine, extractor: Extractor, began: float) -> clock.
     costs = _measure(run, method, extractor)
     is_timed = bool(options.seconds) and options.steps is None
     deadline = began + clock.AIM * options.seconds if is_timed else np.inf
-    least = costs.ending(FEWEST_IMAGES, run, is_trained=False)
     is_asked = options.train_anyway or options.steps is not None or run.settings.origins["epochs"] in GIVEN
+    if is_timed:
+        look = 0 if is_asked or costs.compares else 2 * _LOOKED_AT * costs.image * costs.view_share
+        clock.check_enough(options, began, look + costs.ending(FEWEST_IMAGES, run, is_trained=False))
     reasons = [] if is_asked else _why_not(run, method, extractor)
     if reasons:
         log_row("plan", f"the weights stay as they are, since {' and '.join(reasons)}; --train-anyway trains")
         run.state.results["kept_because"] = " and ".join(reasons)
         run.record(steps=0, train_images=len(run.samples.train), metric_images=0)
         return None
-    if is_timed:
-        clock.check_enough(options, began, least)
 
     left = min(dist.all_gather_objects(deadline - time.time()))
     chosen = _share_out(run, costs, left, _storable(method))
@@ -95,11 +96,8 @@ def _share_out(run: Run, costs: Costs, seconds: float, storable: int) -> dict[st
     """The metric comes first. It gives up half of its images where that makes room for enough steps."""
     options, count = run.options, len(run.samples.train)
     wanted = options.metric_images if options.metric_images is not None else _METRIC_IMAGES * options.metric
-    images = min(
-        count,
-        storable,
-        options.train_images or (count if seconds < np.inf else _CPU_IMAGES if options.stored_views else count),
-    )
+    usual = _CPU_IMAGES if options.stored_views and seconds == np.inf else count
+    images = min(count, storable, options.train_images or usual)
     steps = max(_FEWEST_STEPS, _EPOCHS * images // options.batch_size) if options.stored_views else _GPU_STEPS
     if run.settings.origins["epochs"] in GIVEN and not options.seconds:
         steps = options.epochs * (images // options.batch_size)
@@ -107,9 +105,9 @@ def _share_out(run: Run, costs: Costs, seconds: float, storable: int) -> dict[st
         return {"steps": steps, "train_images": images, "metric_images": min(count, wanted)}
 
     for_metric = min(count, wanted)
-    for_metric_at_least = for_metric if options.metric_images is not None else min(for_metric, _ENOUGH_FOR_A_METRIC)
-    while costs.ending(for_metric, run, is_trained=True) > 0.4 * seconds and for_metric > for_metric_at_least:
-        for_metric -= 1
+    if options.metric_images is None:
+        in_its_share = int(_METRIC_SHARE * seconds / costs.ending(count, run, is_trained=True) * count)
+        for_metric = min(for_metric, max(_ENOUGH_FOR_A_METRIC, in_its_share))
     left = seconds - costs.ending(for_metric, run, is_trained=True)
     # Each stored view should be seen at least once.
     an_image = costs.stored_image(options) + max(1, options.stored_views) * costs.step(options) / options.batch_size
@@ -121,7 +119,7 @@ def _share_out(run: Run, costs: Costs, seconds: float, storable: int) -> dict[st
     return {
         "steps": 0,
         "train_images": images,
-        "metric_images": min(count, affordable, _MOST_METRIC_IMAGES) * options.metric,
+        "metric_images": min(count, affordable, MOST_IMAGES) * options.metric,
     }
 
 
