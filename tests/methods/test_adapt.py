@@ -71,14 +71,13 @@ def test_loss_and_gradients_match_an_oracle(processes):
 
 @pytest.mark.parametrize("contrast", [0, 0.5])
 def test_a_taught_run_learns_resumes_exactly_and_stores_the_student_alone(
-    images, pretrained, tmp_path, capsys, contrast
+    images, pretrained, tmp_path, monkeypatch, contrast
 ):
     command = ("pretrain", images, *RUN, "--teacher", pretrained, "--contrast", contrast, "--epochs", 8, "--output-dir")
     succeed(*command, "whole")
-    assert "48 images go to" in capsys.readouterr().out
+    monkeypatch.setattr(Frozen, "keep", None)  # the teacher's features are all in the cache now
     succeed(*command, "broken", "--max-steps", 5)
     succeed("pretrain", "--resume", "broken", "--device", "cpu")
-    assert "go to" not in capsys.readouterr().out
     assert_same_run(tmp_path / "broken", tmp_path / "whole")
     assert np.mean(losses(tmp_path / "whole")[-12:]) < 0.95 * np.mean(losses(tmp_path / "whole")[:12])
     parts = {name.split(".")[1] for name in load(tmp_path / "whole")["state_dict"]}
