@@ -90,7 +90,7 @@ class Method(nn.Module):
     encoder_name: ClassVar[str]  # the attribute that holds the trained backbone with its head
     exported_name: ClassVar[str] = ""  # the one that is scored, probed and exported, if that is another
     scales_lr: ClassVar[bool] = True  # --lr is meant for a batch of 256
-    is_self_derived: ClassVar[bool] = False  # whether `derive` takes the place of --config auto
+    has_stages: ClassVar[bool] = False  # those of `pretrain/refining/`; its `derive` then stands for --config auto
     zero_init_residual: ClassVar[bool] = True  # each block of a ResNet starts as the identity
 
     def __init__(self, options: Any, new_encoder: NewEncoder) -> None:

@@ -46,7 +46,7 @@ class Refine(Method):
     Options = RefineOptions
     encoder_name = "student"
     scales_lr = False
-    is_self_derived = True
+    has_stages = True
 
     def __init__(self, options: RefineOptions, new_encoder: NewEncoder) -> None:
         super().__init__(options, new_encoder)

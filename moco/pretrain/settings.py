@@ -94,7 +94,7 @@ def decide(given: Given, weights: Pretrained | None, facts: Facts, own: type[Met
     _check_other_methods_flags(given, method.Options)
 
     def derive(options: PretrainOptions, fixed: Mapping[str, Any], facts: Facts) -> dict[str, Derived]:
-        derived = auto.derive(method, options, fixed, facts) if options.auto and not method.is_self_derived else {}
+        derived = auto.derive(method, options, fixed, facts) if options.auto and not method.has_stages else {}
         options = replace(options, **{name: choice.value for name, choice in derived.items()})
         return derived | method.derive(options, {**fixed, **derived}, facts)
 

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -28,7 +28,6 @@ from moco.evaluate.features import Extractor
 from moco.images.order import Order
 from moco.images.transform import Transform, TransformFeed
 from moco.methods.method import Method
-from moco.methods.refine import Refine
 from moco.models.backbones import build
 from moco.pretrain import budget
 from moco.pretrain.baselines import score_baselines
@@ -43,8 +42,6 @@ from moco.samples.split import check_recorded, check_score, divide, has_classes,
 from moco.samples.table import Samples
 
 _HASHED_A_SECOND = 20  # images for each second of --time
-
-M = TypeVar("M", bound=Method)
 
 
 def pretrain(
@@ -80,7 +77,7 @@ def pretrain(
         for warning in filter(None, [*warnings_about(request.given, run.settings), *warnings]):
             dist.rank_zero_warn(warning)
 
-        if issubclass(method_type, Refine):
+        if method_type.has_stages:
             _divide(run)
             return refine(
                 run, request, build_method(method_type, run.settings, None if run.resumed else request.weights)
@@ -140,12 +137,12 @@ def check_recipe(method: type[Method], options: PretrainOptions, facts: Facts) -
 
 
 def build_method(
-    method_type: type[M],
+    method_type: type[Method],
     settings: Settings[PretrainOptions],
     weights: Weights | None = None,
     custom: nn.Module | None = None,
     teacher: TeacherFeatures | None = None,
-) -> M:
+) -> Method:
     options, spec = settings.options, settings.spec
 
     def new_encoder(*, num_classes: int) -> nn.Module:

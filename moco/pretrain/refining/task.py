@@ -22,7 +22,7 @@ from moco.pretrain.task import Pretraining
 from moco.pretrain.teacher import training_images
 
 
-def refine(run: Run, request: Request, method: Refine) -> dict[str, Any]:
+def refine(run: Run, request: Request, method: Any) -> dict[str, Any]:
     if request.own_transform:
         raise UsageError("--method refine stores its own views, so it takes no `transform`")
     if run.resumed is None and request.weights and request.weights.metric:
