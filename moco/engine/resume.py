@@ -59,8 +59,11 @@ def open_run(request: Request, decide: Decide) -> Iterator[Run]:
 
 
 def log_derived(settings: Settings[Any]) -> None:
+    options = settings.options
     for name, reason in settings.reasons.items():
-        value = getattr(settings.options, name)
+        if name == "epochs" and (options.time or options.steps is not None):  # they only scale the schedules then
+            continue
+        value = getattr(options, name)
         if isinstance(value, bool):
             setting = flag(name if value else f"no_{name}")
         else:

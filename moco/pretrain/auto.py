@@ -69,8 +69,6 @@ def _derive(
     steps = max(1, images // batch) * epochs
     if pretrained and images > 2 * budget and not fixed.keys() & {"epochs", "time"}:
         steps = choose("steps", budget // batch, f"less than an epoch, to keep to {budget:,} images")
-    if "epochs" in chosen and {*chosen, *fixed} & {"steps", "time"}:  # they only scale the schedules then
-        chosen["epochs"] = Derived(epochs)
     if pretrained:
         choose("freeze_bn", True, "new BatchNorm statistics would undo what the weights know")
         choose("head_warmup", 20, "a random head's gradients would do the same")

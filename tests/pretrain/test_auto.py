@@ -10,6 +10,7 @@ import torch
 from helpers import load, succeed, summary
 from PIL import Image
 
+from common.errors import UsageError
 from common.options import Given
 from moco.config.resolve import Facts
 from moco.config.spec import EncoderSpec
@@ -20,6 +21,7 @@ from moco.pretrain.settings import decide, method_class, warnings_about, with_im
 from moco.pretrain.setup import check_recipe
 
 FACTS = Facts(images=50_000, side=32, mean=(0.5,) * 3, std=(0.2,) * 3)
+FROM_SCRATCH = [name for name, entry in METHODS.items() if not entry.load().has_stages]
 
 
 def resolved(facts=FACTS, **typed):
@@ -30,7 +32,7 @@ def resolved(facts=FACTS, **typed):
 @pytest.mark.parametrize(
     "typed",
     [{}, {"arch": "vit_small"}, {"arch": "vit_small", "stem": "small"}, {"init_from": "weights"}, {"moco_k": 8}]
-    + [{"method": name} for name in METHODS]
+    + [{"method": name} for name in FROM_SCRATCH]
     + [{"predictor": False}, {"optimizer": "lars"}],
     ids=str,
 )
@@ -52,13 +54,23 @@ def test_whatever_the_data_and_the_devices_the_recipe_can_run_and_draws_no_warni
         assert {name for name, origin in result.origins.items() if origin == "derived"} <= {*result.reasons, "method"}
 
 
+def test_refine_needs_weights_and_then_runs_on_any_data_and_devices():
+    with pytest.raises(UsageError, match="needs trained weights"):
+        resolved(method="refine")
+    for images, (device, devices) in itertools.product((8, 5000), (("cpu", 1), ("cuda", 2))):
+        facts = replace(FACTS, images=images, device=device, devices=devices, weights_size=224)
+        options = resolved(facts, method="refine", init_from="weights", arch="vit_small").options
+        assert [*check_recipe(method_class(vars(options)), options, facts)] == []
+        assert (options.image_size, options.view_size, bool(options.stored_views)) == (224, 112, device == "cpu")
+
+
 def test_the_step_size_follows_the_batch_and_is_gentler_on_pretrained_weights():
     def peak(name, **typed):
         options = resolved(method=name, optimizer="sgd", warmup_epochs=0, **typed).options
         with torch.device("meta"):
             return METHODS[name].load()(options, partial(build, EncoderSpec("convnet"))).lr(Progress(0, 0, 0))
 
-    for name in METHODS:
+    for name in FROM_SCRATCH:
         assert peak(name, batch_size=128) == pytest.approx(2 * peak(name, batch_size=64))
         assert peak(name, init_from="weights", batch_size=128) == pytest.approx(peak(name, batch_size=128) / 10)
 
