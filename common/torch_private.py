@@ -25,7 +25,7 @@ foreach_lerp = torch._foreach_lerp
 foreach_lerp_ = torch._foreach_lerp_
 
 
-def with_child(module: nn.Module, name: str, child: nn.Module) -> nn.Module:
+def with_child(module: nn.Module, name: str, child: nn.Module | None) -> nn.Module:
     """A module that shares everything with this one, except for one child."""
     twin = copy.copy(module)
     twin._modules = {**module._modules, name: child}

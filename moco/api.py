@@ -23,7 +23,8 @@ from moco.checkpoints.migration import RECIPES
 from moco.commands.encoder import Asked
 from moco.commands.frame import explained
 from moco.commands.predict import predictions
-from moco.commands.table import PatchOptions, PredictOptions
+from moco.commands.select import selection
+from moco.commands.table import PatchOptions, PredictOptions, SelectOptions
 from moco.config.lincls import LinclsOptions
 from moco.config.resolve import Origin
 from moco.config.spec import EncoderSpec
@@ -41,7 +42,7 @@ from moco.samples.checksums import stamped
 from moco.samples.layouts.pytorch import from_torch
 from moco.samples.table import Samples
 
-__all__ = ["RunError", "UsageError", "lincls", "load", "predict", "pretrain"]
+__all__ = ["RunError", "UsageError", "lincls", "load", "predict", "pretrain", "select"]
 
 Location = str | os.PathLike[str]
 
@@ -93,6 +94,15 @@ def predict(
     given, samples = _given([PredictOptions], settings | {"checkpoint": probe}, data, None)
     with _as_a_guest(given):
         return list(predictions(Asked.of(PredictOptions, given, backbone), samples))
+
+
+def select(
+    weights: Location, data: Any = None, n: int | None = None, *, backbone: nn.Module | None = None, **settings: Any
+) -> list[dict[str, Any]]:
+    """The rows that `moco select` writes: `n` images to label. `weights` may be a probe."""
+    given, samples = _given([SelectOptions], {"count": n, **settings, "checkpoint": weights}, data, None)
+    with _as_a_guest(given):
+        return selection(Asked.of(SelectOptions, given, backbone), samples)[0]
 
 
 def load(checkpoint: Location, *, backbone: nn.Module | None = None, **settings: Any) -> tuple[nn.Module, "Preprocess"]:

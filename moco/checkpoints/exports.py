@@ -222,7 +222,7 @@ def _onnx(export: Export, notes: Notes, path: Path) -> None:
     require("onnxscript", "export")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     network, example = export.classifier or with_metric(export.network, export.metric).eval(), export.example(2)
-    names, sizes = ["probabilities" if export.classifier else "features"], {0: torch.export.Dim("batch")}
+    names, sizes = export.classifier.outputs if export.classifier else ["features"], {0: torch.export.Dim("batch")}
     if export.has_patches:
         network, names = WithPatches(network, export.spec), [*names, "patches"]
         # Far from square and from its own size, so that the graph takes none of the shortcuts for those.

@@ -82,6 +82,7 @@ class Trained:
     temperature: float | None = None  # that calibrates its logits
     has_tags: bool = False
     is_deep_only: bool = False  # whether it learned from no 8-bit image
+    familiar: Tensors | None = None  # see `evaluate.familiar`
 
     def release(self) -> None:
         """Once the model has them, or a run would hold its checkpoint in memory to its end."""
@@ -144,6 +145,7 @@ def serialise(checkpoint: Checkpoint) -> memoryview:
             "temperature": trained.temperature,
             "has_tags": trained.has_tags,
             "is_deep_only": trained.is_deep_only,
+            "familiar": trained.familiar,
         }
     buffer = io.BytesIO()
     torch.save(_portable(content), buffer)
@@ -163,6 +165,7 @@ def deserialise(content: Mapping[str, Any], path: Path, digest: str) -> Checkpoi
         temperature=content.get("temperature"),
         has_tags=content.get("has_tags", False),
         is_deep_only=content.get("is_deep_only", False),
+        familiar=content.get("familiar"),
     )
     lineage = Lineage(
         data=DataRecord(**content["data"]),

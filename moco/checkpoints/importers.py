@@ -87,7 +87,15 @@ def weights_of(checkpoint: Checkpoint, key: str = "") -> Weights:
     if checkpoint.kind == LINCLS:
         classes = lineage.data.classes if lineage else None
         layer = trained.metric.followed_by(*head_in(trained.model)) if trained.metric else head_in(trained.model)
-        head = Head(*layer, classes, trained.has_tags, trained.temperature, trained.seen, trained.is_deep_only)
+        head = Head(
+            *layer,
+            classes=classes,
+            has_tags=trained.has_tags,
+            temperature=trained.temperature,
+            seen=trained.seen,
+            is_deep_only=trained.is_deep_only,
+            familiar=trained.familiar,
+        )
     return Weights(
         path=checkpoint.path,
         spec=checkpoint.spec,

@@ -34,6 +34,7 @@ class Head:
     temperature: float | None = None
     seen: Seen | None = None
     is_deep_only: bool = False
+    familiar: Tensors | None = None
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from moco.images.skipped import Skipped
 from moco.models.backbones import place
 from moco.models.patches import WithPatches
 from moco.samples.data import Data, describe_data, open_data
+from moco.samples.table import Samples
 
 E = TypeVar("E", bound=EncoderOptions)
 
@@ -62,9 +63,9 @@ class Asked(Generic[E]):
         return WithPatches(self.frozen(spec), spec) if self.given.settings.get("patches") else self.frozen(spec)
 
     @contextmanager
-    def open(self, *, trains: bool = False) -> Iterator[tuple[nn.Module, Extractor, Data]]:
+    def open(self, own: Samples | None = None, *, trains: bool = False) -> Iterator[tuple[nn.Module, Extractor, Data]]:
         """A kNN bank `trains`: its queries are read as its own images are."""
-        data = open_data(self.settings(), trains=trains)
+        data = open_data(self.settings(), own, trains=trains)
         settings = self.settings(data.facts)
         backbone = self.backbone(settings.spec)
         if self.weights is not None:

@@ -8,7 +8,7 @@ from moco.commands.table import KnnOptions
 from moco.evaluate.knn import knn_hits, voters
 from moco.evaluate.scores import repetition, wilson_interval
 from moco.samples.seen import NOTHING
-from moco.samples.split import check_labels, check_recorded, check_score, divide, draw
+from moco.samples.split import check_labels, check_recorded, check_score, divide, draw, scores_chosen_images
 from moco.samples.table import Role
 
 
@@ -35,4 +35,5 @@ def run(given: Given) -> None:
     low, high = wilson_interval(top1, count / repetition(hits, samples.units[queries.indices]))
     if (k := voters(bank, options.knn_k)) < options.knn_k:
         dist.rank_zero_info(f"k is {k}, not {options.knn_k}: at most a tenth of the {len(bank.indices):,} images vote")
-    dist.rank_zero_info(f"kNN top-1 {top1:.2f} on {count:,} images (95% interval {low:.1f} to {high:.1f})")
+    which = "chosen images" if scores_chosen_images(samples) else f"images (95% interval {low:.1f} to {high:.1f})"
+    dist.rank_zero_info(f"kNN top-1 {top1:.2f} on {count:,} {which}")

@@ -1,12 +1,13 @@
 """`moco predict`: a trained probe's answer for each image, written as they come."""
 
-import heapq
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain, compress
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from common import dist
@@ -18,10 +19,11 @@ from moco.commands import outputs
 from moco.commands.encoder import Asked
 from moco.commands.table import PredictOptions
 from moco.evaluate.classifier import Classifier
+from moco.evaluate.familiar import FAR, Unfamiliarity
 from moco.evaluate.features import Extractor, Features
 from moco.evaluate.frozen import Frozen
+from moco.evaluate.scores import confidence
 from moco.images.skipped import Skipped
-from moco.models.heads import without_head
 from moco.samples.data import Data, describe_data, list_asked
 from moco.samples.layouts import of_files
 from moco.samples.split import check_reading
@@ -37,7 +39,7 @@ def run(given: Given) -> None:
     options = asked.settings().options
     outputs.check(options, [options.output], asked.inputs(*options.files))
     outputs.check_suffix(options.output, ".csv", ".txt")
-    rows, count, failed = predictions(asked), 0, 0
+    rows, count, failed, far = predictions(asked), 0, 0, 0
     if dist.rank() != 0:
         sum(1 for _ in rows)  # every rank does its share, and rank 0 writes
         return
@@ -46,20 +48,24 @@ def run(given: Given) -> None:
     with outputs.creating(options, options.output) as partial, csv_rows(partial, list(first)) as write:
         for row in chain([first], rows):
             write(round(cell, 6) if isinstance(cell, float) else cell for cell in row.values())
-            count, failed = count + 1, failed + bool(row["error"])
-    but = f", of which {failed:,} can't be read" if failed else ""
-    dist.rank_zero_info(f"wrote {options.output}: {counted(count, 'image')}{but}")
+            count += 1
+            failed += bool(row["error"])
+            far += (row["unfamiliarity"] or 0) > FAR
+    line = f"wrote {options.output}: {counted(count, 'image')}"
+    line += f", of which {failed:,} can't be read" if failed else ""
+    if asked.weights and asked.weights.head and (known := asked.weights.head.familiar) and count > failed:
+        by_chance = Unfamiliarity(known).chance * (count - failed)
+        line += f"; {far:,} unfamiliar (beyond {FAR}), where chance would put {by_chance:,.{int(by_chance < 10)}f}"
+    dist.rank_zero_info(line)
     if failed == count:
         raise RunError(f"none of the images can be read: {first['path']}: {first['error']}")
 
 
-def predictions(asked: Asked[PredictOptions], samples: Samples | None = None) -> Iterator[Row]:
-    """In the data's order; or with --least-sure, only that many, least sure first."""
+@contextmanager
+def classifying(asked: Asked[Any], samples: Samples | None) -> Iterator[tuple[Classifier, Frozen, Extractor, Samples]]:
+    """A probe, ready for the images. Any number of them may be unreadable."""
     if asked.weights and asked.weights.trained_with.get("precision") == "fp32":  # as the probe was fitted
         asked = replace(asked, given=asked.given.with_implied(precision="fp32"))
-    options = asked.settings().options
-    if options.files:
-        samples = of_files([options.data or "", *options.files])
     samples = list_asked(asked.settings(), samples)
     check_reading(samples)
     check_probe(asked.weights, samples.source)
@@ -69,17 +75,36 @@ def predictions(asked: Asked[PredictOptions], samples: Samples | None = None) ->
     if asked.weights and asked.weights.head and asked.weights.head.is_deep_only:
         data.check_deep(settings)
     describe_data(data, settings)
-    indices = np.arange(len(samples.source))
-    if options.least_sure and not (is_labelled := samples.has_label).all():
-        indices = indices[~is_labelled]
     with data.feed(settings) as feed:
-        backbone = Frozen(without_head(classifier.network), feed, samples, settings.options)
-        extractor = Extractor(feed, Skipped(samples.source, 1), options.batch_size)
-        rows = _rows(classifier, extractor.stream(backbone, indices, "predicting"), extractor.skipped, samples, indices)
-        if options.least_sure:
-            readable = (row for row in rows if not row["error"])
-            rows = iter(heapq.nsmallest(options.least_sure, readable, key=lambda row: row["confidence"]))
-        yield from rows
+        backbone = Frozen(classifier.backbone, feed, samples, settings.options)
+        yield classifier, backbone, Extractor(feed, Skipped(samples.source, 1), settings.options.batch_size), samples
+
+
+def least_sure(classifier: Classifier, batches: Iterable[Features], count: int) -> NDArray[np.int64]:
+    """Their images, the least sure first."""
+    images, confidences = [np.empty(0, np.int64)], [np.empty(0)]
+    for batch in batches:
+        images.append(batch.indices)
+        confidences.append(confidence(classifier.of_features(batch.pooled)[0], tags=classifier.has_tags).numpy())
+    return np.concatenate(images)[np.concatenate(confidences).argsort(kind="stable")[:count]]
+
+
+def predictions(asked: Asked[PredictOptions], own: Samples | None = None) -> Iterator[Row]:
+    """In the data's order; or with --least-sure, only that many, least sure first."""
+    options = asked.settings().options
+    if options.files:
+        own = of_files([options.data or "", *options.files])
+    with classifying(asked, own) as (classifier, backbone, extractor, samples):
+
+        def rows(images: NDArray[np.int64]) -> Iterator[Row]:
+            return _rows(classifier, extractor.stream(backbone, images, "predicting"), extractor.skipped, samples, images)
+
+        if not options.least_sure:
+            yield from rows(np.arange(len(samples)))
+            return
+        images = np.flatnonzero(~samples.has_label | samples.has_label.all())
+        images = least_sure(classifier, extractor.stream(backbone, images, "choosing"), options.least_sure)
+        yield from sorted(rows(np.sort(images)), key=lambda row: row["confidence"])
 
 
 def _rows(
@@ -90,7 +115,7 @@ def _rows(
         columns = [f"chance of {name}" for name in names]
     else:
         columns = [name for rank in _RUNNERS_UP[: len(names) - 1] for name in (rank, f"{rank}_confidence")]
-    blank = dict.fromkeys(["prediction", "confidence", *columns])
+    blank = dict.fromkeys(["prediction", "confidence", *columns, "unfamiliarity"])
 
     def row(index: int, answer: list[Any] | None) -> Row:
         path, label = samples.source.name(index), {"label": samples.label_name(index)} if has_labels else {}
@@ -100,20 +125,19 @@ def _rows(
 
     waiting = iter(indices.tolist())
     for batch in batches:
-        answers = _answers(classifier.of_features(batch.pooled), classifier)
-        for index, answer in zip(batch.indices.tolist(), answers, strict=True):
+        probabilities, *rest = classifier.of_features(batch.pooled)
+        shares = rest[0].tolist() if rest else [None] * len(probabilities)
+        for index, answer, share in zip(batch.indices.tolist(), _answers(probabilities, classifier), shares, strict=True):
             while (next_index := next(waiting)) != index:
                 yield row(next_index, None)
-            yield row(index, answer)
+            yield row(index, [*answer, share])
     yield from (row(index, None) for index in waiting)
 
 
 def _answers(probabilities: Tensor, classifier: Classifier) -> Iterator[list[Any]]:
-    """With tags, the confidence is that of the tag that is least clear."""
     if classifier.has_tags:
-        for values in probabilities.tolist():
-            tags = "|".join(compress(classifier.names, (value > 0.5 for value in values)))
-            yield [tags, min(max(value, 1 - value) for value in values), *values]
+        for values, least in zip(probabilities.tolist(), confidence(probabilities, tags=True).tolist(), strict=True):
+            yield ["|".join(compress(classifier.names, (value > 0.5 for value in values))), least, *values]
         return
     best = probabilities.topk(min(1 + len(_RUNNERS_UP), len(classifier.names)))
     for outputs_, values in zip(best.indices.tolist(), best.values.tolist(), strict=True):

@@ -125,8 +125,18 @@ class PredictOptions(WritingOptions, EncoderOptions):
     data: str | None = option(None, "a folder, an image, or any other layout", scope=RUN, positional="DATA")
     files: tuple[str, ...] = option((), "more images, after a first one", positional="FILE...", repeated=True)
     output: str = option("predictions.csv", "a CSV file", "-o")
-    least_sure: int | None = option(None, "write only this many: the unlabelled images to label next", low=1)
+    least_sure: int | None = option(None, "write only this many: the unlabelled images of the lowest confidence", low=1)
     batch_size: int = option(64, "images at a time", "-b", low=1, high=2**17)
+
+
+@dataclass(frozen=True)
+class SelectOptions(WritingOptions, EncoderOptions):
+    """the choice"""
+
+    count: int = option(40, "images to choose", "-n", low=1, high=2000)
+    random: bool = option(False, "draw a set to score on, and not one to learn from")
+    seed: int = option(0, "another one chooses other images", low=0, high=2**64 - 1)
+    output: str = option("to_label.csv", "a CSV file; the pictures go beside it, as PNG", "-o")
 
 
 @dataclass(frozen=True)
@@ -189,6 +199,12 @@ COMMANDS = {
         "output_dir resume dry_run max_steps seed multiprocessing_distributed device micro_batches workers",
         variants=METHOD_OPTIONS,
         recipes=RECIPES,
+    ),
+    "select": Command(
+        "Choose the images to label: typical ones or, given a probe, those that it is unsure of.",
+        SelectOptions,
+        common=f"checkpoint data count output random labels group_column group_pattern seed overwrite {_ENCODING}",
+        without="keep_decoded",
     ),
     "lincls": Command(
         "Evaluate a backbone with a linear classifier (main_lincls.py).",

@@ -47,6 +47,9 @@ class LinclsOptions(TrainingOptions):
         choices=("sgd", LOGISTIC),
     )
     folds: int = option(5, "of the cross-validation, which also scores data without a validation split", low=2, high=20)
+    unlabelled_images: int = option(
+        5000, "that the solved probe also learns from, at most, if it has fewer labels; 0 turns it off", low=0
+    )
     finetune: bool = option(False, "train the backbone too (default --lr: 0.01)")
     knn_images: int = option(50_000, "training images that kNN looks among, at most; 0 turns it off", scope=RUN, low=0)
     baselines: tuple[str, ...] = option(

@@ -1,4 +1,4 @@
-"""A trained probe as a whole: from images to calibrated probabilities."""
+"""A trained probe as a whole: from images to calibrated probabilities and, if it has one, to its unfamiliarity."""
 
 from contextlib import nullcontext
 
@@ -11,9 +11,10 @@ from common.errors import UsageError
 from moco.checkpoints.migration.encoders import was_misread
 from moco.checkpoints.weights import Head, Weights, load_exactly
 from moco.config.spec import EncoderSpec
+from moco.evaluate.familiar import Unfamiliarity
 from moco.evaluate.scores import probabilities
 from moco.models.backbones import Undrawn, build
-from moco.models.heads import get_head
+from moco.models.heads import get_head, without_head
 
 
 def trained_network(probe: Weights, head: Head, spec: EncoderSpec, custom: nn.Module | None) -> nn.Module:
@@ -41,18 +42,25 @@ class Classifier(nn.Module):
                 "which moco lincls --cache-features makes"
             )
         self.network = trained_network(probe, probe.head, spec, custom)
+        self.backbone = without_head(self.network)
+        self.unfamiliarity = Unfamiliarity(probe.head.familiar) if probe.head.familiar else None
+        self.outputs = ["probabilities", "unfamiliarity"][: 1 + bool(self.unfamiliarity)]
         self.has_tags = probe.head.has_tags
         self.names = probe.head.classes or [str(number) for number in range(len(probe.head.bias))]
         if probe.head.temperature is None:
             dist.rank_zero_warn(f"{probe.path} was not calibrated, so its confidences may be far too high")
         self.eval()
 
-    def forward(self, images: Tensor) -> Tensor:
-        return probabilities(self.network(images).float(), tags=self.has_tags)
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        return self._answers(self.backbone(images).float())
 
     @torch.no_grad()
-    def of_features(self, pooled: Tensor) -> Tensor:
+    def of_features(self, pooled: Tensor) -> tuple[Tensor, ...]:
         """The same from its backbone's output, on the CPU. In float64, so that no digit depends on the batch."""
+        return self._answers(pooled.cpu().double())
+
+    def _answers(self, pooled: Tensor) -> tuple[Tensor, ...]:
         head = get_head(self.network)
-        logits = F.linear(pooled.cpu().double(), head.weight.double(), head.bias.double())
-        return probabilities(logits, tags=self.has_tags)
+        logits = F.linear(pooled, head.weight.to(pooled), head.bias.to(pooled))
+        answers = (probabilities(logits, tags=self.has_tags),)
+        return answers if self.unfamiliarity is None else (*answers, self.unfamiliarity(pooled))

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from common import dist
+from common import dist, torch_private
 from common.log import log_row
 from moco.checkpoints.libraries import digest_of
 from moco.config.options import InputOptions
@@ -59,6 +59,9 @@ class Frozen(nn.Module):
         twin = copy.copy(self)
         twin.is_kept = False
         return twin
+
+    def without_metric(self) -> nn.Module:
+        return torch_private.with_child(self, "metric", None)
 
     def look_up(self, indices: NDArray[np.int64]) -> tuple[Tensor, NDArray[np.int64]]:
         """The features that the cache has, and their images. All ranks must call this together."""

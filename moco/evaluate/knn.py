@@ -20,6 +20,12 @@ def can_score(samples: Samples) -> bool:
     return samples.is_divided and bool((samples.units[samples.scoring] >= 0).any())
 
 
+def directions(features: Tensor) -> Tensor:
+    """Unit vectors about their mean, where cosines tell images apart best."""
+    features = F.normalize(features, dim=1)
+    return F.normalize(features - features.mean(0), dim=1)
+
+
 def nearest(queries: Tensor, bank: Tensor, k: int, *, copies: bool = True) -> Iterator[tuple[Tensor, Tensor]]:
     """For the queries in chunks: the cosine similarities and the rows of their k nearest in the bank."""
     bank = F.normalize(bank, dim=1)

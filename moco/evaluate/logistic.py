@@ -1,6 +1,6 @@
 """Regularised logistic regression, solved rather than trained: several fits at once, on the features' device.
 
-Labels are class numbers [n], or tags [n, tags]. Each fit learns from its own subset of the rows.
+Labels are class numbers, [n] or [n, fits], or boolean tags [n, tags]. Each fit learns from its own subset of the rows.
 """
 
 from collections.abc import Iterator
@@ -28,6 +28,7 @@ class Problem:
 
     def __init__(self, features: Tensor, labels: Tensor, outputs: int, *, standardise: bool) -> None:
         self.labels, self.outputs, self.device = labels, outputs, features.device
+        self.has_tags = labels.dtype == torch.bool
         self._rows = max(1, _AT_ONCE // max(features.shape[1], 8 * outputs))
         chunks = features.split(self._rows)
         self._mean = torch.stack([chunk.float().sum(0) for chunk in chunks]).sum(0) / len(features)
@@ -46,25 +47,28 @@ class Problem:
     def path(self, members: Tensor, strengths: list[float]) -> Iterator[Heads]:
         """For each strength, from the last one's solution: minimise the summed loss + strength / 2 * |weights|^2.
 
-        `members` is [n, fits].
+        `members` is [n, fits]: whether each row counts, or how much.
         """
         fits, size = members.shape[1], max(1, _AT_ONCE // (self._axes.numel() // len(self._variances) * self.outputs))
         weights = torch.zeros(len(self._variances), fits, self.outputs, device=self.device)
         biases = torch.zeros(fits, self.outputs, device=self.device)
         for strength in strengths:
             for group in (slice(start, start + size) for start in range(0, fits, size)):
+                labels = self.labels if self.has_tags else self.labels.view(len(members), -1).expand(-1, fits)[:, group]
                 weights[:, group], biases[group] = self._solve(
-                    members[:, group], strength, weights[:, group], biases[group]
+                    labels, members[:, group], strength, weights[:, group], biases[group]
                 )
             weight = torch.einsum("wa,afo->fow", self._axes, weights)
             yield Heads(weight, biases - weight @ self._mean)
 
     @torch.no_grad()
-    def _solve(self, members: Tensor, strength: float, weights: Tensor, biases: Tensor) -> tuple[Tensor, Tensor]:
+    def _solve(
+        self, labels: Tensor, members: Tensor, strength: float, weights: Tensor, biases: Tensor
+    ) -> tuple[Tensor, Tensor]:
         counts = members.sum(0).clamp(min=1)
         shares, penalties = members / counts, (strength / counts)[:, None]
         # Along the covariance's axes, and in units of the likely curvature, L-BFGS needs few steps.
-        curvature = 0.3 / (self.outputs if self.labels.ndim == 1 else 3)
+        curvature = 0.3 / (3 if self.has_tags else self.outputs)
         variances = torch.cat([self._variances, self._variances.new_ones(1)])[:, None, None]
         units = (curvature * variances + penalties).rsqrt()  # [axes + 1, fits, 1]
         unknowns = torch.cat([weights, biases[None]]) / units
@@ -80,12 +84,8 @@ class Problem:
             weights, biases = (unknowns * units).split([len(units) - 1, 1])
             weight, total = self._axes @ weights.flatten(1), (penalties * weights.square()).sum() / 2
             weight_gradient, bias_gradient = torch.zeros_like(weight), torch.zeros_like(biases)
-            for x, labels, share in zip(
-                self._chunks, self.labels.split(self._rows), shares.split(self._rows), strict=True
-            ):
-                losses, errors = _losses_and_errors(
-                    (x.float() @ weight).unflatten(1, biases.shape[1:]) + biases, labels
-                )
+            for x, y, share in zip(self._chunks, labels.split(self._rows), shares.split(self._rows), strict=True):
+                losses, errors = _losses_and_errors((x.float() @ weight).unflatten(1, biases.shape[1:]) + biases, y)
                 total += (losses * share).sum()
                 errors *= share[:, :, None]
                 weight_gradient.addmm_(x.float().T, errors.flatten(1))
@@ -101,9 +101,9 @@ class Problem:
 
 def _losses_and_errors(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """From [n, fits, outputs]: each fit's loss, and its gradient."""
-    if labels.ndim == 2:
+    if labels.dtype == torch.bool:
         targets = labels[:, None].float()
         return (F.softplus(logits) - targets * logits).sum(2), logits.sigmoid() - targets
-    logs, targets = logits.log_softmax(2), labels[:, None, None].expand(-1, logits.shape[1], 1)
+    logs, targets = logits.log_softmax(2), labels[..., None]
     losses = -logs.gather(2, targets)[..., 0]
     return losses, logs.exp_().scatter_add_(2, targets, -torch.ones_like(losses)[..., None])

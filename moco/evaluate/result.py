@@ -64,6 +64,7 @@ class Result:
     interval: Sequence[float] | None = None  # 95%
     images: int | None = None  # that scored
     left_out: int = 0  # since they owe something to what taught
+    is_on_chosen_images: bool = False  # and so no estimate of anything
     value_with_left_out: float | None = None
     guessing: float | None = None  # what always answering the largest class scores
     baselines: Sequence[Baseline] | None = None  # None if there was nothing to compare with
@@ -86,6 +87,7 @@ class Result:
             interval=summary.get("top1_interval"),
             images=summary.get("val_images"),
             left_out=summary.get("copies_left_out", 0),
+            is_on_chosen_images=summary.get("on_chosen_images", False),
             value_with_left_out=summary.get("with_copies"),
             guessing=summary.get("largest_class_share"),
             baselines=baselines,

@@ -20,6 +20,11 @@ def probabilities(logits: Tensor, *, tags: bool) -> Tensor:
     return logits.sigmoid() if tags else logits.softmax(-1)
 
 
+def confidence(probabilities: Tensor, *, tags: bool) -> Tensor:
+    """With tags, of the one that is least clear."""
+    return torch.maximum(probabilities, 1 - probabilities).amin(1) if tags else probabilities.amax(1)
+
+
 def headline(metrics: Mapping[str, Any]) -> str:
     """The key of the figure that counts."""
     return "mean_ap" if metrics.get("mean_ap") is not None else "top1"

@@ -9,9 +9,10 @@ from moco.evaluate.result import KNN, MEAN_AP, Baseline, Result
 START, START_AT_ITS_SIZE, TEACHER = "the starting weights", "the starting weights at their native size", "the teacher"
 KEPT_START = "the start"
 _WITHOUT_LABELS = (
-    "Without labels, there is no telling whether this beats the weights that it began with or learned from. Sort 10 "
-    "images a class into train/CLASS/, and 100 in all into val/CLASS/: that shows differences of about 10 points."
+    "Without labels, there is no telling whether this beats the weights that it began with or learned from. "
+    "To choose the images that are most worth a label: moco select {} DATA -n 40"
 )
+_NO_ESTIMATE = "These images were chosen, so that is no estimate: moco select --random draws a set to score on."
 _MATCHING_GAIN = 5  # points
 _MUCH_SLOWER = 1.5
 
@@ -48,7 +49,8 @@ def against_start(result: Result, folder: object) -> Verdict:
     """Of pretraining from weights. Then the best choice of all, if that is not this run."""
     mood, lines = "", [result.figures["outcome"]] if "outcome" in result.figures else []
     if not result.baselines:
-        return Verdict("", lines if result.figures.get("kept") == KEPT_START else [*lines, _WITHOUT_LABELS])
+        advice = [] if result.figures.get("kept") == KEPT_START else [_WITHOUT_LABELS.format(shlex.quote(str(folder)))]
+        return Verdict("", lines + advice)
     for baseline in result.baselines:
         low, high = _interval(baseline, result)
         opening = "Better than" if low > 0 else "Worse than" if high < 0 else "No clear difference from"
@@ -105,6 +107,8 @@ def describe_in_full(result: Result) -> str:
     copies = (
         "" if result.value_with_left_out is None else f"; {result.value_with_left_out:.2f} if those left out counted"
     )
+    if result.is_on_chosen_images:
+        return f"{where}: {describe(figures)}. {_NO_ESTIMATE}"
     if result.interval is None:
         return f"{where}: {describe(figures)}, over {len(figures['per_tag']):,} tags{copies}"
     low, high = result.interval
@@ -124,6 +128,8 @@ def _with_fewer_labels(figures: Mapping[str, Any]) -> str:
 
 
 def _of_a_probe(result: Result) -> list[str]:
+    if result.is_on_chosen_images:
+        return [f"Linear probe: {result.value:.1f}%. {_NO_ESTIMATE}", against_baselines(result)]
     if result.interval is None:
         score = f"mean average precision {result.value:.1f}%, AUC {result.figures['auc']:.1f}%"
     else:

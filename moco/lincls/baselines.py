@@ -55,7 +55,7 @@ def _print_table(result: Result) -> None:
     dist.rank_zero_info(f"\n{'backbone':<{width}}  {metric:>5}  95% interval    kNN  our gain, paired")
     for name, row in rows.items():
         knn = "" if row["knn_top1"] is None else f"{row['knn_top1']:.1f}"
-        interval = "{:.1f} to {:.1f}".format(*row["top1_interval"]) if "top1_interval" in row else ""
+        interval = "{:.1f} to {:.1f}".format(*row["top1_interval"]) if row.get("top1_interval") else ""
         gain = "{:+.1f} ({:+.1f} to {:+.1f})".format(row["gain"], *row["gain_interval"]) if "gain" in row else ""
         dist.rank_zero_info(f"{name:<{width}}  {row[result.metric]:5.1f}  {interval:>12}  {knn:>5}  {gain}".rstrip())
     dist.rank_zero_info(against_baselines(result))

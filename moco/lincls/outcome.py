@@ -18,6 +18,7 @@ from moco.evaluate.pictures import captioned_sheet
 from moco.evaluate.result import Outcomes
 from moco.images.pixels import PixelStore
 from moco.samples.cache import is_marked, mark
+from moco.samples.split import scores_chosen_images
 from moco.samples.table import Samples
 
 MISTAKES = "mistakes.csv"
@@ -35,9 +36,11 @@ class Predictions:
     def has_tags(self) -> bool:
         return self.labels.ndim == 2
 
-    def metrics(self, names: Sequence[str], units: NDArray[np.int32]) -> dict[str, Any]:
+    def metrics(self, names: Sequence[str], samples: Samples) -> dict[str, Any]:
         figures = scores.accuracies(self.logits, self.labels, len(names))
-        figures |= scores.by_class(self.logits, self.labels, names, units[self.indices])
+        figures |= scores.by_class(self.logits, self.labels, names, samples.units[self.indices])
+        if scores_chosen_images(samples):
+            figures |= {"on_chosen_images": True, "top1_interval": None}
         confidence = {} if self.has_tags else {"mean_confidence": float(self.logits.softmax(1).amax(1).mean())}
         return figures | confidence | {"val_images": len(self.indices)}
 

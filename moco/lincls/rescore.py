@@ -104,7 +104,7 @@ def _score(
     val = extract(samples.scoring, "validation")
     extractor.skipped.check()
     summary: dict[str, Any] = {"top1": None, "top5": None, "knn_top1": None, "classes": len(samples.outputs)}
-    summary |= predict(val).metrics(samples.outputs if samples.tags else names, samples.units)
+    summary |= predict(val).metrics(samples.outputs if samples.tags else names, samples)
     if len(samples.teaching) and len(samples.left_out):  # of a validation split
         summary |= with_copies(predict(val), predict(extract(samples.left_out, "left out")))
     summary["copies_left_out"] = len(samples.left_out)

@@ -119,7 +119,7 @@ def _divide(run: Run) -> Seen:
 
 def _check_flags(options: LinclsOptions, request: Request) -> None:
     typed, weights = request.given.typed, request.weights
-    unused = {*SGD_FLAGS} - {"batch_size"} if options.solver == LOGISTIC else {"folds"}
+    unused = {*SGD_FLAGS} - {"batch_size"} if options.solver == LOGISTIC else {"folds", "unlabelled_images"}
     for name in sorted(unused.intersection(typed)):
         raise UsageError(f"{flag(name)} has no effect with --solver {options.solver}")
     may_be_theirs = weights and weights.has_v3_keys and (options.multiprocessing_distributed or not weights.trained_on)
@@ -159,7 +159,7 @@ def _request_for(given: Given, samples: Samples | None) -> Request:
 
 def _with_its_solver(given: Given) -> Given:
     settings = given.settings
-    wants_features = settings.get("cache_features") or "folds" in settings
+    wants_features = settings.get("cache_features") or not settings.keys().isdisjoint(("folds", "unlabelled_images"))
     solver = settings.get("solver", LOGISTIC if wants_features and settings.keys().isdisjoint(SGD_FLAGS) else "sgd")
     given = given.with_implied(solver=solver)
     return given.with_implied(cache_features=True) if solver == LOGISTIC else given

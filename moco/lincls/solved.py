@@ -7,17 +7,18 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import nn
 
 from common import dist, run_folder
 from common.log import log_row
 from common.seeded import sample
 from moco.checkpoints import files
-from moco.checkpoints.format import Trained
+from moco.checkpoints.format import Tensors, Trained
 from moco.checkpoints.names_on_disk import as_on_disk
 from moco.config.lincls import LinclsOptions
 from moco.engine.run import Run
-from moco.evaluate import scores
+from moco.evaluate import familiar, scores
 from moco.evaluate.features import Extractor, Features
 from moco.evaluate.frozen import Frozen
 from moco.evaluate.knn import count_hits
@@ -27,12 +28,14 @@ from moco.lincls import solver
 from moco.lincls.heads import FEW_LABELS
 from moco.lincls.outcome import Predictions, with_copies, write_outcome
 from moco.models.backbones import place
-from moco.models.heads import get_head
-from moco.models.metric import Metric, with_metric
+from moco.models.heads import get_head, without_head
+from moco.models.metric import Metric
 from moco.samples.draws import assign_folds
+from moco.samples.hashing import hash_images
 from moco.samples.seen import Seen
 from moco.samples.split import strata
 from moco.samples.table import Role, Samples
+from moco.samples.unlabelled import originals, unlabelled
 
 _LOGGED = ("top1", "top5", "knn_top1", "mean_ap", "auc", "val_loss")
 
@@ -55,31 +58,32 @@ def solve_probe(
         dist.rank_zero_info(f"this run is finished\n{describe_in_full(Result.of(stored))}")
         return stored | {"folder": str(run.folder)}
 
-    began, backbone = time.perf_counter(), Frozen(with_metric(network, metric), extractor.feed, samples, options)
+    began, backbone = time.perf_counter(), Frozen(without_head(network), extractor.feed, samples, options)
     place(network, extractor.feed.precision)
     images = np.union1d(samples.teaching, samples.in_role(Role.SCORES))
-    found = extractor.extract(backbone, images, "features", compact=True)
+    found = extractor.extract(backbone, np.union1d(images, _pool(run, images)), "features", compact=True)
     speed = len(found.indices) / (time.perf_counter() - began)
     extractor.skipped.check()
 
-    def solve() -> dict[str, Any]:
-        results, predictions = _solve_and_score(run, network, found)
+    def solve() -> tuple[dict[str, Any], Tensors | None]:
+        results, predictions = _solve_and_score(run, network, metric and metric.to(dist.device()), found)
         write_outcome(run, extractor.feed.store, *predictions)
-        return results
+        return results, familiar.fit_to(found[~np.isin(found.indices, samples.in_role(Role.SCORES))], samples)
 
     with closing(run):
         run.open()
         run.state.step = run.state.closed_step = 1
-        results = dist.from_rank_zero(solve, "to solve the probe")
+        results, known = dist.from_rank_zero(solve, "to solve the probe")
         run.log_metrics("validation", {name: results[name] for name in _LOGGED if results.get(name) is not None})
         trained = Trained(
             as_on_disk(network),
-            metric=metric,
+            metric=metric if results["uses_metric"] else None,
             best_top1=results["best_top1"],
             seen=seen,
             temperature=1.0,
             has_tags=samples.tags is not None,
             is_deep_only=not run.data.survey.has_8_bits,
+            familiar=known,
         )
         dist.from_rank_zero(lambda: run.save(trained, [files.PROBE_EPOCH, files.BEST], []), "to save")
         progress = {"step": 1, "epoch": 1, "finished": True, "restarts": run.state.restarts, "images_per_second": speed}
@@ -90,8 +94,37 @@ def solve_probe(
     return summary | {"folder": str(run.folder)}
 
 
+def _pool(run: Run, labelled: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The unlabelled images to learn from. A copy adds nothing, and would be its twin's only neighbour."""
+    samples, decoder = run.samples, run.data.decoder(run.settings)
+    images = unlabelled(samples)[: run.options.unlabelled_images]
+    if len(images) < len(samples.teaching):
+        return images[:0]
+    return originals(samples, decoder, images, hash_images(samples.source, decoder, labelled))[0]
+
+
+def _pool_folds(samples: Samples, pool: Features, train: Features, folds: NDArray[np.int64]) -> NDArray[np.int64]:
+    """An unlabelled image is held out with its group."""
+    if samples.groups is None:
+        return np.full(len(pool.indices), -1)
+    fold_of = np.full(len(samples.group_names) + 1, -1)
+    fold_of[samples.groups[train.indices]] = folds
+    fold_of[-1] = -1  # for an image of no group
+    return fold_of[samples.groups[pool.indices]]
+
+
+def _say_what_was_chosen(setting: solver.Setting, *, has_metric: bool, pool: int) -> None:
+    choices = [f"{'with' if setting.metric else 'without'} the weights' metric"] if has_metric else []
+    if pool:
+        choices.append(f"{'with' if setting.spreads else 'without'} the labels spread over {pool:,} unlabelled images")
+    if choices:
+        log_row("chosen", f"by cross-validation: {', and '.join(choices)}")
+
+
 @torch.no_grad()
-def _solve_and_score(run: Run, network: nn.Module, found: Features) -> tuple[dict[str, Any], list[Predictions]]:
+def _solve_and_score(
+    run: Run, network: nn.Module, metric: Metric | None, found: Features
+) -> tuple[dict[str, Any], list[Predictions]]:
     """Leaves the solution in the network's head. Of the predictions, the first are those that score."""
     options, samples, names = run.options, run.samples, run.samples.outputs
     train, val, copies = (
@@ -99,12 +132,20 @@ def _solve_and_score(run: Run, network: nn.Module, found: Features) -> tuple[dic
     )
     labels, by_folds = train.labels(samples), not len(samples.scoring)
     folds = assign_folds(train.indices, strata(samples), samples.units, options.folds)
-    solution = solver.solve(train.pooled, labels, len(names), folds, every_fold=by_folds)
+    pool = found[~samples.has_label[found.indices] & (samples.tags is None)]
+    features = torch.cat([train.pooled, pool.pooled]) if len(pool.indices) else train.pooled
+    all_folds = np.append(folds, _pool_folds(samples, pool, train, folds))
+    solution = solver.solve(features, labels, len(names), all_folds, every_fold=by_folds, metric=metric)
+    setting = solution.setting
+    _say_what_was_chosen(setting, has_metric=metric is not None, pool=len(pool.indices))
     get_head(network).weight.copy_(solution.weight)
     get_head(network).bias.copy_(solution.bias)
 
+    def inputs(features: Features) -> Features:
+        return Features(setting.inputs(features.pooled).float(), features.indices)
+
     def predict(features: Features) -> Predictions:
-        logits = F.linear(features.pooled.float(), solution.weight, solution.bias)
+        logits = F.linear(inputs(features).pooled, solution.weight, solution.bias)
         return Predictions(features.indices, logits, features.labels(samples))
 
     out_of_fold = Predictions(train.indices[solution.rows], solution.out_of_fold, labels[solution.rows])
@@ -116,7 +157,7 @@ def _solve_and_score(run: Run, network: nn.Module, found: Features) -> tuple[dic
     else:
         predictions, tests = [predict(val), out_of_fold], [(np.ones(len(folds), bool), val)]
     results: dict[str, Any] = {"top1": None, "top5": None, "knn_top1": None, "few_label_top1": {}}
-    results |= predictions[0].metrics(names, samples.units)
+    results |= predictions[0].metrics(names, samples)
     results |= with_copies(predictions[0], predict(copies) if len(copies.indices) else None)
     if samples.tags is None:
         results |= _with_fewer_labels(solution, samples, train, tests)
@@ -125,7 +166,7 @@ def _solve_and_score(run: Run, network: nn.Module, found: Features) -> tuple[dic
             train[np.isin(train.indices, sample(train.indices[may], options.knn_images, "kNN"))] for may, _ in tests
         ]
         hits = [
-            count_hits(bank.float(), test.float(), samples, options.knn_k, options.knn_t)
+            count_hits(inputs(bank), inputs(test), samples, options.knn_k, options.knn_t)
             for bank, (_, test) in zip(banks, tests, strict=True)
         ]
         results["knn_top1"] = 100 * float(np.concatenate(hits).mean())
@@ -134,8 +175,10 @@ def _solve_and_score(run: Run, network: nn.Module, found: Features) -> tuple[dic
         "loss": scores.accuracies(out_of_fold.logits, out_of_fold.labels, 0)["val_loss"],
         "solver": options.solver,
         "folds": len(tests) if by_folds else None,
-        "strength": solution.strength,
-        "standardised": solution.standardised,
+        "strength": setting.strength,
+        "standardised": setting.standardised,
+        "uses_metric": setting.metric is not None,
+        "spread_over": len(pool.indices) if setting.spreads else 0,
         "held_out_error_by_strength": solution.errors,
         "lr": 0.0,
         "held_out_error_by_rate": {},

@@ -1,7 +1,8 @@
-"""--solver logistic: choose the regularisation by cross-validation, calibrate on it, and refit on all labels."""
+"""--solver logistic: choose what to learn from, and how, by cross-validation; calibrate on it; refit on all labels."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,16 +12,31 @@ from torch import Tensor
 from common import console, seeded
 from moco.evaluate import scores
 from moco.evaluate.logistic import Heads, Problem
+from moco.lincls.spreading import spread
+from moco.models.metric import Metric
 
 _STRENGTHS = [10 ** (power / 2) for power in range(7, -5, -1)]  # for features of variance 1
 _ENOUGH_HELD_OUT = 5000  # images; where other images give the score, more folds than hold this many are not needed
 _LABELS_A_CLASS, _DRAWS, _MOST_CURVE_IMAGES = (1, 2, 5, 10, 20, 50, 100, 200, 500), 5, 10_000
 
 
+class Setting(NamedTuple):
+    metric: Metric | None  # before the classifier
+    spreads: bool  # the labels, over the unlabelled images
+    standardised: bool
+    strength: float = 0.0
+
+    def inputs(self, features: Tensor) -> Tensor:
+        return features if self.metric is None else self.metric.exactly(features)
+
+    def __str__(self) -> str:
+        words = {"standardised": self.standardised, "metric": self.metric is not None, "spread": self.spreads}
+        return ", ".join([f"{self.strength:.3g}", *filter(words.get, words)])
+
+
 @dataclass(frozen=True)
 class _Trial:
-    standardise: bool
-    strength: float
+    setting: Setting
     heads: Heads  # one for each fold that is used, which it did not learn from; the last has all labels
     temperature: float
     errors: Tensor  # [folds]: the summed Brier score
@@ -28,65 +44,75 @@ class _Trial:
 
 @dataclass(frozen=True)
 class Solution:
-    weight: Tensor  # calibrated
+    weight: Tensor  # calibrated, and for the setting's inputs
     bias: Tensor
-    standardised: bool
-    strength: float
+    setting: Setting
+    without_spreading: Setting  # the best of those
     rows: NDArray[np.int64]  # those that have out-of-fold logits
     out_of_fold: Tensor
     errors: dict[str, float]  # of each setting that was tried
 
 
-def solve(features: Tensor, labels: Tensor, outputs: int, folds: NDArray[np.int64], *, every_fold: bool) -> Solution:
-    """`folds` has each row's, or -1 for a row that always teaches."""
-    sizes = np.bincount(folds[folds >= 0])
+def solve(
+    features: Tensor,
+    labels: Tensor,
+    outputs: int,
+    folds: NDArray[np.int64],
+    *,
+    every_fold: bool,
+    metric: Metric | None = None,
+) -> Solution:
+    """The first rows have the `labels`. `folds` has each row's, or -1 for a row that always teaches."""
+    own_folds = folds[: len(labels)]
+    sizes = np.bincount(own_folds[own_folds >= 0])
     count = len(sizes) if every_fold else min(len(sizes), int(sizes.cumsum().searchsorted(_ENOUGH_HELD_OUT)) + 1)
-    rows = [np.flatnonzero(folds == fold) for fold in range(count)]
+    rows = [np.flatnonzero(own_folds == fold) for fold in range(count)]
     members = torch.from_numpy(folds[:, None] != np.append(np.arange(count), -2)).to(features.device)
-    trials = list(_trials(features, labels, outputs, members, rows))
+    metrics = [None] if metric is None else [None, metric]
+    ways = [Setting(each, False, standardised) for each in metrics for standardised in (False, True)]
+    if len(features) > len(labels) and labels.ndim == 1:
+        ways += [Setting(each, True, False) for each in metrics]
+    trials: list[_Trial] = []
+    with console.Progress("solving", len(ways), unit="way", visible=True) as progress:
+        for way in ways:
+            trials += _trials(way, features, labels, outputs, members, rows)
+            progress.advance()
     errors = torch.stack([trial.errors for trial in trials])
     best = trials[int(errors.sum(1).argmin())]
 
     def logits(fold: int) -> Tensor:
         """With the setting that the other folds choose, so that its own labels have no say in its score."""
         trial = trials[int((errors.sum(1) - errors[:, fold]).argmin())] if every_fold and count > 1 else best
-        return trial.heads.logits(features[rows[fold]], fold) / trial.temperature
+        return trial.heads.logits(trial.setting.inputs(features[rows[fold]]), fold) / trial.temperature
 
-    held_out = sum(map(len, rows))
+    held_out, plain = sum(map(len, rows)), [trial for trial in trials if not trial.setting.spreads]
     return Solution(
         weight=best.heads.weight[-1].to(features.device) / best.temperature,
         bias=best.heads.bias[-1].to(features.device) / best.temperature,
-        standardised=best.standardise,
-        strength=best.strength,
+        setting=best.setting,
+        without_spreading=min(plain, key=lambda trial: float(trial.errors.sum())).setting,
         rows=np.concatenate(rows),
         out_of_fold=torch.cat([logits(fold) for fold in range(count)]),
-        errors={_name(trial): float(trial.errors.sum()) / held_out for trial in trials},
+        errors={str(trial.setting): float(trial.errors.sum()) / held_out for trial in trials},
     )
 
 
-def _name(trial: _Trial) -> str:
-    return f"{trial.strength:.3g}, standardised" if trial.standardise else f"{trial.strength:.3g}"
-
-
 def _trials(
-    features: Tensor, labels: Tensor, outputs: int, members: Tensor, rows: list[NDArray[np.int64]]
+    way: Setting, features: Tensor, labels: Tensor, outputs: int, members: Tensor, rows: list[NDArray[np.int64]]
 ) -> Iterator[_Trial]:
     """From strong to weak, for as long as that gains anything."""
     truth = labels[np.concatenate(rows)]
-    with console.Progress("solving", 2 * len(_STRENGTHS), unit="setting", visible=True) as progress:
-        for standardise in (False, True):
-            problem, history = Problem(features, labels, outputs, standardise=standardise), list[float]()
-            for strength, heads in zip(_STRENGTHS, problem.path(members, _STRENGTHS), strict=True):
-                logits = torch.cat([heads.logits(features[mine], fold) for fold, mine in enumerate(rows)])
-                temperature = scores.fit_temperature(logits, truth)
-                errors = torch.stack(
-                    [part.sum() for part in scores.brier(logits / temperature, truth).split([*map(len, rows)])]
-                )
-                yield _Trial(standardise, strength, heads, temperature, errors)
-                progress.advance()
-                history.append(float(errors.sum()))
-                if len(history) > 2 and min(history[-2:]) > min(history[:-2]) * 0.999 and strength < 100:
-                    break
+    features = way.inputs(features if way.spreads else features[: len(labels)])
+    labels, members = spread(features, labels, members) if way.spreads else (labels, members[: len(labels)])
+    problem, history = Problem(features, labels, outputs, standardise=way.standardised), list[float]()
+    for strength, heads in zip(_STRENGTHS, problem.path(members, _STRENGTHS), strict=True):
+        logits = torch.cat([heads.logits(features[mine], fold) for fold, mine in enumerate(rows)])
+        temperature = scores.fit_temperature(logits, truth)
+        errors = torch.stack([part.sum() for part in scores.brier(logits / temperature, truth).split([*map(len, rows)])])
+        yield _Trial(way._replace(strength=strength), heads, temperature, errors)
+        history.append(float(errors.sum()))
+        if len(history) > 2 and min(history[-2:]) > min(history[:-2]) * 0.999 and strength < 100:
+            break
 
 
 def few_label_scores(
@@ -95,18 +121,21 @@ def few_label_scores(
     tests: list[tuple[NDArray[np.bool_], Tensor, Tensor]],
     counts: list[NDArray[np.int64]],
 ) -> list[float]:
-    """Top-1 with so many labels of each class, at the strength that all labels chose, as the mean of several draws.
+    """Top-1 from so many labels of each class alone, in the setting that all labels chose, as the mean of several draws.
 
     Each test is the rows that may teach, and the features and labels to score on.
     """
     features, labels = train
+    setting = solution.without_spreading
+    tests = [(may, setting.inputs(x), y) for may, x, y in tests]
     classes, draws = labels.cpu().numpy(), [tests[number % len(tests)] for number in range(max(_DRAWS, len(tests)))]
     results = []
     for each_class in counts:
         members = np.stack([_draw(classes, may, each_class, number) for number, (may, _, _) in enumerate(draws)], 1)
         rows = np.flatnonzero(members.any(1))
-        problem = Problem(features[rows], labels[rows], len(solution.bias), standardise=solution.standardised)
-        (heads,) = problem.path(torch.from_numpy(members[rows]).to(features.device), [solution.strength])
+        x = setting.inputs(features[rows])
+        problem = Problem(x, labels[rows], len(solution.bias), standardise=setting.standardised)
+        (heads,) = problem.path(torch.from_numpy(members[rows]).to(features.device), [setting.strength])
         hits = [heads.logits(x, number).argmax(1) == y for number, (_, x, y) in enumerate(draws)]
         results.append(100 * float(torch.cat(hits).float().mean()))
     return results

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -26,7 +26,7 @@ from moco.engine.executor import Executor, why_no_graph
 from moco.engine.fast_path import use_fast_kernels
 from moco.engine.optim import optimizers
 from moco.engine.run import Run
-from moco.evaluate import scores
+from moco.evaluate import familiar, scores
 from moco.evaluate.features import Extractor, Features
 from moco.evaluate.frozen import Frozen
 from moco.evaluate.knn import knn_top1
@@ -112,6 +112,7 @@ class Probing:
         )
         self._frozen = {} if options.finetune else copy.deepcopy(backbone.state_dict())
         self._features: dict[str, Features] = {}
+        self._familiar = resumed.trained.familiar if resumed is not None and not options.finetune else None
         held_out = len(self.subsets.held_out)
         choice = f"{counted(len(self.lrs), 'learning rate')}, compared on {held_out:,} held-out training images"
         kind = f"{options.arch}, {'fine-tuned' if options.finetune else 'frozen'}; {head.in_features} features"
@@ -185,6 +186,8 @@ class Probing:
             if options.knn_images and self.samples.tags is None:
                 bank = self._features_of("training images", draw(self.samples, Role.TEACHES, options.knn_images))
                 metrics["knn_top1"] = knn_top1(bank, val, self.samples, options.knn_k, options.knn_t)
+            known = self._known()
+            self._familiar = dist.from_rank_zero(lambda: familiar.fit_to(known, self.samples), "to measure the images")
 
         ends_epoch = state.step % self.run.steps_per_epoch == 0
         is_best = ends_epoch and metrics[headline] > state.results.get("best_top1", -1)
@@ -200,6 +203,15 @@ class Probing:
             )
         return [files.BEST] if is_best else []
 
+    def _known(self) -> Features:
+        """Without the metric. A fine-tuned backbone finds the images that taught it more ordinary than others."""
+        if self.options.finetune:
+            return self._features_of("validation", self.samples.scoring)
+        images = draw(self.samples, Role.TEACHES, familiar.MOST_KNOWN)
+        if self.metric is None:
+            return self._features_of("training images", images)
+        return self.extractor.extract(cast(Frozen, self.backbone).without_metric(), images, "training images")
+
     def _outcome(self, scored: Predictions, chosen: int) -> dict[str, Any]:
         copies, store = None, self.extractor.feed.store
         if len(self.samples.left_out):
@@ -208,7 +220,7 @@ class Probing:
                 seen.indices, F.linear(seen.pooled, *self.probe.head(chosen)), seen.labels(self.samples)
             )
         dist.from_rank_zero(lambda: write_outcome(self.run, store, scored), "to list the mistakes")
-        return scored.metrics(self.samples.outputs, self.samples.units) | with_copies(scored, copies)
+        return scored.metrics(self.samples.outputs, self.samples) | with_copies(scored, copies)
 
     def _features_of(self, name: str, indices: NDArray[np.int64]) -> Features:
         return self._stored_features(name, indices).float()
@@ -260,6 +272,7 @@ class Probing:
             temperature=self.run.state.results.get("temperature"),
             has_tags=self.samples.tags is not None,
             is_deep_only=not self.run.data.survey.has_8_bits,
+            familiar=self._familiar,
         )
 
     def _trained_tensors(self) -> list[Tensor]:

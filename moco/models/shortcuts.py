@@ -90,7 +90,8 @@ _SHORTCUTS: dict[str, Callable[[nn.Module, _Pass], bool]] = {
 def with_shortcuts(backbone: nn.Module, like: Tensor) -> tuple[nn.Module, list[str]]:
     """A twin for images `like` these, in eval mode, and the names of its shortcuts. The backbone stays as it is."""
     noise = torch.randn(2, *like.shape[1:], generator=torch.Generator().manual_seed(0))
-    images, seen = noise.to(like.device, next(backbone.parameters()).dtype), _Pass(tuple(like.shape[1:]))
+    images = noise.to(like.device, next(backbone.parameters(), noise).dtype)
+    seen = _Pass(tuple(like.shape[1:]))
     backbone = sharing_tensors(backbone).eval()
     taken: list[str] = []
     with torch.autocast(like.device.type, enabled=False):

@@ -18,7 +18,7 @@ from moco.images.feed import Feed
 from moco.images.routing import open_feed
 from moco.images.survey import Survey, survey
 from moco.samples.layouts import read_samples, with_flags
-from moco.samples.layouts.draft import few
+from moco.samples.layouts.draft import NONE, few
 from moco.samples.split import has_classes, own_split
 from moco.samples.table import NO_LABEL, Samples, Split
 
@@ -142,6 +142,8 @@ def list_asked(settings: Settings[InputOptions], own: Samples | None = None) -> 
 def list_samples(options: InputOptions, own: Samples | None = None) -> Samples:
     """By today's rules. `own` are those of a user's Dataset."""
     if own is not None:
+        if own.held is not None and own.provenance.kind == "dataset" and set(options.labels) - {NONE}:
+            raise UsageError("`labels` names a table for files or arrays: a Dataset gives its labels itself")
         return with_flags(own, options)
     if (location := options.data) is None:
         raise UsageError("no data given: name a folder of images as DIR")

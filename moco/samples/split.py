@@ -55,6 +55,11 @@ def has_classes(samples: Samples) -> bool:
     return len(np.unique(samples.labels[own_split(samples)[0]])) > 1
 
 
+def scores_chosen_images(samples: Samples) -> bool:
+    """Their score is no estimate of accuracy: typical images are easier than others, and unsure ones harder."""
+    return samples.provenance.has_chosen_labels and not len(own_split(samples)[1])
+
+
 def check_reading(samples: Samples) -> None:
     """Where the labels are in doubt, nothing is scored or predicted."""
     if samples.warnings:
@@ -157,6 +162,8 @@ def check_score(samples: Samples, otherwise: WithoutValidation = WithoutValidati
         raise UsageError(
             f"there is nothing to score on: each of the {len(scored):,} images {why}. Give other images{no_groups}"
         )
+    if scores_chosen_images(samples):
+        log_row("score", "on images that moco select chose, which are no random sample; --random draws one")
     if leaking:
         dist.rank_zero_warn(f"{leaking:,} of {len(scored):,} images are left out of the score: each {why}")
 

@@ -72,6 +72,9 @@ def _at(then: Samples, path: Path, options: LayoutOptions, may_have_mended: bool
         then = replace(then, origin=str(home))
     if provenance.kind != "files":
         found = _check_arrays(provenance, home)
+        if provenance.label_tables or options.labels not in ((), (NONE,)):
+            nothing = Files.loose(home.parent, encoded([]))
+            then = then.with_provenance(label_tables=_label_tables(then, nothing, path, options))
         if provenance.opened:
             return _in_arrays(then, found)
     if provenance.kind != "files" or (is_listed and not then.origin):

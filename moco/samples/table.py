@@ -82,6 +82,7 @@ class Provenance:
     listed_in: int | None = None  # where the data is a table of paths or names, its checksum
     label_tables: Mapping[str, int] = field(default_factory=dict)  # what --labels named, with checksums
     unmatched_globs: Sequence[str] = ()  # of --include and --exclude
+    has_chosen_labels: bool = False  # of images that `moco select` chose, which are no random sample
     others: bytes = b""  # see `pack_others`
 
 

@@ -101,7 +101,9 @@ def test_half_precision_stays_near_full(images, pretrained, tmp_path, precision)
         "pretrain", images, *TINY, "--precision", precision, "--max-steps", 2, "--knn-freq", 0, "--output-dir", "run"
     )
     assert losses(tmp_path / "run")[0] == pytest.approx(losses(pretrained)[0], abs=0.1)
-    assert losses(tmp_path / "run")[0] != losses(pretrained)[0]
+    # The first loss is so near 0 that it has few digits, which may agree by chance. The second has them all.
+    assert losses(tmp_path / "run")[1] == pytest.approx(losses(pretrained)[1], abs=0.1)
+    assert losses(tmp_path / "run")[1] != losses(pretrained)[1]
 
 
 def test_a_terminal_gets_a_bar_instead_of_lines(images):

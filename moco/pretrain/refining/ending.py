@@ -13,7 +13,7 @@ from torch import Tensor
 from common import console, dist, seeded
 from moco.engine.run import Run
 from moco.evaluate.features import Extractor, Features
-from moco.evaluate.knn import can_score, knn_hits
+from moco.evaluate.knn import can_score, directions, knn_hits
 from moco.evaluate.scores import paired_gain
 from moco.evaluate.verdict import KEPT_START, START
 from moco.images.feed import FixedView
@@ -163,8 +163,7 @@ def starting(method: Refine) -> Candidate:
 
 def few_label_score(features: Features, is_labelled: NDArray[np.bool_], samples: Samples) -> float:
     """Ridge regression from a few labels a class, on the other labelled images that owe those nothing. In percent."""
-    x = F.normalize(features.pooled.double(), dim=1)
-    x = F.normalize(x - x.mean(0), dim=1)[np.flatnonzero(is_labelled)]
+    x = directions(features.pooled.double())[np.flatnonzero(is_labelled)]
     images = features.indices[is_labelled]
     labels, units = samples.labels[images].astype(np.int64), samples.units[images]
     hot, hits = F.one_hot(torch.from_numpy(labels)).double(), []

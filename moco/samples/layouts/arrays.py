@@ -20,8 +20,9 @@ from moco.images.source import Source
 from moco.samples.files import Files, encoded
 from moco.samples.layouts.cells import as_path
 from moco.samples.layouts.column import Column, Label, distinct
-from moco.samples.layouts.draft import Draft, split_named, words_of
+from moco.samples.layouts.draft import NONE, Draft, split_named, words_of
 from moco.samples.layouts.groups import are_individuals, find_groups
+from moco.samples.layouts.labelling import label_from_tables
 from moco.samples.layouts.listed import root_of
 from moco.samples.layouts.roles import is_id_head
 from moco.samples.seen import GROUP_WORDS
@@ -114,6 +115,10 @@ def from_arrays(path: Path, arrays: Arrays, options: LayoutOptions) -> Samples:
     _give_labels(draft, path, arrays, stacks)
 
     used = {*keys, *(stack.labels for stack in stacks), *_CLASS_KEYS, *_give_groups(draft, arrays)}
+    if options.labels not in ((), (NONE,)):
+        label_from_tables(draft, Files.loose(path.parent, encoded([])), options, columns_seen=())
+        draft.join_spellings()
+        draft.account.watched = []  # they would stand for the arrays too
     if source is None:
         find_groups(draft, options)
 

@@ -44,6 +44,7 @@ class Account:
     opened: dict[str, str] = field(default_factory=dict)
     label_tables: dict[str, int] = field(default_factory=dict)
     unmatched_globs: Sequence[str] = ()
+    has_chosen_labels: bool = False
     others: list[pa.Array] = field(default_factory=list)
     checksums: Checksums = field(default_factory=Checksums)
 
@@ -192,6 +193,7 @@ class Draft:
             opened=account.opened,
             label_tables=account.label_tables,
             unmatched_globs=account.unmatched_globs,
+            has_chosen_labels=account.has_chosen_labels,
             others=pack_others(account.others, account.checksums),
         )
         labels, tag_names = numbered(self.labels, self.class_order)

@@ -29,6 +29,7 @@ from moco.samples.seen import GROUP_WORDS, plain_id
 from moco.samples.table import Split
 
 TABLE_SUFFIXES = TEXT_SUFFIXES | JSON_SUFFIXES | {"parquet"}
+CHOSEN, RANDOM = "chosen", "random"  # the column in which `moco select` says how, and its word for a fair draw
 _UNREAD_SUFFIXES = frozenset("xlsx xls ods mat pkl pickle h5 hdf5 npy npz feather".split())
 _OUTPUT_WORDS = frozenset("submission submissions prediction predictions preds features duplicates".split())
 _LABEL_WORDS = frozenset("label labels annotation annotations truth classes".split())
@@ -49,6 +50,17 @@ class Joined:
     @property
     def name(self) -> str:
         return self.table.name
+
+    @property
+    def is_a_selection(self) -> bool:
+        return {"number", "path", CHOSEN} <= set(self.table.heads)
+
+    @property
+    def favours_some(self) -> bool:
+        """Whether it is a selection that is no random sample."""
+        if not self.is_a_selection:
+            return False
+        return any(RANDOM not in cells[self.table.heads.index(CHOSEN) :][:1] for _, cells in self.table.rows())
 
     @property
     def is_unused(self) -> bool:
@@ -302,10 +314,11 @@ def _mentions_images(documents: Files, number: int, finder: Finder) -> bool:
 
 
 def _give_labels(draft: Draft, joined: Sequence[Joined], *, overrules: bool, is_asked: bool) -> None:
-    """A table may rename the folders' classes, and so label further images."""
+    """A table may rename the folders' classes, and so label further images. A selection of other images adds to them."""
     given = [(each, *each.labels()) for each in joined if each.meaning.labels]
     gives_way = draft.classes_may_be_groups and not any(_renaming(draft.labels, *its[1:]) for its in given)
-    if given and (overrules or gives_way):
+    adds = all(each.is_a_selection and not draft.labels.filled[each.pairs.samples].any() for each in joined)
+    if given and (overrules or gives_way) and not adds:
         draft.forget_classes()
     for each, _, labels in given:
         raters = [head for head in each.table.heads if _RATERS.match(tables.plain_head(head))]
@@ -328,7 +341,7 @@ def _give_labels(draft: Draft, joined: Sequence[Joined], *, overrules: bool, is_
         before = result
         result = before.with_rows(rows, labels)
         clashes = rows[before.filled[rows] & (before.codes[rows] != result.codes[rows])]
-        if len(clashes) or (known.values and len(rows) and set(labels.values).isdisjoint(known.values)):
+        if len(clashes) or (known.values and len(rows) and not adds and set(labels.values).isdisjoint(known.values)):
             draft.warn(
                 f"{each.name} has other labels than {'the folders' if known.values else 'the other tables'}, as for "
                 f"{draft.name(clashes[0] if len(clashes) else rows[0])}, so no table's are used: for its, give "
@@ -338,6 +351,7 @@ def _give_labels(draft: Draft, joined: Sequence[Joined], *, overrules: bool, is_
         if not known.values:
             draft.class_order = draft.class_order or each.meaning.class_order
     draft.labels = result
+    draft.account.has_chosen_labels = any(len(rows) and each.favours_some for each, rows, _ in given)
 
 
 def _renaming(known: Column[Label], rows: NDArray[np.int64], labels: Column[Label]) -> dict[Label, Label]:

@@ -130,7 +130,8 @@ def _look_around(path: Path, first: list[str], options: LayoutOptions, read_samp
         found, provenance=whole.provenance, held=whole.held, packed_bands=whole.packed_bands, origin=str(around)
     )
     watched = [*whole.provenance.watched, stamp(path)] if whole.held is None else []
-    return found.with_provenance(listed_in=checksum(path.name, opener(path)), watched=watched)
+    listed_in, is_chosen = checksum(path.name, opener(path)), draft.account.has_chosen_labels
+    return found.with_provenance(listed_in=listed_in, watched=watched, has_chosen_labels=is_chosen)
 
 
 def _fill(draft: Draft, joined: Joined, options: LayoutOptions) -> NDArray[np.int64]:
