@@ -16,7 +16,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from moco import cli
-from moco.lincls import solver
+from moco.evaluate import solver
 
 FOLDS = 5
 

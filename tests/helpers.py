@@ -1,5 +1,6 @@
 """Running the product as users do, and reading what it wrote."""
 
+import csv
 import io
 import json
 import os
@@ -116,6 +117,11 @@ def rows(folder):
 
 def losses(folder):
     return [row["loss"] for row in rows(folder) if "loss" in row]
+
+
+def table(path):
+    with open(path, encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
 
 
 def summary(folder):

@@ -26,6 +26,7 @@ from moco.checkpoints.format import Tensors
 from moco.checkpoints.names_on_disk import as_on_disk
 from moco.config.spec import CROP, CROP_PHOTOS, PAD, SQUASH, SQUASH_CROP, VIT_WIDTHS, EncoderSpec
 from moco.images import levels
+from moco.images.masks import in_words
 from moco.models.backbones import TIMM, Headed
 from moco.models.metric import Metric, with_metric
 from moco.models.patches import WithPatches
@@ -44,6 +45,7 @@ _STEPS = {
     SQUASH_CROP: "resize both sides to centre_crop if one is over 1.79 times the other; or else resize both to "
     "resize_shorter_side, and keep the central square of centre_crop",
 }
+_SCALING = "resize each side by scale, rounded, and then up to a multiple of multiple"
 _LARGEST_ONNX = 2**31 - 2**26  # bytes of weights that fit one protobuf
 
 Notes = dict[str, Any]
@@ -57,6 +59,7 @@ class Export:
     seen: Seen = NOTHING
     has_patches: bool = False
     metric: Metric | None = None  # after a backbone
+    resizing: tuple[float, int] | None = None  # for a classifier of masks, in place of the spec's fit
 
     @property
     def outputs(self) -> int:
@@ -92,6 +95,10 @@ class Export:
             "channels": f"{f'{spec.channels} bands' if spec.channels else 'RGB'}, scaled to 0..1",
             **{name: getattr(spec, name) for name in ("mean", "std", "value_range", "bands")},
         }
+        if self.resizing:
+            preprocessing = {name: value for name, value in preprocessing.items() if not re.search("crop|_side", name)}
+            preprocessing |= dict(zip(("scale", "multiple"), self.resizing, strict=True), fit="scale", steps=_SCALING)
+            preprocessing |= {"resample": "bilinear", "interpolation": "bilinear, antialiased"}
         if spec.value_tails:
             preprocessing |= {"value_tails": spec.value_tails, "value_formula": levels.FORMULA}
         if spec.value_offsets:
@@ -101,6 +108,8 @@ class Export:
         notes: Notes = {"format": kind, "arch": spec.arch, "preprocessing": preprocessing, "stem": spec.stem}
         if self.classifier:
             notes |= {"class_names": self.classifier.names, "multi_label": self.classifier.has_tags}
+            if self.resizing:
+                notes["mask_values"] = [in_words(value) for value in self.classifier.legend.values]
         else:
             with torch.no_grad():
                 notes["features"] = self.network(self.example(1)).shape[1]
@@ -163,7 +172,7 @@ def write(export: Export, kind: str, path: Path) -> list[Path]:
         steps = export.steps(kind)
         notes["load"] = scripts.load_line(steps)
         outputs = "probabilities" if export.classifier else "features" + " and patches" * export.has_patches
-        script = scripts.script(path.name, steps, export.spec, outputs, is_torch=kind != "onnx")
+        script = scripts.script(path.name, steps, export.spec, outputs, export.resizing, is_torch=kind != "onnx")
         path.with_name("load_{}.py".format(re.sub(r"\W", "_", path.stem))).write_text(script, "utf-8")
     WRITERS[kind](export, notes, path)
     notes_path(path).write_text(json.dumps(notes, indent=2) + "\n")
@@ -206,9 +215,9 @@ def _timm(export: Export, notes: Notes, path: Path) -> None:
 
 
 def _as_metadata(notes: Notes) -> dict[str, str]:
-    return {name: json.dumps(notes[name]) for name in ("preprocessing", "class_names") if name in notes} | {
-        NOTES: json.dumps(notes)
-    }
+    return {
+        name: json.dumps(notes[name]) for name in ("preprocessing", "class_names", "mask_values") if name in notes
+    } | {NOTES: json.dumps(notes)}
 
 
 def _safetensors(export: Export, notes: Notes, path: Path) -> None:
@@ -223,10 +232,13 @@ def _onnx(export: Export, notes: Notes, path: Path) -> None:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     network, example = export.classifier or with_metric(export.network, export.metric).eval(), export.example(2)
     names, sizes = export.classifier.outputs if export.classifier else ["features"], {0: torch.export.Dim("batch")}
+    step = export.resizing[1] if export.resizing else 0
     if export.has_patches:
-        network, names = WithPatches(network, export.spec), [*names, "patches"]
+        network, names = (patches := WithPatches(network, export.spec)), [*names, "patches"]
+        step = patches.step
+    if step:
         # Far from square and from its own size, so that the graph takes none of the shortcuts for those.
-        step = max(32, network.step)
+        step = max(32, step)
         example = torch.nn.functional.pad(example, (0, 3 * step, 0, 2 * step))
         sizes |= dict.fromkeys((2, 3), torch.export.Dim.AUTO)
     with warnings.catch_warnings(action="ignore"):  # the exporter's own deprecations

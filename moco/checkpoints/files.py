@@ -19,6 +19,7 @@ from moco.checkpoints.format import Checkpoint, deserialise, is_ours
 from moco.checkpoints.unpickling import load_tensors
 from moco.samples.layouts.cifar import unpickle_arrays
 
+PATCHES = "patches.png"
 SAMPLES = "samples.arrow"
 LAST, PREVIOUS = "last.pth.tar", "previous.pth.tar"
 EPOCH, EPOCHS = "checkpoint_{:04d}.pth.tar", "checkpoint_[0-9][0-9][0-9][0-9]*.pth.tar"

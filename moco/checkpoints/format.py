@@ -83,6 +83,7 @@ class Trained:
     has_tags: bool = False
     is_deep_only: bool = False  # whether it learned from no 8-bit image
     familiar: Tensors | None = None  # see `evaluate.familiar`
+    legend: dict[str, Any] | None = None  # of a probe of masks, whose head takes patches
 
     def release(self) -> None:
         """Once the model has them, or a run would hold its checkpoint in memory to its end."""
@@ -146,6 +147,7 @@ def serialise(checkpoint: Checkpoint) -> memoryview:
             "has_tags": trained.has_tags,
             "is_deep_only": trained.is_deep_only,
             "familiar": trained.familiar,
+            "legend": trained.legend,
         }
     buffer = io.BytesIO()
     torch.save(_portable(content), buffer)
@@ -166,6 +168,7 @@ def deserialise(content: Mapping[str, Any], path: Path, digest: str) -> Checkpoi
         has_tags=content.get("has_tags", False),
         is_deep_only=content.get("is_deep_only", False),
         familiar=content.get("familiar"),
+        legend=content.get("legend"),
     )
     lineage = Lineage(
         data=DataRecord(**content["data"]),

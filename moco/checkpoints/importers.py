@@ -95,6 +95,7 @@ def weights_of(checkpoint: Checkpoint, key: str = "") -> Weights:
             seen=trained.seen,
             is_deep_only=trained.is_deep_only,
             familiar=trained.familiar,
+            legend=trained.legend,
         )
     return Weights(
         path=checkpoint.path,

@@ -49,17 +49,19 @@ if __name__ == "__main__":
 '''
 
 
-def script(file: str, steps: list[str], spec: EncoderSpec, outputs: str, *, is_torch: bool) -> str:
+def script(
+    file: str, steps: list[str], spec: EncoderSpec, outputs: str, resizing: tuple[float, int] | None, *, is_torch: bool
+) -> str:
     """`steps` are the body of `load`. Bands and deep images have no `prepare`: the notes say how they are read."""
     load = _function(steps, f"=Path(__file__).with_name({file!r})")
     if spec.channels or spec.value_range or spec.bands:
         return _SCRIPT.format(outputs=outputs, usage="", load=load, photos="")
     _, height, width = spec.image_shape
     photos = _PHOTOS.format(
-        height=height,
-        width=width,
-        resample=spec.resample.upper(),
-        fit=textwrap.indent("\n".join(_fit(spec)), "    "),
+        height="height" if resizing else height,
+        width="width" if resizing else width,
+        resample="BILINEAR" if resizing else spec.resample.upper(),
+        fit=textwrap.indent("\n".join(_scaling(*resizing) if resizing else _fit(spec)), "    "),
         mean=list(spec.mean),
         std=list(spec.std),
         order="[::-1]" * spec.bgr,
@@ -80,6 +82,12 @@ def load_line(steps: list[str]) -> str:
 def _function(steps: list[str], default: str = "") -> str:
     own = ", body=None" * (_YOURS in steps)
     return f"def load(file{default}{own}):\n" + textwrap.indent("\n".join(steps), "    ")
+
+
+def _scaling(scale: float, step: int) -> list[str]:
+    return [
+        f"image = image.resize([-(-max(1, round(side * {scale})) // {step}) * {step} for side in image.size], resample)"
+    ]
 
 
 def _fit(spec: EncoderSpec) -> list[str]:

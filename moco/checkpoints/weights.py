@@ -35,6 +35,7 @@ class Head:
     seen: Seen | None = None
     is_deep_only: bool = False
     familiar: Tensors | None = None
+    legend: Mapping[str, Any] | None = None  # of masks: then it classifies patches
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,10 @@ class Weights:
     module: nn.Module | None = None  # a caller's own, which holds them
     refusal: str = ""  # why nothing new may be made of them; a run that has begun needs only their digest
     former_digest: str | None = None  # by which runs of format 1 know them
+
+    @property
+    def segments(self) -> bool:
+        return self.head is not None and self.head.legend is not None
 
     def are(self, digest: str | None) -> bool:
         return digest is not None and digest in (self.digest, self.former_digest)

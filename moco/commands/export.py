@@ -12,6 +12,7 @@ from moco.commands import outputs
 from moco.commands.encoder import Asked
 from moco.commands.table import EXPORT_SUFFIXES, ExportOptions
 from moco.evaluate.classifier import Classifier
+from moco.evaluate.segmenter import Segmenter
 from moco.models.backbones import with_its_config
 from moco.models.heads import without_head
 from moco.samples.seen import NOTHING
@@ -24,7 +25,12 @@ def run(given: Given) -> None:
     output = Path(options.output or f"{'classifier' if options.classifier else 'backbone'}{EXPORT_SUFFIXES[kind]}")
     outputs.check(options, [output, exports.notes_path(output)], asked.inputs())
     seen = asked.weights.seen if asked.weights else NOTHING
-    if options.classifier:
+    if options.classifier and asked.weights and asked.weights.segments:
+        if kind != "onnx":
+            raise UsageError("a classifier of masks is exported as --format onnx")
+        segmenter = Segmenter(asked.weights, spec, None)
+        export = exports.Export(segmenter.patches.backbone, spec, segmenter, seen, resizing=segmenter.resizing)
+    elif options.classifier:
         classifier = Classifier(asked.weights, spec, None)
         export = exports.Export(classifier.network, spec, classifier, seen)
     else:

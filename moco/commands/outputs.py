@@ -1,6 +1,7 @@
 """The guard of every command that writes. It replaces only what the same command wrote, and nobody has edited."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,8 +17,8 @@ def check(options: WritingOptions, outputs: Sequence[Location], inputs: Iterable
     """Before any work is done."""
     sources = [Path(source).expanduser() for source in inputs if source]
     paths = [Path(output) for output in outputs if output]
-    for number, path in enumerate(paths):
-        if path.resolve() in (other.resolve() for other in paths[:number]):
+    for path, count in Counter(map(Path.resolve, paths)).most_common(1):
+        if count > 1:
             raise UsageError(f"two of this command's outputs would be {path}: choose another name")
     dist.from_rank_zero(lambda: _check_all(options, paths, sources), "to check the outputs")
 
@@ -44,18 +45,22 @@ def check_outside(output: str, data: str | None) -> None:
 
 
 def _check_all(options: WritingOptions, paths: Sequence[Path], inputs: Sequence[Path]) -> None:
+    by_identity = {_identity(source): source for source in inputs if source.exists()}
     for path in paths:
-        _check(options, path, inputs)
+        _check(options, path, by_identity)
 
 
-def _check(options: WritingOptions, path: Path, inputs: Sequence[Path]) -> None:
+def _identity(path: Path) -> tuple[int, int]:
+    return path.stat().st_dev, path.stat().st_ino
+
+
+def _check(options: WritingOptions, path: Path, inputs: Mapping[tuple[int, int], Path]) -> None:
     if run_folder.is_ours(path.resolve().parent) and any(map(path.resolve().match, run_folder.FILES)):
         raise UsageError(f"{path} would overwrite a file of a run: choose another name")
     if not path.is_file():
         return
-    for source in inputs:
-        if source.exists() and path.samefile(source):
-            raise UsageError(f"{path} would overwrite the input {source}: choose another name")
+    if source := inputs.get(_identity(path)):
+        raise UsageError(f"{path} would overwrite the input {source}: choose another name")
     if options.overwrite or not path.stat().st_size or is_marked(path, type(options).__name__):
         return
     raise UsageError(

@@ -15,9 +15,10 @@ from common.errors import RunError
 from common.options import Given
 from common.text import counted, csv_rows
 from moco.checkpoints.migration.pixels import check_probe
-from moco.commands import outputs
+from moco.commands import outputs, segment
 from moco.commands.encoder import Asked
 from moco.commands.table import PredictOptions
+from moco.config.resolve import Settings
 from moco.evaluate.classifier import Classifier
 from moco.evaluate.familiar import FAR, Unfamiliarity
 from moco.evaluate.features import Extractor, Features
@@ -37,6 +38,10 @@ Row = dict[str, Any]
 def run(given: Given) -> None:
     asked = Asked.of(PredictOptions, given)
     options = asked.settings().options
+    if asked.weights and asked.weights.segments:
+        data, settings = _opened(asked, None)
+        segment.write_masks(segment.masks(asked.weights, data, settings, None), data, options, asked.inputs())
+        return
     outputs.check(options, [options.output], asked.inputs(*options.files))
     outputs.check_suffix(options.output, ".csv", ".txt")
     rows, count, failed, far = predictions(asked), 0, 0, 0
@@ -61,20 +66,27 @@ def run(given: Given) -> None:
         raise RunError(f"none of the images can be read: {first['path']}: {first['error']}")
 
 
-@contextmanager
-def classifying(asked: Asked[Any], samples: Samples | None) -> Iterator[tuple[Classifier, Frozen, Extractor, Samples]]:
-    """A probe, ready for the images. Any number of them may be unreadable."""
+def _opened(asked: Asked[Any], samples: Samples | None) -> tuple[Data, Settings[Any]]:
+    """For a probe. Any number of the images may be unreadable."""
     if asked.weights and asked.weights.trained_with.get("precision") == "fp32":  # as the probe was fitted
         asked = replace(asked, given=asked.given.with_implied(precision="fp32"))
+    if files := asked.given.settings.get("files"):
+        samples = of_files([asked.settings().options.data or "", *files])
     samples = list_asked(asked.settings(), samples)
     check_reading(samples)
     check_probe(asked.weights, samples.source)
     data = Data.of(samples, asked.settings(), trains=False, may_be_unreadable=True)
     settings = asked.settings(data.facts_for_trained)
-    classifier = Classifier(asked.weights, settings.spec, asked.custom)
     if asked.weights and asked.weights.head and asked.weights.head.is_deep_only:
         data.check_deep(settings)
     describe_data(data, settings)
+    return data, settings
+
+
+@contextmanager
+def classifying(asked: Asked[Any], own: Samples | None) -> Iterator[tuple[Classifier, Frozen, Extractor, Samples]]:
+    data, settings = _opened(asked, own)
+    classifier, samples = Classifier(asked.weights, settings.spec, asked.custom), data.samples
     with data.feed(settings) as feed:
         backbone = Frozen(classifier.backbone, feed, samples, settings.options)
         yield classifier, backbone, Extractor(feed, Skipped(samples.source, 1), settings.options.batch_size), samples
@@ -92,12 +104,15 @@ def least_sure(classifier: Classifier, batches: Iterable[Features], count: int) 
 def predictions(asked: Asked[PredictOptions], own: Samples | None = None) -> Iterator[Row]:
     """In the data's order; or with --least-sure, only that many, least sure first."""
     options = asked.settings().options
-    if options.files:
-        own = of_files([options.data or "", *options.files])
+    if asked.weights and asked.weights.segments:
+        yield from segment.masks(asked.weights, *_opened(asked, own), asked.custom)
+        return
     with classifying(asked, own) as (classifier, backbone, extractor, samples):
 
         def rows(images: NDArray[np.int64]) -> Iterator[Row]:
-            return _rows(classifier, extractor.stream(backbone, images, "predicting"), extractor.skipped, samples, images)
+            return _rows(
+                classifier, extractor.stream(backbone, images, "predicting"), extractor.skipped, samples, images
+            )
 
         if not options.least_sure:
             yield from rows(np.arange(len(samples)))
@@ -127,7 +142,9 @@ def _rows(
     for batch in batches:
         probabilities, *rest = classifier.of_features(batch.pooled)
         shares = rest[0].tolist() if rest else [None] * len(probabilities)
-        for index, answer, share in zip(batch.indices.tolist(), _answers(probabilities, classifier), shares, strict=True):
+        for index, answer, share in zip(
+            batch.indices.tolist(), _answers(probabilities, classifier), shares, strict=True
+        ):
             while (next_index := next(waiting)) != index:
                 yield row(next_index, None)
             yield row(index, [*answer, share])

@@ -11,7 +11,8 @@ def run(given: Given) -> None:
     if not (summary := pretrain(given)):
         return
     folder, result = summary["folder"], Result.of(summary)
-    use = f"moco embed {folder} -o features.npz" if result.value is None else f"moco lincls --pretrained {folder}"
+    has_labels = result.value is not None or result.baselines
+    use = f"moco lincls --pretrained {folder}" if has_labels else f"moco embed {folder} -o features.npz"
     dist.rank_zero_info(f"next: {use}   or: moco report {folder}")
     if result.baselines is not None:
         dist.rank_zero_info("\n".join(["", *against_start(result, folder).lines]))

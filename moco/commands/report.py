@@ -17,6 +17,7 @@ from common import dist, metrics, run_folder
 from common.errors import UsageError
 from common.options import Given
 from moco.checkpoints import migration
+from moco.checkpoints.files import PATCHES
 from moco.commands import outputs
 from moco.commands.table import ReportOptions
 from moco.evaluate.result import Result
@@ -46,6 +47,8 @@ _CURVES = {
 _PICTURES = {
     "mistakes/confident": "The most confident errors",
     "mistakes/labels": "The likeliest wrong labels; mistakes.csv in the run folder has more",
+    "masks/predictions": "Image, true mask and prediction, by the image's mean IoU",
+    PATCHES: "Images beside their patches' three principal components",
     "views/pairs": "View pairs",
     "features/neighbours": "Nearest neighbours of the images on the left",
 }
@@ -92,7 +95,7 @@ def run(given: Given) -> None:
     runs = [_read(number, folder) for number, folder in enumerate(_with_their_probes(map(Path, options.runs)))]
     compared = [run for run in runs if not run.is_probe] or runs
     names = list(dict.fromkeys(name for run in compared for name in run.settings))
-    pictures = [(run, metrics.read_pictures(run.folder)) for run in runs]
+    pictures = [(run, _pictures(run.folder)) for run in runs]
     template = jinja2.Template(Path(__file__).with_suffix(".html").read_text("utf-8"), autoescape=True)
     page = template.render(
         runs=runs,
@@ -110,6 +113,10 @@ def run(given: Given) -> None:
     with outputs.creating(options, options.output) as partial:
         partial.write_text(page.lstrip(), "utf-8", errors="backslashreplace")
     dist.rank_zero_info(f"wrote {options.output}")
+
+
+def _pictures(folder: Path) -> dict[str, bytes]:
+    return metrics.read_pictures(folder) | {path.name: path.read_bytes() for path in folder.glob(PATCHES)}
 
 
 def _with_their_probes(folders: Iterable[Path]) -> list[Path]:

@@ -59,7 +59,7 @@ def run(given: Given) -> None:
 
 def selection(asked: Asked[SelectOptions], own: Samples | None = None) -> tuple[list[Row], NDArray[np.uint8]]:
     options = asked.settings().options
-    if asked.weights and asked.weights.head and not options.random:
+    if asked.weights and asked.weights.head and not (options.random or asked.weights.segments):
         with classifying(asked, own) as (classifier, backbone, extractor, samples):
             batches = extractor.stream(backbone, np.sort(_candidates(samples)), "predicting")
             pool = least_sure(classifier, batches, _UNSURE_A_PLACE * options.count)
@@ -92,7 +92,7 @@ def _central(
     found = extractor.extract(backbone, np.union1d(pool, labelled), "features")
     x = directions((found.pooled if metric is None else metric.to(dist.device()).exactly(found.pooled)).cpu())
     is_labelled = samples.has_label[found.indices]
-    pool, x, fixed = found.indices[~is_labelled], x[~is_labelled], x[is_labelled]
+    pool, x, fixed = found.indices[~is_labelled], x[np.flatnonzero(~is_labelled)], x[np.flatnonzero(is_labelled)]
     if not len(pool):
         return pool
     centres = dist.from_rank_zero(lambda: k_means(x, min(options.count, len(x)), fixed, options.seed), "to cluster")

@@ -124,7 +124,7 @@ class PredictOptions(WritingOptions, EncoderOptions):
     checkpoint: str = option("", "a trained probe, or its run folder", scope=RUN, positional="PROBE")
     data: str | None = option(None, "a folder, an image, or any other layout", scope=RUN, positional="DATA")
     files: tuple[str, ...] = option((), "more images, after a first one", positional="FILE...", repeated=True)
-    output: str = option("predictions.csv", "a CSV file", "-o")
+    output: str = option("predictions.csv", "a CSV file; for masks, a folder (default then: predicted)", "-o")
     least_sure: int | None = option(None, "write only this many: the unlabelled images of the lowest confidence", low=1)
     batch_size: int = option(64, "images at a time", "-b", low=1, high=2**17)
 
@@ -165,7 +165,7 @@ _NETWORK = "arch stem vit_heads vit_patch stem_padding weights_key image_size fi
 _NETWORK += " arch_config crop_rounding resample bgr metric"
 _PROCESSES = "multiprocessing_distributed nprocs world_size rank dist_url dist_backend dist_timeout"
 _FEEDING = "workers precision fast_path decode keep_decoded keep_features batch_size max_skipped"
-_LOGGING = "knn_freq knn_images knn_features knn_k knn_t unseen print_freq profile"
+_LOGGING = "knn_freq knn_images knn_features knn_k knn_t unseen ignore_value mask_values print_freq profile"
 _SAVING = "output_dir save_minutes save_freq keep_last keep_every max_steps reread_data"
 _VIEWS = "crop_min colour_strength vertical_flip quarter_turns"
 _ENCODING = "image_size fit centre_crop batch_size precision device"
@@ -210,7 +210,8 @@ COMMANDS = {
         "Evaluate a backbone with a linear classifier (main_lincls.py).",
         LinclsOptions,
         common="data pretrained cache_features baselines evaluate epochs lr batch_size finetune labels label_column "
-        "group_column group_pattern image_size fit centre_crop output_dir resume max_steps multiprocessing_distributed",
+        "group_column group_pattern target ignore_value image_size fit centre_crop output_dir resume max_steps "
+        "multiprocessing_distributed",
         recipes=RECIPES,
     ),
     "knn": Command(
@@ -233,7 +234,7 @@ COMMANDS = {
         without="keep_decoded",
     ),
     "predict": Command(
-        "Classify images with a trained probe, into a CSV file.",
+        "Classify images with a trained probe, into a CSV file or a folder of masks.",
         PredictOptions,
         common=f"checkpoint data files output least_sure overwrite include exclude {_ENCODING}",
         without="keep_decoded max_skipped metric",

@@ -6,7 +6,7 @@ from common.errors import UsageError
 from common.options import option
 from moco.config.options import LAUNCH, RUN, TrainingOptions
 
-LOGISTIC = "logistic"
+LOGISTIC, MASKS = "logistic", "masks"
 SGD_FLAGS = (
     "lr",
     "epochs",
@@ -49,6 +49,13 @@ class LinclsOptions(TrainingOptions):
     folds: int = option(5, "of the cross-validation, which also scores data without a validation split", low=2, high=20)
     unlabelled_images: int = option(
         5000, "that the solved probe also learns from, at most, if it has fewer labels; 0 turns it off", low=0
+    )
+    target: str | None = option(None, "what to learn (default: classes, if there are any)", choices=("classes", MASKS))
+    mask_scale: float | None = option(
+        None,
+        "with masks: resize every image by this factor (default: 1, unless they are tiny or huge)",
+        low=0.01,
+        high=64,
     )
     finetune: bool = option(False, "train the backbone too (default --lr: 0.01)")
     knn_images: int = option(50_000, "training images that kNN looks among, at most; 0 turns it off", scope=RUN, low=0)

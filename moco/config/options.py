@@ -18,6 +18,7 @@ from moco.config.spec import ENCODER_SETTINGS, FITS, PAD, RESAMPLINGS, ROUNDINGS
 _PACKAGE = Path(__file__).parent.parent  # a wheel has the recipes inside it, and a checkout beside it
 RECIPE_FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
+INSTANCES = "instances"
 RUN, LAUNCH = Scope.RUN, Scope.LAUNCH
 # Which files are samples, and where their splits, labels and groups come from. They go with the data's path.
 LAYOUT_SETTINGS = tuple(
@@ -164,6 +165,10 @@ class TrainingOptions(InputOptions):
     knn_k: int = option(200, "neighbours that vote in kNN; at most a tenth of the images", scope=RUN, low=1)
     knn_t: float = option(0.1, "a neighbour's vote weighs exp(similarity / this)", scope=RUN, low=1e-6)
     unseen: bool = option(False, "for weights without a record: no image that scores has taught them", scope=RUN)
+    ignore_value: tuple[str, ...] = option(
+        (), "a value or R,G,B in masks that is not scored, or none (default: void); repeatable", repeated=True
+    )
+    mask_values: str | None = option(None, "what the numbers in masks stand for", choices=("classes", INSTANCES))
     print_freq: int = option(10, "steps between lines in the log", "-p", scope=RUN, low=1)
     save_minutes: float = option(10.0, "minutes between saves within an epoch", scope=RUN, low=0)
     save_freq: int = option(1, "epochs between saves", scope=RUN, low=1)
@@ -175,3 +180,9 @@ class TrainingOptions(InputOptions):
     max_steps: int | None = option(None, "stop at this step, resumably; schedules are unchanged", scope=LAUNCH, low=0)
     dry_run: bool = option(False, "check everything and print the plan, but train and write nothing", scope=LAUNCH)
     profile: bool = option(False, "trace a few steps, and say where their time goes", scope=LAUNCH)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for word in self.ignore_value:
+            if not re.fullmatch(r"none|#[0-9a-fA-F]{6}|[0-9]{1,8}|[0-9]{1,3},[0-9]{1,3},[0-9]{1,3}", word):
+                raise UsageError(f"--ignore-value takes a number, R,G,B, #rrggbb or none, not {word}")

@@ -42,7 +42,10 @@ def k_means(pool: Tensor, count: int, fixed: Tensor, seed: int) -> Tensor:
 
 
 def one_each(
-    count: int, preference: Callable[[int], Tensor], groups: Rows, keep: Callable[[Rows], NDArray[np.bool_]]
+    count: int,
+    preference: Callable[[int], Tensor],
+    groups: NDArray[np.integer],
+    keep: Callable[[Rows], NDArray[np.bool_]],
 ) -> Rows:
     """A row for each of `count` places, by that place's preference, or fewer if the rows run out.
 

@@ -1,7 +1,5 @@
 """A trained probe as a whole: from images to calibrated probabilities and, if it has one, to its unfamiliarity."""
 
-from contextlib import nullcontext
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -13,7 +11,7 @@ from moco.checkpoints.weights import Head, Weights, load_exactly
 from moco.config.spec import EncoderSpec
 from moco.evaluate.familiar import Unfamiliarity
 from moco.evaluate.scores import probabilities
-from moco.models.backbones import Undrawn, build
+from moco.models.backbones import build
 from moco.models.heads import get_head, without_head
 
 
@@ -24,8 +22,8 @@ def trained_network(probe: Weights, head: Head, spec: EncoderSpec, custom: nn.Mo
             f"{probe.path} was fitted by a release that misread this backbone's features: fit it again with moco "
             f"lincls --pretrained {probe.path} and a new --output-dir"
         )
-    with torch.random.fork_rng(devices=[]), Undrawn() if custom is None else nullcontext():
-        network = build(spec, len(head.bias), custom)
+    with torch.random.fork_rng(devices=[]):
+        network = build(spec, len(head.bias), custom, is_drawn=False)
     probe.load_into(network, spec)
     temperature = head.temperature or 1
     tensors = {"weight": head.weight / temperature, "bias": head.bias / temperature}

@@ -1,7 +1,7 @@
 """Stored weights as a frozen backbone, with the settings that say how to feed it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from moco.config.spec import PIXEL_SETTINGS, EncoderSpec
 from moco.evaluate.features import Extractor
 from moco.evaluate.frozen import Frozen
 from moco.images.skipped import Skipped
-from moco.models.backbones import Undrawn, build
+from moco.models.backbones import build
 from moco.models.metric import with_metric
 from moco.samples.data import Data
 
@@ -26,9 +26,9 @@ _BATCH = 64
 def frozen_backbone(weights: Weights | None, spec: EncoderSpec, custom: nn.Module | None = None) -> nn.Module:
     """With their metric, in eval mode, on the CPU. Without weights it is random, and the same every time."""
     custom = weights.module if weights and weights.module else custom
-    with torch.random.fork_rng(devices=[]), Undrawn() if weights and custom is None else nullcontext():
+    with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        network = build(spec, 1, custom)
+        network = build(spec, 1, custom, is_drawn=weights is None)
     if weights is not None:
         weights.load_into(network, spec)
     return with_metric(network, weights.metric if weights else None).eval()

@@ -14,7 +14,7 @@ from moco.samples.table import Samples
 
 FAR = 0.95
 MOST_KNOWN, FOLDS = 10_000, 10
-_RIDGE = 0.01  # of the mean variance
+RIDGE = 0.3  # of the mean variance
 
 
 class Unfamiliarity(nn.Module):
@@ -61,7 +61,7 @@ def fit(pooled: Tensor, folds: NDArray[np.int64]) -> Tensors:
         count = len(x) - len(left_out)
         mean = -left_out.sum(0) / count
         covariance = (scatter - left_out.T @ left_out) / count - mean.outer(mean)
-        ridge = _RIDGE * scatter.trace() / x.numel() + 1e-12
+        ridge = RIDGE * scatter.trace() / x.numel() + 1e-12
         return mean, torch.linalg.cholesky(covariance + ridge * torch.eye(len(mean)))
 
     distances = []

@@ -31,7 +31,7 @@ from moco.samples.table import Samples
 
 _PAIRS, _COLUMNS = 16, 8
 _TILE, _PREVIEW, _LOADED_AT_ONCE = 112, 128, 128
-_LINE = 13
+_LINE, _WIDE = 13, 256
 _AGREES, _DIFFERS = (40, 170, 90), (220, 50, 50)
 
 
@@ -123,6 +123,55 @@ def _captioned(
             while font.getlength(line) > _TILE:
                 line = f"\u2026{line[2:]}"
             draw.text((left, top + _TILE + 5 + row * _LINE), line, "black", font)
+    return np.asarray(page)
+
+
+def mask_sheet(
+    rows: Sequence[tuple[str, Pixels, Any, Any]], names: Sequence[str], decoder: Decoder
+) -> NDArray[np.uint8]:
+    """Under each caption: the image, its true classes and the predicted ones. Then the key; black is not scored."""
+    from matplotlib import colormaps
+
+    twenty = np.array(colormaps["tab20"](np.arange(20), bytes=True)[:, :3]).reshape(10, 2, 3).swapaxes(0, 1)
+    colours = np.vstack([np.resize(twenty, (len(names), 3)), np.zeros((1, 3), np.uint8)])
+    strips = [
+        _strip(caption, [_whole(pixels, decoder), *(Image.fromarray(colours[each]) for each in maps)])
+        for caption, pixels, *maps in rows
+    ]
+    shown = np.setdiff1d(np.concatenate([np.unique(each) for _, _, *maps in rows for each in maps]), [-1])[:60]
+    key = Image.new("RGB", (strips[0].shape[1], (_LINE + 3) * -(-len(shown) // 6) + 6), "white")
+    for place, number in enumerate(shown.tolist()):
+        left, top = 6 + place % 6 * (key.width // 6), 3 + place // 6 * (_LINE + 3)
+        key.paste(tuple(colours[number].tolist()), (left, top, left + _LINE, top + _LINE))
+        ImageDraw.Draw(key).text((left + _LINE + 4, top), _printable(names[number])[:18], "black", _font())
+    return np.concatenate([*strips, np.asarray(key)])
+
+
+def component_sheet(shown: Sequence[tuple[str, Pixels, Tensor]], decoder: Decoder) -> NDArray[np.uint8]:
+    """Each image beside its patches, coloured by the three principal components of all of them."""
+    x = torch.cat([patches.flatten(0, 1) for _, _, patches in shown]).cpu().nan_to_num()
+    components = torch.linalg.svd(x - x.mean(0), full_matrices=False).U[:, :3]
+    components = F.pad(components, (0, 3 - components.shape[1])) * len(x) ** 0.5
+    colours = (128 + 56 * components).clamp(0, 255).byte().split([its[..., 0].numel() for _, _, its in shown])
+    strips = []
+    for (name, pixels, patches), its in zip(shown, colours, strict=True):
+        picture = Image.fromarray(its.reshape(*patches.shape[:2], 3).contiguous().numpy())
+        whole = _whole(pixels, decoder)
+        strips.append(_strip(name, [whole, picture.resize(whole.size, Image.Resampling.NEAREST)], height=_WIDE))
+    strips += [np.full_like(strips[0], 255)] * (len(strips) % 2)
+    return np.concatenate([np.hstack(strips[start : start + 2]) for start in range(0, len(strips), 2)])
+
+
+def _strip(caption: str, pictures: Sequence[Image.Image], height: int | None = None) -> NDArray[np.uint8]:
+    """Pictures of one shape, side by side."""
+    height = height or max(8, min(_WIDE, _WIDE * pictures[0].height // pictures[0].width))
+    page = Image.new("RGB", ((_WIDE + 6) * len(pictures) + 6, height + _LINE + 9), "white")
+    ImageDraw.Draw(page).text((6, 2), _printable(caption)[: page.width // 6], "black", _font())
+    for place, picture in enumerate(pictures):
+        factor = min(_WIDE / picture.width, height / picture.height)
+        size = max(1, round(factor * picture.width)), max(1, round(factor * picture.height))
+        how = Image.Resampling.NEAREST if place else Image.Resampling.BILINEAR
+        page.paste(picture.resize(size, how), (6 + place * (_WIDE + 6), _LINE + 5))
     return np.asarray(page)
 
 

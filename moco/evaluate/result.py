@@ -12,19 +12,20 @@ from numpy.typing import NDArray
 from common.files import write_atomically
 from moco.evaluate import scores
 
-TOP1, MEAN_AP, KNN = "top1", "mean_ap", "knn_top1"
+TOP1, MEAN_AP, MEAN_IOU, KNN = "top1", "mean_ap", "mean_iou", "knn_top1"
 _OUTCOMES = "scored.npz"
 
 
 @dataclass(frozen=True)
 class Outcomes:
-    """Each scored image's, for paired comparisons: whether it was right, or else its logits and its tags."""
+    """Each scored image's, for paired comparisons: whether it was right, its logits and tags, or its pixels' counts."""
 
     indices: NDArray[np.int64]
     sets: NDArray[np.int32]  # their units
     right: NDArray[np.bool_] | None = None
     logits: NDArray[np.float32] | None = None
     tags: NDArray[np.bool_] | None = None
+    pixels: NDArray[np.int64] | None = None  # [n, 3, classes]: see `scores.ious`
 
     @classmethod
     def read(cls, folder: Path) -> "Outcomes | None":
@@ -38,6 +39,11 @@ class Outcomes:
         np.savez(file, **{name: values for name, values in vars(self).items() if values is not None})
         write_atomically(folder / _OUTCOMES, file.getvalue())
 
+    @property
+    def mean_iou(self) -> float:
+        assert self.pixels is not None
+        return scores.mean_iou(self.pixels.sum(0))
+
     def gain_over(self, other: "Outcomes") -> dict[str, Any]:
         """On the images that both scored."""
         _, mine, its = np.intersect1d(self.indices, other.indices, return_indices=True)
@@ -45,6 +51,8 @@ class Outcomes:
             return scores.paired_gain(self.right[mine], other.right[its], self.sets[mine])
         if len(mine) and self.logits is not None and other.logits is not None and self.tags is not None:
             return scores.paired_ap_gain(self.logits[mine], other.logits[its], self.tags[mine])
+        if len(mine) and self.pixels is not None and other.pixels is not None:
+            return scores.paired_iou_gain(self.pixels[mine], other.pixels[its], self.sets[mine])
         return {}
 
 
@@ -72,7 +80,7 @@ class Result:
 
     @classmethod
     def of(cls, summary: Mapping[str, Any]) -> "Result":
-        if "top1_interval" not in summary and "per_tag" not in summary:
+        if summary.keys().isdisjoint(("top1_interval", "per_tag", MEAN_IOU)):
             return cls._of_pretraining(summary)
         metric = scores.headline(summary)
         baselines = None
@@ -84,7 +92,7 @@ class Result:
         return cls(
             metric=metric,
             value=summary[metric],
-            interval=summary.get("top1_interval"),
+            interval=summary.get(f"{metric}_interval"),
             images=summary.get("val_images"),
             left_out=summary.get("copies_left_out", 0),
             is_on_chosen_images=summary.get("on_chosen_images", False),

@@ -1,7 +1,7 @@
 """What a classifier's predictions amount to, in percent. Labels are class numbers [n], or tags [n, tags]."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ def confidence(probabilities: Tensor, *, tags: bool) -> Tensor:
 
 def headline(metrics: Mapping[str, Any]) -> str:
     """The key of the figure that counts."""
-    return "mean_ap" if metrics.get("mean_ap") is not None else "top1"
+    return next((key for key in ("mean_iou", "mean_ap") if metrics.get(key) is not None), "top1")
 
 
 def accuracies(logits: Tensor, labels: Tensor, classes: int) -> dict[str, float]:
@@ -125,6 +125,56 @@ def by_class(
         "per_class_top1": per_class,
         "confusion": torch.column_stack([pairs, times]).tolist(),
     }
+
+
+def ious(pixels: NDArray[Any]) -> NDArray[np.float64]:
+    """From [3, classes] counts: pixels that are right, true and predicted. NaN for a class that is neither."""
+    right, true, predicted = pixels
+    return np.asarray(100 * right / np.where(true + predicted > 0, true + predicted - right, np.nan))
+
+
+def mean_iou(pixels: NDArray[Any]) -> float:
+    return _mean(ious(pixels))
+
+
+def of_masks(pixels: NDArray[np.int64], sets: NDArray[np.integer], names: Sequence[str]) -> dict[str, Any]:
+    """From each image's counts."""
+    total, draws = pixels.sum(0), np.array([ious(counts) for counts in _resampled(pixels, sets)])
+    per_class = {
+        name: {"iou": iou, "interval": _around(iou, its[~np.isnan(its)], sets), "share": 100 * true / total[1].sum()}
+        for name, iou, its, true in zip(names, ious(total).tolist(), draws.T, total[1].tolist(), strict=True)
+        if not math.isnan(iou)
+    }
+    return {
+        "mean_iou": mean_iou(total),
+        "mean_iou_interval": _around(mean_iou(total), list(map(_mean, draws)), sets),
+        "pixel_accuracy": float(100 * total[0].sum() / total[1].sum()),
+        "per_class_iou": per_class,
+    }
+
+
+def paired_iou_gain(ours: NDArray[np.int64], theirs: NDArray[np.int64], sets: NDArray[np.integer]) -> dict[str, Any]:
+    gain = mean_iou(ours.sum(0)) - mean_iou(theirs.sum(0))
+    draws = [mean_iou(mine) - mean_iou(its) for mine, its in _resampled(np.stack([ours, theirs], 1), sets)]
+    return {"gain": gain, "gain_interval": _around(gain, draws, sets, least=-100)}
+
+
+def _resampled(counts: NDArray[np.int64], sets: NDArray[np.integer]) -> Iterator[NDArray[np.int64]]:
+    """Their sums, over draws of the images with their copies and groups."""
+    units, unit_of = np.unique(sets, return_inverse=True)
+    for number in range(_RESAMPLES):
+        drawn = (len(units) * seeded.uniform(("resample", number), np.arange(len(units)), 1)[:, 0]).astype(int)
+        yield np.tensordot(np.bincount(drawn, minlength=len(units))[unit_of], counts, 1)
+
+
+def _around(value: float, draws: Any, sets: NDArray[np.integer], least: float = 0) -> list[float]:
+    """A 95% interval by Student's t, so that a few images give a wide one."""
+    from scipy.special import stdtrit
+
+    if (count := len(np.unique(sets))) < 2:
+        return [least, 100]
+    half = float(stdtrit(count - 1, 0.975) * np.std(draws) * math.sqrt(count / (count - 1)))
+    return [max(least, value - half), min(100, value + half)]
 
 
 def brier(logits: Tensor, labels: Tensor) -> Tensor:

@@ -4,7 +4,8 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from moco.evaluate.result import KNN, MEAN_AP, Baseline, Result
+from moco.evaluate.result import KNN, MEAN_AP, MEAN_IOU, Baseline, Result
+from moco.samples.layouts.draft import few
 
 START, START_AT_ITS_SIZE, TEACHER = "the starting weights", "the starting weights at their native size", "the teacher"
 KEPT_START = "the start"
@@ -55,8 +56,8 @@ def against_start(result: Result, folder: object) -> Verdict:
         low, high = _interval(baseline, result)
         opening = "Better than" if low > 0 else "Worse than" if high < 0 else "No clear difference from"
         line = (
-            f"{opening} {baseline.name} ({baseline.figures['size']} px): {baseline.gain:+.1f} points of kNN accuracy, "
-            f"95% interval {low:+.1f} to {high:+.1f}."
+            f"{opening} {baseline.name} ({baseline.figures['size']} px): {baseline.gain:+.1f} points of "
+            f"{result.figures.get('measure', 'kNN accuracy')}, 95% interval {low:+.1f} to {high:+.1f}."
         )
         if baseline.name == START:
             mood = "good" if low > 0 else "bad" if high < 0 else ""
@@ -112,6 +113,9 @@ def describe_in_full(result: Result) -> str:
     if result.interval is None:
         return f"{where}: {describe(figures)}, over {len(figures['per_tag']):,} tags{copies}"
     low, high = result.interval
+    if result.metric == MEAN_IOU:
+        classes = few((f"{name} {row['iou']:.1f}" for name, row in figures["per_class_iou"].items()), 30)
+        return f"IoU by class: {classes}\n{where}: mean IoU {result.value:.2f} (95% interval {low:.1f} to {high:.1f})"
     line = (
         f"{where}: top-1 {result.value:.2f} (95% interval {low:.1f} to {high:.1f}), "
         f"balanced {figures['balanced_top1']:.2f}{copies}{_with_fewer_labels(figures)}"
@@ -134,6 +138,7 @@ def _of_a_probe(result: Result) -> list[str]:
         score = f"mean average precision {result.value:.1f}%, AUC {result.figures['auc']:.1f}%"
     else:
         score = f"{result.value:.1f}% (95% interval {result.interval[0]:.1f} to {result.interval[1]:.1f})"
+        score = f"mean IoU {score}" if result.metric == MEAN_IOU else score
     return [line for line in (f"Linear probe: {score}.", against_guessing(result), against_baselines(result)) if line]
 
 

@@ -12,11 +12,21 @@ from moco.checkpoints import files
 from moco.checkpoints.named import RANDOM
 from moco.config.lincls import LinclsOptions
 from moco.config.spec import ENCODER_SETTINGS, PIXEL_SETTINGS
-from moco.evaluate.result import TOP1, Outcomes, Result
+from moco.evaluate.result import MEAN_IOU, TOP1, Outcomes, Result
 from moco.evaluate.verdict import against_baselines
 
 _OF_THE_WEIGHTS = set(ENCODER_SETTINGS) - set(PIXEL_SETTINGS)
-_COMPARED = ("mean_ap", "auc", "top1", "top1_interval", "balanced_top1", "knn_top1", "lr")
+_COMPARED = (
+    "mean_iou",
+    "mean_iou_interval",
+    "mean_ap",
+    "auc",
+    "top1",
+    "top1_interval",
+    "balanced_top1",
+    "knn_top1",
+    "lr",
+)
 
 
 def compare(
@@ -51,11 +61,12 @@ def _paired_gain(ours: Path, theirs: Path) -> dict[str, Any]:
 
 def _print_table(result: Result) -> None:
     rows = {"ours": result.figures} | {baseline.name: baseline.figures for baseline in result.baselines or ()}
-    width, metric = max(8, *map(len, rows)), "top-1" if result.metric == TOP1 else "mAP"
+    width, metric = max(8, *map(len, rows)), {TOP1: "top-1", MEAN_IOU: "mIoU"}.get(result.metric, "mAP")
     dist.rank_zero_info(f"\n{'backbone':<{width}}  {metric:>5}  95% interval    kNN  our gain, paired")
     for name, row in rows.items():
-        knn = "" if row["knn_top1"] is None else f"{row['knn_top1']:.1f}"
-        interval = "{:.1f} to {:.1f}".format(*row["top1_interval"]) if row.get("top1_interval") else ""
+        knn = "" if row.get("knn_top1") is None else f"{row['knn_top1']:.1f}"
+        ends = row.get(f"{result.metric}_interval")
+        interval = "{:.1f} to {:.1f}".format(*ends) if ends else ""
         gain = "{:+.1f} ({:+.1f} to {:+.1f})".format(row["gain"], *row["gain_interval"]) if "gain" in row else ""
         dist.rank_zero_info(f"{name:<{width}}  {row[result.metric]:5.1f}  {interval:>12}  {knn:>5}  {gain}".rstrip())
     dist.rank_zero_info(against_baselines(result))

@@ -24,6 +24,7 @@ from moco.samples.table import Samples
 MISTAKES = "mistakes.csv"
 _PICTURES = {"confident error": "mistakes/confident", "doubtful label": "mistakes/labels"}
 _LISTED, _SHOWN = 200, 18
+_DOUBTFUL_ODDS = 40  # for the prediction, against the label
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Predictions:
         return self.labels.ndim == 2
 
     def metrics(self, names: Sequence[str], samples: Samples) -> dict[str, Any]:
-        figures = scores.accuracies(self.logits, self.labels, len(names))
+        figures: dict[str, Any] = scores.accuracies(self.logits, self.labels, len(names))
         figures |= scores.by_class(self.logits, self.labels, names, samples.units[self.indices])
         if scores_chosen_images(samples):
             figures |= {"on_chosen_images": True, "top1_interval": None}
@@ -58,10 +59,12 @@ def write_outcome(run: Run, store: PixelStore, scored: Predictions, *others: Pre
     samples, logits, labels = run.samples, scored.logits.cpu().numpy(), scored.labels.cpu().numpy()
     kept = {"logits": logits, "tags": labels} if scored.has_tags else {"right": logits.argmax(1) == labels}
     Outcomes(scored.indices, samples.units[scored.indices], **kept).write(run.folder)
+    everywhere = (row for each in (scored, *others) for row in _mistakes(each, samples))
     lists = {
         "confident error": sorted(_mistakes(scored, samples), key=lambda row: -row["confidence"]),
         "doubtful label": sorted(
-            (row for each in (scored, *others) for row in _mistakes(each, samples)), key=lambda row: row["chance"]
+            (row for row in everywhere if _DOUBTFUL_ODDS * row["chance"] < row["confidence"]),
+            key=lambda row: row["chance"],
         ),
     }
     heads = ["kind", "path", "label", "prediction", "confidence", "chance_of_label"]

@@ -30,6 +30,7 @@ from moco.evaluate.result import Result
 from moco.evaluate.verdict import describe, describe_in_full
 from moco.images.skipped import Skipped
 from moco.lincls.outcome import Predictions, with_copies
+from moco.lincls.segmenting import rescore_masks
 from moco.models.backbones import place
 from moco.models.heads import get_head, without_head
 from moco.models.metric import Metric
@@ -52,6 +53,8 @@ def rescore(request: Request, custom: nn.Module | None) -> dict[str, Any]:
     check_reading(data.samples)
     if head.is_deep_only:
         data.check_deep(settings)
+    if head.legend is not None:
+        return _reported(rescore_masks(probe, head, data, settings, custom), options)
     if not data.samples.has_label.any():
         raise UsageError(f"{options.data or 'the data'} has no labels to score on; moco predict needs none")
     network = trained_network(probe, head, settings.spec, custom)
@@ -71,7 +74,14 @@ def rescore(request: Request, custom: nn.Module | None) -> dict[str, Any]:
     with data.feed(settings) as feed:
         extractor = Extractor(feed, Skipped(samples.source, options.max_skipped), options.batch_size)
         summary = _score(network, probe.metric, names, samples, extractor, options)
-    dist.rank_zero_info(f"{describe(summary)}\n{describe_in_full(Result.of(summary))}")
+    dist.rank_zero_info(describe(summary))
+    return _reported(summary, options)
+
+
+def _reported(summary: dict[str, Any], options: LinclsOptions) -> dict[str, Any]:
+    if not summary:  # a dry run
+        return summary
+    dist.rank_zero_info(describe_in_full(Result.of(summary)))
     if options.output_dir is not None and dist.rank() == 0 and not files.is_run_folder(Path(options.output_dir)):
         with run_folder.locked(Path(options.output_dir)):
             run_folder.write_summary(Path(options.output_dir), summary)

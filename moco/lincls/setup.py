@@ -2,7 +2,6 @@
 
 import math
 import os
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -33,9 +32,10 @@ from moco.evaluate.features import Extractor
 from moco.images.order import Order
 from moco.lincls import baselines
 from moco.lincls.rescore import rescore
+from moco.lincls.segmenting import probe_masks, wants_masks
 from moco.lincls.solved import solve_probe
 from moco.lincls.task import REFERENCE_LR, Probing
-from moco.models.backbones import Undrawn, build
+from moco.models.backbones import build
 from moco.samples.data import describe_data
 from moco.samples.seen import Seen
 from moco.samples.split import (
@@ -68,6 +68,8 @@ def lincls(given: Given, samples: Samples | None = None, backbone: nn.Module | N
 def _probe(request: Request, backbone: nn.Module | None, *, is_baseline: bool = False) -> tuple[dict[str, Any], Run]:
     with open_run(request, lambda data: resolve(LinclsOptions, request.given, request.weights, data.facts)) as run:
         options: LinclsOptions = run.options
+        if wants_masks(run.samples, options):
+            return probe_masks(run, request, backbone, is_baseline=is_baseline), run
         if run.resumed is None:
             if not is_baseline:
                 _check_flags(options, request)
@@ -122,6 +124,8 @@ def _check_flags(options: LinclsOptions, request: Request) -> None:
     unused = {*SGD_FLAGS} - {"batch_size"} if options.solver == LOGISTIC else {"folds", "unlabelled_images"}
     for name in sorted(unused.intersection(typed)):
         raise UsageError(f"{flag(name)} has no effect with --solver {options.solver}")
+    for name in sorted(typed.keys() & {"mask_scale", "ignore_value", "mask_values"}):
+        raise UsageError(f"{flag(name)} has no effect on classes: to learn the masks, give --target masks")
     may_be_theirs = weights and weights.has_v3_keys and (options.multiprocessing_distributed or not weights.trained_on)
     is_settled = request.given.recipe or options.cache_features or options.finetune or "scale_lr" in typed
     if may_be_theirs and "lr" in typed and typed.get("batch_size") != 256 and not is_settled:
@@ -193,8 +197,7 @@ def _network(run: Run, weights: Weights | None, custom: nn.Module | None) -> nn.
         if outputs < (classes := len(run.samples.classes)):
             raise UsageError(f"{resumed.path} tells {outputs} classes apart, but the data has {classes}")
     torch.manual_seed(run.options.seed)
-    with Undrawn() if (resumed or weights) and custom is None else nullcontext():
-        network = build(spec, outputs, custom)
+    network = build(spec, outputs, custom, is_drawn=not (resumed or weights))
     if resumed is not None:
         load_exactly(network, resumed.trained.model, resumed.path, "these settings", holds=resumed.spec.arch)
     elif weights is not None:

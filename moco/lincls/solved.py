@@ -18,13 +18,12 @@ from moco.checkpoints.format import Tensors, Trained
 from moco.checkpoints.names_on_disk import as_on_disk
 from moco.config.lincls import LinclsOptions
 from moco.engine.run import Run
-from moco.evaluate import familiar, scores
+from moco.evaluate import familiar, scores, solver
 from moco.evaluate.features import Extractor, Features
 from moco.evaluate.frozen import Frozen
 from moco.evaluate.knn import count_hits
 from moco.evaluate.result import Result
 from moco.evaluate.verdict import describe, describe_in_full
-from moco.lincls import solver
 from moco.lincls.heads import FEW_LABELS
 from moco.lincls.outcome import Predictions, with_copies, write_outcome
 from moco.models.backbones import place

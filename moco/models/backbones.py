@@ -56,8 +56,11 @@ def check_spec(spec: EncoderSpec, custom: nn.Module | None = None) -> None:
         raise UsageError(f"--vit-heads {spec.heads} does not divide {arch}'s width of {VIT_WIDTHS[arch]}")
 
 
-def build(spec: EncoderSpec, num_classes: int, custom: nn.Module | None = None) -> nn.Module:
-    """With random weights, unless it is `custom`: a user's own backbone, which is copied."""
+def build(spec: EncoderSpec, num_classes: int, custom: nn.Module | None = None, *, is_drawn: bool = True) -> nn.Module:
+    """With random weights if it `is_drawn`, unless it is `custom`: a user's own backbone, which is copied."""
+    if not is_drawn and custom is None:
+        with Undrawn():
+            return build(spec, num_classes)
     check_spec(spec, custom)
     if custom is not None or spec.arch.startswith((TIMM, HUGGING_FACE)):
         return Headed(_body(spec, custom), (spec.image_shape[0], spec.image_size, spec.image_size), num_classes)

@@ -52,6 +52,7 @@ class WithPatches(nn.Module):
         # A network that cuts its image into patches would drop what is left over.
         patch = patch_side(backbone)
         self.step = patch * max(1, round(size // patch / sides[-1])) if patch > 1 else 1
+        self.whole_step = self.step if patch > 1 else 32  # sides that are multiples of this are covered evenly
         whole = size + -size % self.step
         self.is_fixed = not accepts(backbone, (channels, whole, whole + max(self.step, 32 // self.step * self.step)))
         self.train(backbone.training)

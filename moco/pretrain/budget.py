@@ -19,7 +19,6 @@ from moco.pretrain.memory import DeviceMemory
 from moco.pretrain.task import Pretraining
 from moco.pretrain.teacher import images_that_fit
 
-_AIM = 0.94  # of the budget, since speeds drift
 _TEACHER_SHARE = 0.4
 _TRIAL_SHARE, _LONGEST_TRIAL = 0.04, 60.0  # of the budget, and seconds
 _FEWEST_STEPS, _SAVING_SECONDS = 10, 1.0
@@ -48,7 +47,7 @@ def fit_steps(task: Pretraining, seconds: float, began: float) -> int:
     ending += task.monitor.images_at_the_end() * seconds_an_image(task.method.encoder, task.monitor.extractor)
     step_seconds = _time_steps(task, min(_LONGEST_TRIAL, _TRIAL_SHARE * seconds))
     clock.check_enough(task.options, began, ending + _FEWEST_STEPS * step_seconds)
-    task.clock = clock.Clock(began + _AIM * seconds, ending)
+    task.clock = clock.Clock(began + clock.AIM * seconds, ending)
     left = task.clock.deadline - ending - time.time()
     log_row("time", f"a step takes {step_seconds:.2f} s, and {max(0, left):.0f} s are left for them")
     return max(_FEWEST_STEPS, min(dist.all_gather_objects(int(left / step_seconds))))

@@ -33,6 +33,7 @@ from moco.pretrain import budget
 from moco.pretrain.baselines import score_baselines
 from moco.pretrain.memory import DeviceMemory
 from moco.pretrain.monitor import KNN_QUERIES
+from moco.pretrain.patches import look_at_patches
 from moco.pretrain.refining.task import refine
 from moco.pretrain.settings import decide, facts_for, method_class, request_for, warnings_about
 from moco.pretrain.task import Pretraining
@@ -79,9 +80,8 @@ def pretrain(
 
         if method_type.has_stages:
             _divide(run)
-            return refine(
-                run, request, build_method(method_type, run.settings, None if run.resumed else request.weights)
-            )
+            method = build_method(method_type, run.settings, None if run.resumed else request.weights)
+            return look_at_patches(run, refine(run, request, method), backbone)
 
         teacher = None
         if request.teacher is not None:
@@ -113,7 +113,7 @@ def pretrain(
             if options.seconds and options.steps is None:
                 run.open()
                 run.record(steps=budget.fit_steps(task, options.seconds, request.given.at))
-            return Loop(task, run).train()
+            return look_at_patches(run, Loop(task, run).train(), backbone)
 
 
 def check_recipe(method: type[Method], options: PretrainOptions, facts: Facts) -> Iterator[str]:

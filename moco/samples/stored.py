@@ -26,7 +26,7 @@ from moco.samples.layouts.labelling import TABLE_SUFFIXES
 from moco.samples.listing import Containers, Member, checksum, suffix_of
 from moco.samples.table import Provenance, Samples, unpack_others
 
-__all__ = ["ChangedData", "DamagedTable", "rejoin", "serialise"]
+__all__ = ["ChangedData", "DamagedTable", "files_named", "rejoin", "serialise"]
 
 
 class ChangedData(UsageError):
@@ -59,6 +59,14 @@ def rejoin(
     with listing.readable(path):
         now = _at(then, path, options, may_have_mended, minds_labels)
     return now.with_provenance(location=str(path), watched=())
+
+
+def files_named(samples: Samples, names: pa.Array) -> Files:
+    """Other files of the same data, such as masks. Those that are not there are MISSING."""
+    provenance = samples.provenance
+    if not provenance.containers:
+        return Files.loose(provenance.root, names)
+    return _find(names, _list(Path(samples.origin or provenance.location), provenance.opened))
 
 
 def _at(then: Samples, path: Path, options: LayoutOptions, may_have_mended: bool, minds_labels: bool) -> Samples:

@@ -1,13 +1,12 @@
 """The solved probe, and what comes of a probe: predictions, exports and mistakes."""
 
-import csv
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import PROBE, ROOT, fashion, finish, load, refusal, start, succeed, summary, write_folder
+from helpers import PROBE, ROOT, fashion, finish, load, refusal, start, succeed, summary, table, write_folder
 from PIL import Image
 from sklearn import metrics
 from sklearn.linear_model import LogisticRegression
@@ -20,11 +19,6 @@ from moco.lincls import heads
 from moco.lincls.task import Probing
 
 RNG = np.random.default_rng(0)
-
-
-def table(path):
-    with open(path, encoding="utf-8-sig", newline="") as file:
-        return list(csv.DictReader(file))
 
 
 @pytest.fixture(scope="module")

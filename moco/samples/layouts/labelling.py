@@ -314,7 +314,7 @@ def _mentions_images(documents: Files, number: int, finder: Finder) -> bool:
 
 
 def _give_labels(draft: Draft, joined: Sequence[Joined], *, overrules: bool, is_asked: bool) -> None:
-    """A table may rename the folders' classes, and so label further images. A selection of other images adds to them."""
+    """A table may rename the folders' classes, and so label further images. A selection may add to them."""
     given = [(each, *each.labels()) for each in joined if each.meaning.labels]
     gives_way = draft.classes_may_be_groups and not any(_renaming(draft.labels, *its[1:]) for its in given)
     adds = all(each.is_a_selection and not draft.labels.filled[each.pairs.samples].any() for each in joined)

@@ -31,6 +31,7 @@ from moco.samples.layouts.labelling import (
     read_table,
 )
 from moco.samples.layouts.manifest import INSIDE
+from moco.samples.layouts.masks import is_mask_name
 from moco.samples.layouts.roles import check_columns, image_columns, interpret
 from moco.samples.layouts.tables import PATH_HEADS, Table, has_image_suffix, plain_head
 from moco.samples.listing import checksum, suffix_of
@@ -81,6 +82,7 @@ def _follow(path: Path, table: Table, column: int, root: Path, options: LayoutOp
     if not len(meaning.images):
         raise UsageError(f"no images of {path} are left by --include and --exclude")
     draft = Draft(Files.loose(root, meaning.images))
+    draft.masks = _masks(table, column, meaning.images)
     _fill(draft, Joined(replace(table, name=path.name), meaning, _first_mentions(meaning.images)), options)
     if meaning.groups is None:
         beside = [each.path for each in os.scandir(path.parent) if suffix_of(each.name) in TABLE_SUFFIXES]
@@ -94,6 +96,16 @@ def _follow(path: Path, table: Table, column: int, root: Path, options: LayoutOp
     draft.account.unmatched_globs = globs.unmatched()
     draft.account.watched += [stamp(path), stamp(root)]
     return draft.finish().with_provenance(listed_in=checksum(path.name, opener(path)))
+
+
+def _masks(table: Table, column: int, images: pa.Array) -> pa.Array | None:
+    """From a column of files that is headed like masks."""
+    for number, head in enumerate(table.heads):
+        if number != column and is_mask_name(head) and any(has_image_suffix(row[number]) for row in table.sample()):
+            rows = (cells for _, cells in table.rows() if len(cells) > max(column, number) and cells[number])
+            masks = {as_path(cells[column]): os.fsencode(as_path(cells[number])) for cells in rows}
+            return pa.array(map(masks.get, decoded(images)), pa.large_binary())
+    return None
 
 
 def _first_mentions(paths: pa.Array) -> Pairs:

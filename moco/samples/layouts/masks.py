@@ -82,7 +82,7 @@ def leave_out_masks(draft: Draft, globs: Globs) -> None:
     found += [kind for kind in largest if kind not in found and votes[patterns[kind]] > 0 and has_twins(kind)]
 
     example = draft.name(members[found[0]][0])
-    draft.note(f"left out as masks, such as {example}: {draft.places(np.isin(kinds.codes, found))}")
+    draft.note(f"read as masks, such as {example}: {draft.places(np.isin(kinds.codes, found))}")
     for kind in found:
         folder = draft.name(members[kind][0]).rpartition("/")[0]
         if patterns[kind][0] and not _is_named(kinds.values[kind], _MASK_WORDS | _MAP_WORDS):

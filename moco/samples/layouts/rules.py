@@ -25,7 +25,7 @@ from moco.samples.listing import ARRAY, suffix_of
 from moco.samples.table import Samples
 
 CLASS_NAMES = "classes.txt"  # beside shards: line n names the class that a .cls member calls n
-_NAME_LISTS = (CLASS_NAMES, "classnames.txt", "class_names.txt")
+NAME_LISTS = (CLASS_NAMES, "classnames.txt", "class_names.txt")
 PACK_RECORD = "packed.json"  # beside the shards of `moco pack`: the classes or tags, and the bands that were kept
 _UNREAD_IMAGES = frozenset("rar 7z h5 hdf5 nii gz tfrecord tfrecords lmdb mdb svs ndpi czi nd2 lif mp4 avi mov".split())
 
@@ -55,6 +55,10 @@ def index(root: Path, packs: Sequence[str], options: LayoutOptions) -> Samples:
         documents = _name_numbered_classes(draft, documents, is_packed=listing.is_packed)
     elif not options.label_column:
         classes_from_folders(draft, folders)
+    if draft.masks is not None:  # a probe of masks reads those
+        documents = documents.take(
+            np.flatnonzero([n.rpartition("/")[2] not in NAME_LISTS for n in decoded(documents.names)])
+        )
     label_from_tables(draft, documents, options, columns_seen=listing.tables)
     if not options.labels and not options.label_column:
         imagenet.label_validation(draft, root)
@@ -92,8 +96,8 @@ def _name_numbered_classes(draft: Draft, documents: Files, *, is_packed: bool) -
     """Returns the other documents."""
     root = Path(documents.root)
     names: list[str] = []
-    lists = [name for name in _NAME_LISTS if (root / name).is_file()][:1] or [
-        name for name in decoded(documents.names) if name.rpartition("/")[2] in _NAME_LISTS and (root / name).is_file()
+    lists = [name for name in NAME_LISTS if (root / name).is_file()][:1] or [
+        name for name in decoded(documents.names) if name.rpartition("/")[2] in NAME_LISTS and (root / name).is_file()
     ]
     draft.packed_bands = () if is_packed else None
     if is_packed and (root / PACK_RECORD).is_file():
@@ -103,7 +107,7 @@ def _name_numbered_classes(draft: Draft, documents: Files, *, is_packed: bool) -
         if any(other != names for other in others):
             draft.warn(f"{few(lists)} number the classes differently: write all shards by one list")
     draft.name_classes(names)
-    is_other = [name not in (*lists, *_NAME_LISTS, PACK_RECORD) for name in decoded(documents.names)]
+    is_other = [name not in (*lists, *NAME_LISTS, PACK_RECORD) for name in decoded(documents.names)]
     return documents.take(np.flatnonzero(is_other))
 
 

@@ -12,11 +12,12 @@ from torch import Tensor
 from common import console, seeded
 from moco.evaluate import scores
 from moco.evaluate.logistic import Heads, Problem
-from moco.lincls.spreading import spread
+from moco.evaluate.spreading import spread
 from moco.models.metric import Metric
 
 _STRENGTHS = [10 ** (power / 2) for power in range(7, -5, -1)]  # for features of variance 1
 _ENOUGH_HELD_OUT = 5000  # images; where other images give the score, more folds than hold this many are not needed
+_FOR_SPREADING = 1.0  # it mostly gains, so it wins where it is behind by less than about one image's error
 _LABELS_A_CLASS, _DRAWS, _MOST_CURVE_IMAGES = (1, 2, 5, 10, 20, 50, 100, 200, 500), 5, 10_000
 
 
@@ -44,13 +45,20 @@ class _Trial:
 
 @dataclass(frozen=True)
 class Solution:
-    weight: Tensor  # calibrated, and for the setting's inputs
-    bias: Tensor
+    heads: Heads  # calibrated, and for their settings' inputs: one without each fold that is used, then one of all rows
     setting: Setting
     without_spreading: Setting  # the best of those
     rows: NDArray[np.int64]  # those that have out-of-fold logits
     out_of_fold: Tensor
     errors: dict[str, float]  # of each setting that was tried
+
+    @property
+    def weight(self) -> Tensor:
+        return self.heads.weight[-1]
+
+    @property
+    def bias(self) -> Tensor:
+        return self.heads.bias[-1]
 
 
 def solve(
@@ -78,21 +86,25 @@ def solve(
             trials += _trials(way, features, labels, outputs, members, rows)
             progress.advance()
     errors = torch.stack([trial.errors for trial in trials])
-    best = trials[int(errors.sum(1).argmin())]
+    handicaps = errors.new_tensor([[0 if trial.setting.spreads else _FOR_SPREADING] for trial in trials])
+    totals = errors.sum(1, keepdim=True) + handicaps
+    best = trials[int(totals.argmin())]
 
-    def logits(fold: int) -> Tensor:
-        """With the setting that the other folds choose, so that its own labels have no say in its score."""
-        trial = trials[int((errors.sum(1) - errors[:, fold]).argmin())] if every_fold and count > 1 else best
-        return trial.heads.logits(trial.setting.inputs(features[rows[fold]]), fold) / trial.temperature
-
+    # Each fold has the setting that the other folds choose, so that its own labels have no say in its score.
+    others = (totals - errors).argmin(0).tolist()
+    chosen = [*([trials[number] for number in others] if every_fold and count > 1 else count * [best]), best]
+    heads = Heads(
+        torch.stack([trial.heads.weight[fit] / trial.temperature for fit, trial in enumerate(chosen)]),
+        torch.stack([trial.heads.bias[fit] / trial.temperature for fit, trial in enumerate(chosen)]),
+    )
+    logits = [heads.logits(chosen[fold].setting.inputs(features[rows[fold]]), fold) for fold in range(count)]
     held_out, plain = sum(map(len, rows)), [trial for trial in trials if not trial.setting.spreads]
     return Solution(
-        weight=best.heads.weight[-1].to(features.device) / best.temperature,
-        bias=best.heads.bias[-1].to(features.device) / best.temperature,
+        heads=heads,
         setting=best.setting,
         without_spreading=min(plain, key=lambda trial: float(trial.errors.sum())).setting,
         rows=np.concatenate(rows),
-        out_of_fold=torch.cat([logits(fold) for fold in range(count)]),
+        out_of_fold=torch.cat(logits),
         errors={str(trial.setting): float(trial.errors.sum()) / held_out for trial in trials},
     )
 
@@ -108,7 +120,9 @@ def _trials(
     for strength, heads in zip(_STRENGTHS, problem.path(members, _STRENGTHS), strict=True):
         logits = torch.cat([heads.logits(features[mine], fold) for fold, mine in enumerate(rows)])
         temperature = scores.fit_temperature(logits, truth)
-        errors = torch.stack([part.sum() for part in scores.brier(logits / temperature, truth).split([*map(len, rows)])])
+        errors = torch.stack(
+            [part.sum() for part in scores.brier(logits / temperature, truth).split([*map(len, rows)])]
+        )
         yield _Trial(way._replace(strength=strength), heads, temperature, errors)
         history.append(float(errors.sum()))
         if len(history) > 2 and min(history[-2:]) > min(history[:-2]) * 0.999 and strength < 100:
@@ -121,7 +135,7 @@ def few_label_scores(
     tests: list[tuple[NDArray[np.bool_], Tensor, Tensor]],
     counts: list[NDArray[np.int64]],
 ) -> list[float]:
-    """Top-1 from so many labels of each class alone, in the setting that all labels chose, as the mean of several draws.
+    """Top-1 from so many labels of each class alone, in the setting that all chose, as the mean of several draws.
 
     Each test is the rows that may teach, and the features and labels to score on.
     """

@@ -9,6 +9,8 @@ from torch import Tensor
 from moco.evaluate.knn import directions, nearest
 
 _NEIGHBOURS, _REACH, _ROUNDS = 10, 0.9, 30
+_SHARPNESS = 3  # the power of a cosine, and of a class's share, that makes a weight
+_WHITENING = 0.15  # 0.5 would make the strong directions all alike
 
 
 def spread(features: Tensor, labels: Tensor, members: Tensor) -> tuple[Tensor, Tensor]:
@@ -23,15 +25,19 @@ def spread(features: Tensor, labels: Tensor, members: Tensor) -> tuple[Tensor, T
     for fit, is_member in enumerate(members.cpu().numpy().T):
         shares = _diffused(graph, seeds * is_member[:, None], is_member)
         shares[:known] = seeds[:known]
-        classes[:, fit], weights[:, fit] = shares.argmax(1), shares.max(1) * is_member
+        classes[:, fit], weights[:, fit] = shares.argmax(1), shares.max(1) ** _SHARPNESS * is_member
     return torch.from_numpy(classes).to(labels.device), torch.from_numpy(weights).to(labels.device)
 
 
 def _graph(x: Tensor) -> sparse.csr_array:
+    variances, axes = (part.to(x) for part in torch.linalg.eigh((x.T @ x).cpu().double()))
+    x = x @ (axes * (variances + variances.mean() + 1e-12) ** -_WHITENING)
     k = min(_NEIGHBOURS + 1, len(x))  # with itself
     cosines, others = (torch.cat(parts).cpu().numpy().ravel() for parts in zip(*nearest(x, x, k), strict=True))
     rows = np.arange(len(x)).repeat(k)
-    graph = sparse.csr_array((cosines.clip(min=0) ** 3 * (rows != others), (rows, others)), shape=(len(x), len(x)))
+    graph = sparse.csr_array(
+        (cosines.clip(min=0) ** _SHARPNESS * (rows != others), (rows, others)), shape=(len(x), len(x))
+    )
     return graph + graph.T
 
 
