@@ -10,7 +10,7 @@ quick: .venv/.test
 	$(BIN)/python -m pytest -m "not slow"
 
 test: .venv/.test
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
 
 lint: .venv/.lint
 	$(BIN)/ruff check .

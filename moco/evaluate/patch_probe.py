@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from common import dist, seeded
 from common.errors import UsageError
-from moco.evaluate import solver
+from moco.evaluate import scores, solver
 from moco.evaluate.logistic import Heads
 from moco.evaluate.result import Outcomes
 from moco.evaluate.tiles import Tile, Tiler
@@ -20,6 +21,7 @@ from moco.samples.legend import IGNORED, Legend
 from moco.samples.masks import Masks
 
 MOST_PATCHES, _MOST_NUMBERS = 60_000, 2**25
+_FAVOURS = np.linspace(0, 1, 5)  # 0 keeps the classes' true shares, and 1 takes all as equally common
 _NEVER = -1e4  # the bias of a class that no patch has taught
 
 
@@ -47,13 +49,10 @@ class PatchProbe:
                     "too small for that, raise --mask-scale"
                 )
             x, y = (torch.from_numpy(values.copy()).to(dist.device()) for values in (rows["features"], labels))
-            found = solver.solve(x, y, len(learned), fold_of[rows["image"]], every_fold=every_fold).heads
-            weight, bias = torch.zeros(len(found.bias), count, x.shape[1]), torch.full((len(found.bias), count), _NEVER)
-            # The sample favours rare classes, which shifts each logit by the logarithm of its class's share.
-            weight[:, learned] = found.weight.cpu()
-            bias[:, learned] = (
-                found.bias.cpu() + torch.from_numpy(np.log(totals[learned] / np.bincount(labels))).float()
-            )
+            found = solver.solve(x, y, len(learned), fold_of[rows["image"]], every_fold=every_fold)
+            shifts = _shifts(found, labels, totals[learned], fold_of[rows["image"]])
+            weight, bias = torch.zeros(len(shifts), count, x.shape[1]), torch.full((len(shifts), count), _NEVER)
+            weight[:, learned], bias[:, learned] = found.heads.weight.cpu(), found.heads.bias.cpu() + shifts
             return Heads(weight, bias)
 
         return dist.from_rank_zero(solve, "to solve the probe"), fold_of
@@ -88,6 +87,25 @@ class PatchProbe:
         shares = dist.all_gather_objects((parts, totals, most))
         rows = np.concatenate([part for its, _, _ in shares for part in its])
         return _lowest(rows, min(its for _, _, its in shares) // count), np.sum([its for _, its, _ in shares], 0)
+
+
+def _shifts(found: solver.Solution, labels: Indices, totals: NDArray[np.int64], folds: Indices) -> Tensor:
+    """[heads, classes], to add to the logits. The sample favours rare classes, and so does mean IoU.
+
+    So a logit gets back only a power of its class's true share (Menon et al., arXiv 2007.07314): the one under which
+    held-out patches have the best mean IoU. A fold's own patches have no say in its head's.
+    """
+    weights, heads = totals / np.bincount(labels), len(found.heads.bias)
+    shifts = np.log(weights) - _FAVOURS[:, None] * np.log(totals / totals.max())
+    logits, truth, folds = found.out_of_fold.cpu().numpy(), labels[found.rows], folds[found.rows]
+    ious = np.empty((len(shifts), heads))
+    for number, shift in enumerate(shifts):
+        guess = (logits + shift).argmax(1)
+        for head in range(heads):
+            says = weights[truth] * (folds != head)
+            parts = (truth, says * (guess == truth)), (truth, says), (guess, says)
+            ious[number, head] = scores.mean_iou(np.array([np.bincount(*part, len(totals)) for part in parts]))
+    return torch.from_numpy(shifts[np.nan_to_num(ious).argmax(0)]).float()
 
 
 def _rows(tile: Tile, truth: NDArray[np.int16], count: int, image: int, number: int) -> NDArray[np.void]:

@@ -85,8 +85,8 @@ def solve(
         for way in ways:
             trials += _trials(way, features, labels, outputs, members, rows)
             progress.advance()
-    errors = torch.stack([trial.errors for trial in trials])
-    handicaps = errors.new_tensor([[0 if trial.setting.spreads else _FOR_SPREADING] for trial in trials])
+    errors = torch.stack([trial.errors for trial in trials]).cpu()
+    handicaps = torch.tensor([[0 if trial.setting.spreads else _FOR_SPREADING] for trial in trials])
     totals = errors.sum(1, keepdim=True) + handicaps
     best = trials[int(totals.argmin())]
 

@@ -1,9 +1,10 @@
 """Labels spread over a graph of nearest neighbours (Zhou et al., 2004; Iscen et al., arXiv 1904.04717)."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy import sparse
 from torch import Tensor
 
 from moco.evaluate.knn import directions, nearest
@@ -29,7 +30,9 @@ def spread(features: Tensor, labels: Tensor, members: Tensor) -> tuple[Tensor, T
     return torch.from_numpy(classes).to(labels.device), torch.from_numpy(weights).to(labels.device)
 
 
-def _graph(x: Tensor) -> sparse.csr_array:
+def _graph(x: Tensor) -> Any:
+    from scipy import sparse
+
     variances, axes = (part.to(x) for part in torch.linalg.eigh((x.T @ x).cpu().double()))
     x = x @ (axes * (variances + variances.mean() + 1e-12) ** -_WHITENING)
     k = min(_NEIGHBOURS + 1, len(x))  # with itself
@@ -41,7 +44,7 @@ def _graph(x: Tensor) -> sparse.csr_array:
     return graph + graph.T
 
 
-def _diffused(graph: sparse.csr_array, seeds: NDArray[np.float32], is_member: NDArray[np.bool_]) -> NDArray[np.float32]:
+def _diffused(graph: Any, seeds: NDArray[np.float32], is_member: NDArray[np.bool_]) -> NDArray[np.float32]:
     """Each row's shares of the classes; all are 0 where no label reaches it."""
     scales = (is_member / np.sqrt((graph @ is_member.astype(np.float32)).clip(min=1e-9)))[:, None]
     mass = seeds

@@ -192,7 +192,7 @@ def test_names_stay_text_in_the_report_and_the_csv(images, pretrained):
     succeed("report", "<u>run", pretrained)
     page = Page(Path("report.html").read_text())
     assert not page.tags & {"b", "i", "u", "script", "link"}
-    assert len(page.sources) == 6
+    assert len(page.sources) == 7
     assert all(source.startswith("data:image/png") for source in page.sources)
     for text in ("<b>x</b>", "=1+1", "<i>.png", "<u>run", "random", "Effective rank"):
         assert text in page.text

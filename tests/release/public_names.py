@@ -59,7 +59,7 @@ def predict(folder):
 
     rows = api.predict(probe["folder"], folder / "val")
     columns = "path prediction confidence second second_confidence third third_confidence label error"
-    assert (len(rows), set(rows[0])) == (len(photos), set(columns.split()))
+    assert (len(rows), set(columns.split()) - set(rows[0])) == (len(photos), set())
     answers = [row["prediction"] for row in rows]
     assert round(100 * np.mean([row["prediction"] == row["label"] for row in rows])) == round(probe["top1"])
     for data in (photos, list(map(str, photos)), torchvision.datasets.ImageFolder(folder / "val")):

@@ -102,7 +102,7 @@ def test_validation_images_never_stand_in_for_a_training_split_that_cannot_be_re
 @pytest.mark.parametrize("mask", ["masks/{}.png", "images/{}_seg.png", "b/{}.png"])
 def test_masks_are_left_out(mask):
     write({f"images/{n}.png": None for n in range(4)} | {mask.format(n): picture(mask=True) for n in range(4)})
-    assert read(note="left out as masks") == {f"images/{n}.png": ("train", "") for n in range(4)}
+    assert read(note="read as masks") == {f"images/{n}.png": ("train", "") for n in range(4)}
 
 
 def test_photos_of_masks_are_a_class():
