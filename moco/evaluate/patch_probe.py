@@ -105,7 +105,8 @@ def _shifts(found: solver.Solution, labels: Indices, totals: NDArray[np.int64], 
             says = weights[truth] * (folds != head)
             parts = (truth, says * (guess == truth)), (truth, says), (guess, says)
             ious[number, head] = scores.mean_iou(np.array([np.bincount(*part, len(totals)) for part in parts]))
-    return torch.from_numpy(shifts[np.nan_to_num(ious).argmax(0)]).float()
+    best = np.nan_to_num(ious).round(6).argmax(0)  # rounded, so that the classes' order breaks no tie
+    return torch.from_numpy(shifts[best]).float()
 
 
 def _rows(tile: Tile, truth: NDArray[np.int16], count: int, image: int, number: int) -> NDArray[np.void]:

@@ -1,7 +1,7 @@
 """The probe of masks, on bright squares and green discs whose places are known."""
 
-import importlib
 import io
+import runpy
 import shutil
 import zipfile
 from pathlib import Path
@@ -289,13 +289,12 @@ def test_a_run_is_judged_by_masks_and_reported_with_pictures(scenes, capsys):
 
 
 @pytest.mark.slow
-def test_the_exported_map_is_predicts(scenes, probe, monkeypatch):
+def test_the_exported_map_is_predicts(scenes, probe):
     succeed("export", probe, "--classifier")
-    monkeypatch.syspath_prepend(".")
-    script = importlib.machinery.SourceFileLoader("exported", "load_classifier.py").load_module()
+    script = runpy.run_path("load_classifier.py")
     save("wide.png", scene(np.random.default_rng(9), 96, 224)[0])
     for path in ("wide.png", scenes / "val/images/val0.png"):
-        (probabilities,) = script.load()(script.prepare(path)[None])
+        (probabilities,) = script["load"]()(script["prepare"](path)[None])
         np.testing.assert_allclose(probabilities.sum(0), 1, atol=1e-5)
         assert (probabilities.argmax(0) == np.asarray(api.predict(probe, path)[0]["mask"])).mean() > 0.999
 
