@@ -42,7 +42,9 @@ class PatchProbe:
         fold_of = np.where(np.isin(fold_of, taught), taught.searchsorted(fold_of), -1)
 
         def solve() -> Heads:
-            learned, labels = np.unique(rows["label"], return_inverse=True)
+            # In the order of their first patches: the solver's rounding must not depend on how masks number them.
+            learned = np.array(list(dict.fromkeys(rows["label"].tolist())), int)
+            labels = (rows["label"][:, None] == learned).nonzero()[1]
             if len(learned) < 2 or len(taught) < 2:
                 raise UsageError(
                     "a classifier needs two images, and two classes that each fill most of some patch: if things are "
@@ -105,8 +107,7 @@ def _shifts(found: solver.Solution, labels: Indices, totals: NDArray[np.int64], 
             says = weights[truth] * (folds != head)
             parts = (truth, says * (guess == truth)), (truth, says), (guess, says)
             ious[number, head] = scores.mean_iou(np.array([np.bincount(*part, len(totals)) for part in parts]))
-    best = np.nan_to_num(ious).round(6).argmax(0)  # rounded, so that the classes' order breaks no tie
-    return torch.from_numpy(shifts[best]).float()
+    return torch.from_numpy(shifts[np.nan_to_num(ious).argmax(0)]).float()
 
 
 def _rows(tile: Tile, truth: NDArray[np.int16], count: int, image: int, number: int) -> NDArray[np.void]:
