@@ -42,9 +42,13 @@ class Part:
 class Plan:
     """The parts, in order. Speeds are compared with those of earlier parts."""
 
-    def __init__(self, photos: Path, cifar: Path | None, scratch: Path, *, rehearse: bool) -> None:
+    def __init__(
+        self, photos: Path, cifar: Path | None, tiles: Path | None, vit: str, scratch: Path, *, rehearse: bool
+    ) -> None:
         self.photos = photos
         self.cifar = cifar
+        self.tiles = tiles
+        self.vit = vit
         self.scratch = scratch
         self.rehearse = rehearse
         self.timings: dict[str, Timing] = {}
@@ -65,6 +69,8 @@ class Plan:
         yield self._speed("reference", "the same, the reference's way", 45, "reference", self.rival, beside="ours")
         yield self._speed("stock", "the same in bf16, with chunked BatchNorm", 45, "stock", self.rival, beside="ours")
         yield self._frozen()
+        if self.tiles is not None:
+            yield from self._adapting()
         for fusion in (choose.RESIDUAL_GRADIENT, choose.STEM_POOL, choose.SPACE_TO_DEPTH):
             yield self._speed(fusion, f"ours without {fusion}", 35, "ours", self.main, beside="ours", without=fusion)
         yield self._speed("muon", fast, 30, "ours-muon", self.small)
@@ -100,6 +106,25 @@ class Plan:
         flags = f"--models untrained --short --turns 1 --images {count} --precision {precision}".split()
         title = f"`embed` of {count:,} JPEGs in {precision}"
         return Part("frozen", title, 180, ["-m", "benchmarks.frozen", str(self.photos), *flags], read)
+
+    def _adapting(self) -> Iterator[Part]:
+        """The run, and then its score beside its start's."""
+        folder = self.scratch / "tiles"
+        flags = ["--config", "adapt", str(self.tiles), "--init-from", self.vit, "--output-dir", str(folder)]
+        flags += "--vertical-flip --quarter-turns --train-anyway --knn-freq 0".split()  # so no label has a say
+        if self.rehearse:
+            flags += "-b 8 --steps 2 --blocks 1".split()
+
+        def steps(output: str) -> str:
+            return f"{run_folder.read_summary(folder)['step']:,} steps"
+
+        def scores(output: str) -> str:
+            before, after = (line.split()[0] for line in output.splitlines()[-2:])
+            return f"linear {after}, from {before}"
+
+        yield Part("tiles", "`--config adapt` on the tiles", 150, ["-m", "moco", "pretrain", *flags], steps)
+        command = ["-m", "benchmarks.few_labels", str(self.tiles), self.vit, str(folder)]
+        yield Part("tiles-linear", "its accuracy from 10 labels a class", 60, command, scores)
 
     def _speed(
         self, name: str, title: str, seconds: int, way: str, work: Work, *, beside: str = "", without: str = ""
@@ -170,13 +195,15 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path, help="a folder of JPEGs; a few hundred will do")
     parser.add_argument("cifar", type=Path, nargs="?", help="CIFAR-10, for the accuracy runs")
+    parser.add_argument("--tiles", type=Path, help="EuroSAT, with a validation split, to adapt to")
+    parser.add_argument("--vit", default="facebook/dinov2-base", help="the weights to adapt; offline, their folder")
     parser.add_argument("--rehearse", action="store_true", help="run every part, tiny, on the CPU")
     parser.add_argument("--only", nargs="+", metavar="PART", help="run just these parts")
     parser.add_argument("--output-dir", type=Path, default=Path("runs/gpu-check"), help="for results.md and the logs")
     args = parser.parse_args()
     if not args.rehearse and not torch.cuda.is_available():
         parser.error("PyTorch sees no CUDA device here; --rehearse tries every part on the CPU")
-    for path in (args.photos, args.cifar):
+    for path in (args.photos, args.cifar, args.tiles):
         if path is not None and not path.exists():
             parser.error(f"no such folder or file: {path}")
 
@@ -189,7 +216,9 @@ def main() -> int:
     args.output_dir.mkdir(parents=True, exist_ok=True)
     all_well = True
     with tempfile.TemporaryDirectory() as scratch:
-        plan = Plan(args.photos.resolve(), args.cifar and args.cifar.resolve(), Path(scratch), rehearse=args.rehearse)
+        cifar, tiles = (path and path.resolve() for path in (args.cifar, args.tiles))
+        vit = str(Path(args.vit).resolve()) if Path(args.vit).exists() else args.vit
+        plan = Plan(args.photos.resolve(), cifar, tiles, vit, Path(scratch), rehearse=args.rehearse)
         parts = [part for part in plan.parts() if args.only is None or part.name in args.only]
         if args.only and len(parts) < len(args.only):
             parser.error(f"--only takes {', '.join(part.name for part in plan.parts())}")

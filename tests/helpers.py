@@ -145,3 +145,15 @@ def assert_same_run(folder, expected):
         for run in (folder, expected)
     ]
     assert untimed[0] == untimed[1]
+
+
+def save_tiny_vit(folder):
+    """A DINOv2 of three blocks with random weights, for 28 px."""
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 24, "num_hidden_layers": 3, "num_attention_heads": 2, "image_size": 28, "patch_size": 7}
+    transformers.Dinov2Model(transformers.Dinov2Config(**sizes, initializer_range=0.1)).save_pretrained(folder)
+    processor = transformers.BitImageProcessor(size={"shortest_edge": 28}, crop_size={"height": 28, "width": 28})
+    processor.save_pretrained(folder)
+    return folder

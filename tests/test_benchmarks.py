@@ -4,7 +4,7 @@ import json
 from collections import Counter
 
 import pytest
-from helpers import finish, start, summary
+from helpers import finish, save_tiny_vit, start, summary
 from PIL import Image
 
 from benchmarks import gpu_check
@@ -52,7 +52,7 @@ def test_one_command_trains_each_recipe_and_plots_it(images, tmp_path):
 
 
 def test_gpu_check_needs_a_gpu_unless_it_rehearses(images, tmp_path):
-    command = ("-m", "benchmarks.gpu_check", images, images)
+    command = ("-m", "benchmarks.gpu_check", images, images, "--tiles", images, "--vit", save_tiny_vit("vit"))
     assert "--rehearse" in finish(start(*command, env={"CUDA_VISIBLE_DEVICES": ""}), status=2)
     output = finish(start(*command, "--rehearse"), seconds=900)
     table = (tmp_path / "runs/gpu-check/results.md").read_text()
@@ -60,7 +60,7 @@ def test_gpu_check_needs_a_gpu_unless_it_rehearses(images, tmp_path):
     assert "no measurement" in table.splitlines()[0]
     results = [row.split(" | ")[1] for row in table.splitlines()[6:]]
     kinds = [result.split()[0 if result.startswith(("kNN ", "linear ")) else 1] for result in results]
-    assert Counter(kinds) == {"passed,": 1, "images/s": 14, "times": 1, "kNN": 3, "linear": 2}
+    assert Counter(kinds) == {"passed,": 1, "images/s": 14, "times": 1, "kNN": 3, "linear": 3, "steps": 1}
 
 
 def test_a_part_that_hangs_or_fails_is_cut_off_and_named(tmp_path):

@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 import scipy.linalg
 import torch
-import transformers
-from helpers import assert_same_run, finish, load, moco, refusal, start, succeed, summary
+from helpers import assert_same_run, finish, load, moco, refusal, save_tiny_vit, start, succeed, summary
 
 from common.errors import Stopped
 from moco import api
@@ -35,11 +34,7 @@ SHORT = "--config adapt --blocks 2 -b 16 --lr 0.003 -p 1".split()
 def root(tmp_path_factory):
     """A model, and 400 images with and without labels."""
     root = tmp_path_factory.mktemp("refine")
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 24, "num_hidden_layers": 3, "num_attention_heads": 2, "image_size": 28, "patch_size": 7}
-    transformers.Dinov2Model(transformers.Dinov2Config(**sizes, initializer_range=0.1)).save_pretrained(root / "vit")
-    processor = transformers.BitImageProcessor(size={"shortest_edge": 28}, crop_size={"height": 28, "width": 28})
-    processor.save_pretrained(root / "vit")
+    save_tiny_vit(root / "vit")
     with np.load(DATA) as data:
         np.savez(root / "bare.npz", x_train=data["x_train"][:400])
         np.savez(root / "labelled.npz", **{name: data[name][:400] for name in ("x_train", "y_train", "x_val", "y_val")})
