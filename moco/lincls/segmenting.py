@@ -34,7 +34,7 @@ from moco.models.heads import head_name, without_head
 from moco.samples.data import Data, describe_data, list_samples
 from moco.samples.layouts.draft import few
 from moco.samples.legend import legend_of
-from moco.samples.masks import Masks, as_labelled, check_masks, has_mask, has_only_masks
+from moco.samples.masks import Masks, as_labelled, check_masks, check_pairs, has_only_masks
 from moco.samples.seen import NOTHING, Seen
 from moco.samples.split import WithoutValidation, check_recorded, check_score, divide
 from moco.samples.table import Role, Samples
@@ -111,8 +111,7 @@ def probe_masks(run: Run, request: Request, custom: nn.Module | None, *, is_base
 def rescore_masks(
     probe: Weights, head: Head, data: Data, settings: Settings[LinclsOptions], custom: nn.Module | None
 ) -> dict[str, Any]:
-    if not has_mask(data.samples).any():
-        raise UsageError(f"{settings.options.data} has no masks to score on; moco predict needs none")
+    check_pairs(data.samples)
     segmenter = Segmenter(probe, settings.spec, custom)
     describe_data(data, settings)
     if settings.options.dry_run:

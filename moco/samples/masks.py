@@ -36,14 +36,24 @@ def as_labelled(samples: Samples) -> Samples:
     return replace(samples.with_columns(label=coded(np.where(has_mask(samples), 0, -1), ["mask"])), tag_names=None)
 
 
-def check_masks(samples: Samples) -> None:
+def check_pairs(samples: Samples) -> None:
     check_reading(samples)
     if not has_mask(samples).any():
         raise UsageError("no image has a mask, such as masks/a.png for images/a.jpg; moco check says what was found")
+    if rivals := samples.provenance.rival_masks:
+        raise UsageError(
+            f"an image has several masks, such as {' and '.join(rivals)}: leave one kind out with --exclude GLOB, or "
+            "merge each image's into one"
+        )
+
+
+def check_masks(samples: Samples) -> None:
+    """To learn from."""
+    check_pairs(samples)
     if len(own_split(as_labelled(samples))[0]) < 2:
         raise UsageError(
             f"fewer than two training images have a mask, of {has_mask(samples).sum():,} in all: add masks or, to "
-            "learn from those of the other splits, give --split-column none"
+            "learn from those of the other splits, give --split-column none --label-column none"
         )
 
 

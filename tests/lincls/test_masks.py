@@ -16,9 +16,11 @@ from sklearn.metrics import jaccard_score
 
 from common.errors import UsageError
 from moco import api
+from moco.config.options import LayoutOptions
 from moco.evaluate import scores
 from moco.images.masks import Mask
 from moco.samples.files import Files, encoded
+from moco.samples.layouts import read_samples
 from moco.samples.legend import legend_of
 
 NETWORK = {"arch": "convnet", "image_size": 32, "mask_scale": 1.0, "precision": "fp32", "device": "cpu"}
@@ -310,3 +312,28 @@ def test_the_documented_map_of_flaws_points_at_the_flaw(pretrained):
     good, flawed = (float(line.split("\t")[1]) for line in lines[-2:])
     row, column = np.unravel_index(np.asarray(Image.open("5-flaws.png")).argmax(), (64, 64))
     assert (flawed > 3 * good, row >= 32, column < 32) == (True, True, True)
+
+
+@pytest.mark.parametrize(
+    "folders", [("{}_images", "{}_masks"), ("{}", "{}_labels"), ("{}2017", "annotations/panoptic_{}2017")]
+)
+def test_masks_find_their_images_where_the_splits_share_names(folders):
+    rng, want = np.random.default_rng(0), {}
+    for split, count in (("train", 6), ("val", 3)):
+        for number in range(count):
+            image, mask = (f"{folder.format(split)}/{number}.png" for folder in folders)
+            want[image] = mask
+            for name, pixels in zip((image, mask), scene(rng), strict=True):
+                save(Path("data", name), pixels)
+    found = read_samples("data", LayoutOptions()).table.select(["name", "mask"]).to_pylist()
+    assert {row["name"].decode(): row["mask"].decode() for row in found} == want
+
+
+@pytest.mark.slow
+def test_several_masks_of_one_image_are_refused_until_one_kind_is_left(scenes, probe, capsys):
+    shutil.copytree(scenes, "data")
+    for path in Path("data").glob("*/masks/*"):
+        save(path.parent.with_name("instances") / path.name, (np.asarray(Image.open(path)) == 1).astype(np.uint8))
+    for command in (FLAGS, ["--resume", probe, "-e"]):
+        assert "train/instances/train0.png and train/masks/train0.png" in refusal(capsys, "lincls", "data", *command)
+    assert api.lincls("random", "data", exclude=["instances"], **NETWORK)["mean_iou"] == summary(probe)["mean_iou"]

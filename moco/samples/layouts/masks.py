@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import numpy as np
@@ -24,10 +24,12 @@ _MASK_WORDS = frozenset(
 _MAP_WORDS = frozenset("depth depths disparity normals".split())  # smooth, so only their twins show what they are
 _LOSSY = frozenset("jpg jpeg jpe jfif heic heif avif dcm".split())
 _ENDING = re.compile(r"[_. -]([^\W\d_]+)\d*$")
+_PIECES = re.compile(r"\d+|[^\W\d_]+")
 _LOOKED_AT = 6
 _MOST_KINDS = 2000
 
 Kind = tuple[str, str, str]  # the folders without their numbers, the name's telling word, and the extension
+Parts = Callable[[str], list[str]]
 
 
 def is_mask_name(name: str) -> bool:
@@ -94,38 +96,45 @@ def leave_out_masks(draft: Draft, globs: Globs) -> None:
     is_left_out = np.isin(kinds.codes, found)
     masks = draft.names.filter(is_left_out & ~kinds.where(lambda kind: _is_named(kind, _MAP_WORDS)))
     draft.leave_out(is_left_out)
-    draft.masks = masks.take(pa.array(_pair(list(draft), list(decoded(masks))), pa.int64()))
+    images, names = list(draft), list(decoded(masks))
+    pairings = (_pair(images, names, parts) for parts in (_parts, _finer_parts))
+    firsts, draft.account.rival_masks = max(pairings, key=lambda pairing: -pairing[0].count(None))
+    draft.masks = masks.take(pa.array(firsts, pa.int64()))
 
 
-def _pair(images: Sequence[str], masks: Sequence[str]) -> list[int | None]:
-    """Each image's first mask: the one with its path, but for what only the images or only the masks have in theirs."""
-    image_parts = _path_parts(images)
-    mask_parts = _path_parts(masks)
-    image_keys = _pairing_keys(images, image_parts, mask_parts)
-    first_masks: dict[int, int] = {}
-    for number, key in enumerate(_pairing_keys(masks, mask_parts, image_parts)):
-        first_masks.setdefault(key, number)
-    claims = Counter(image_keys)
-    return [first_masks.get(key) if claims[key] == 1 else None for key in image_keys]
+def _pair(images: Sequence[str], masks: Sequence[str], parts: Parts) -> tuple[list[int | None], list[str]]:
+    """Each image's first mask: the one with its path, but for what only the images or only the masks have in theirs.
+
+    With the masks of an image that has several, if there is one.
+    """
+    in_images, in_masks = (Counter(part for path in paths for part in set(parts(path))) for paths in (images, masks))
+    image_keys = _pairing_keys(images, parts, in_images, in_masks)
+    claims, firsts, rivals = Counter(image_keys), dict[int, int](), list[str]()
+    for number, key in enumerate(_pairing_keys(masks, parts, in_masks, in_images)):
+        if claims[key] == 1 and firsts.setdefault(key, number) != number:
+            rivals = rivals or [masks[firsts[key]], masks[number]]
+    return list(map(firsts.get, image_keys)), rivals
 
 
 def _parts(path: str) -> list[str]:
     """Its folders, each with its slash, and the words and numbers of its stem."""
     *folders, name = path.split("/")
-    return [*(f"{folder}/" for folder in folders), *re.findall(r"\d+|[^\W\d_]+", without_suffix(name))]
+    return [*(f"{folder}/" for folder in folders), *_PIECES.findall(without_suffix(name))]
 
 
-def _path_parts(paths: Sequence[str]) -> Counter[str]:
-    return Counter(part for path in paths for part in set(_parts(path)))
+def _finer_parts(path: str) -> list[str]:
+    """With the folders in pieces too, for train_images/ beside train_masks/."""
+    folders, _, name = path.rpartition("/")
+    return [*(f"{piece}/" for piece in _PIECES.findall(folders)), *_parts(name)]
 
 
-def _pairing_keys(paths: Sequence[str], own: Counter[str], others: Counter[str]) -> list[int]:
+def _pairing_keys(paths: Sequence[str], parts: Parts, own: Counter[str], others: Counter[str]) -> list[int]:
     def identifies(part: str) -> bool:
         """A rare word or number is the id of a file that has no partner."""
         is_rare = not part.endswith("/") and part.lower() not in _MASK_WORDS and own[part] <= max(1, len(paths) / 3)
         return part in others or is_rare
 
-    return [hash(tuple(filter(identifies, _parts(path)))) for path in paths]
+    return [hash(tuple(filter(identifies, parts(path)))) for path in paths]
 
 
 def _is_named(kind: Kind, words: frozenset[str]) -> bool:
