@@ -59,6 +59,23 @@ def test_repeated_images_stay_on_one_side(solver, kind, seed):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("seed", "kind"), [(1, "near copies"), (2, "groups")])
+def test_no_label_spreads_back_through_unlabelled_lookalikes(kind, seed, monkeypatch):
+    monkeypatch.setattr("moco.evaluate.solver._FOR_SPREADING", 1e6)  # so that it is chosen
+    data, flags = write(kind, seed)
+    rng = np.random.default_rng(seed + 10)
+    Path("data/no_label").mkdir()
+    for path in sorted(Path("data").glob("class*/*_0.png")):
+        for number in range(4):
+            Image.blend(Image.open(path), noise(rng), 0.35).save(f"data/no_label/{path.stem}{number}.png")
+    result = api.lincls("random", data, **NETWORK, cache_features=True, **flags)
+    assert result["spread_over"] > COUNT
+    assert result["top1"] < NEAR_CHANCE
+    if kind == "groups":  # or this test could not fail
+        assert api.lincls("random", data, **NETWORK, cache_features=True)["top1"] > NEAR_CHANCE
+
+
+@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("seed", "kind"), list(enumerate(["copies", "near copies", "rows", "groups"])))
 def test_pretrainings_checks_and_its_verdict_use_the_probes_split(kind, seed, capsys):
     data, flags = write(kind, seed)
