@@ -16,7 +16,7 @@ from common.options import Options, Scope
 
 CONFIG = "config.yaml"
 SUMMARY = "summary.json"
-FILES = ("*.pth.tar", "*.arrow", CONFIG, SUMMARY, "metrics.jsonl")
+FILES = ("*.pth.tar", "*.arrow", CONFIG, SUMMARY, "metrics.jsonl", "scored.npz", "patches.png")
 _HEADING = "# Every setting of this run. --config takes this file back.\n"
 _LOCK_SECONDS = 5.0  # a run that was just stopped may still be saving
 

@@ -11,13 +11,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from common import dist
-from common.errors import RunError
-from common.options import Given
+from common.errors import RunError, UsageError
+from common.options import Given, flag
 from common.text import counted, csv_rows
 from moco.checkpoints.migration.pixels import check_probe
 from moco.commands import outputs, segment
 from moco.commands.encoder import Asked
 from moco.commands.table import PredictOptions
+from moco.config.options import LAYOUT_SETTINGS
 from moco.config.resolve import Settings
 from moco.evaluate.classifier import Classifier
 from moco.evaluate.familiar import FAR, Unfamiliarity
@@ -40,7 +41,7 @@ def run(given: Given) -> None:
     options = asked.settings().options
     if asked.weights and asked.weights.segments:
         data, settings = _opened(asked, None)
-        segment.write_masks(segment.masks(asked.weights, data, settings, None), data, options, asked.inputs())
+        segment.write_masks(segment.masks(asked.weights, data, settings, None), data, settings, asked.inputs())
         return
     outputs.check(options, [options.output], asked.inputs(*options.files))
     outputs.check_suffix(options.output, ".csv", ".txt")
@@ -71,6 +72,8 @@ def _opened(asked: Asked[Any], samples: Samples | None) -> tuple[Data, Settings[
     if asked.weights and asked.weights.trained_with.get("precision") == "fp32":  # as the probe was fitted
         asked = replace(asked, given=asked.given.with_implied(precision="fp32"))
     if files := asked.given.settings.get("files"):
+        for name in sorted(asked.given.typed.keys() & LAYOUT_SETTINGS):
+            raise UsageError(f"{flag(name)} has no effect on single files: give their folder")
         samples = of_files([asked.settings().options.data or "", *files])
     samples = list_asked(asked.settings(), samples)
     check_reading(samples)

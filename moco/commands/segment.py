@@ -13,7 +13,7 @@ from common.text import counted, csv_rows
 from moco.checkpoints.weights import Weights
 from moco.commands import outputs
 from moco.commands.table import PredictOptions
-from moco.config.resolve import Settings
+from moco.config.resolve import GIVEN, Settings
 from moco.evaluate.segmenter import Segmenter
 from moco.images.skipped import Skipped
 from moco.samples.data import Data
@@ -40,8 +40,11 @@ def masks(probe: Weights, data: Data, settings: Settings[PredictOptions], custom
             yield row | {"mask": segmenter.legend.picture(its[0]), **dict(zip(heads, areas, strict=True))}
 
 
-def write_masks(rows: Iterator[dict[str, Any]], data: Data, options: PredictOptions, inputs: list[Any]) -> None:
-    folder = Path(_FOLDER if options.output == PredictOptions.output else options.output)
+def write_masks(
+    rows: Iterator[dict[str, Any]], data: Data, settings: Settings[PredictOptions], inputs: list[Any]
+) -> None:
+    options = settings.options
+    folder = Path(options.output if settings.origins["output"] in GIVEN else _FOLDER)
     if folder.is_file() or folder.suffix.lower() == ".csv":
         raise UsageError(f"-o {folder}: masks go into a folder")
     outputs.check_outside(str(folder), options.data)

@@ -7,6 +7,7 @@ from common.options import option
 from moco.config.options import LAUNCH, RUN, TrainingOptions
 
 LOGISTIC, MASKS = "logistic", "masks"
+MASK_FLAGS = ("mask_scale", "ignore_value", "mask_values")
 SGD_FLAGS = (
     "lr",
     "epochs",

@@ -166,7 +166,7 @@ class TrainingOptions(InputOptions):
     knn_t: float = option(0.1, "a neighbour's vote weighs exp(similarity / this)", scope=RUN, low=1e-6)
     unseen: bool = option(False, "for weights without a record: no image that scores has taught them", scope=RUN)
     ignore_value: tuple[str, ...] = option(
-        (), "a value or R,G,B in masks that is not scored, or none (default: void); repeatable", repeated=True
+        (), "a value or R,G,B in masks that is not scored, or none (default: one named void); repeatable", repeated=True
     )
     mask_values: str | None = option(None, "what the numbers in masks stand for", choices=("classes", INSTANCES))
     print_freq: int = option(10, "steps between lines in the log", "-p", scope=RUN, low=1)

@@ -106,7 +106,8 @@ def _shifts(found: solver.Solution, labels: Indices, totals: NDArray[np.int64], 
         for head in range(heads):
             says = weights[truth] * (folds != head)
             parts = (truth, says * (guess == truth)), (truth, says), (guess, says)
-            ious[number, head] = scores.mean_iou(np.array([np.bincount(*part, len(totals)) for part in parts]))
+            counts = [np.bincount(classes, its_weights, len(totals)) for classes, its_weights in parts]
+            ious[number, head] = scores.mean_iou(np.array(counts))
     return torch.from_numpy(shifts[np.nan_to_num(ious).argmax(0)]).float()
 
 

@@ -13,6 +13,7 @@ from moco.images.source import Source
 
 WHITE = 255
 COLOUR = 2**24  # a colour that is no grey has this value, plus 0xRRGGBB
+_MISSING = 2**16 - 1  # stands for one that is no such number
 _PALETTED = (b"\x89PNG", b"GIF8", b"BM")
 
 
@@ -30,6 +31,7 @@ class Look:
     are_single: bool  # whether each value above 0 is one region
     is_lossy: bool
     is_grey: bool
+    nodata: int | None
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Mask:
     indices: NDArray[np.uint8] | None
     is_lossy: bool
     is_grey: bool  # as a file
+    nodata: int | None  # the value that a GeoTIFF declares missing
 
     @classmethod
     def read(cls, source: Source, index: int, max_pixels: int) -> "Mask":
@@ -49,6 +52,8 @@ class Mask:
             raise UsageError(f"the mask {name} can't be read: {error}") from None
         samples, content, indices = raw.samples[..., : raw.bands], source.read(index), None
         assert isinstance(content, bytes)
+        nodata = None if raw.nodata is None else int(raw.nodata) if 0 <= raw.nodata < _MISSING else _MISSING
+        samples = samples if nodata is None else np.nan_to_num(samples, nan=nodata)
         if raw.bands not in (1, 3) or (samples != samples // 1).any() or samples.min() < 0:
             raise UsageError(f"the mask {name} is {raw.mode}, and not of whole numbers from 0 or of colours")
         if raw.mode == "P" and content.startswith(_PALETTED):
@@ -59,7 +64,7 @@ class Mask:
         samples = samples.astype(np.int32)
         is_grey = (samples == samples[..., :1]).all(2)
         shown = np.where(is_grey, samples[..., 0], COLOUR + samples @ 256 ** np.arange(samples.shape[2])[::-1])
-        return cls(name, shown.astype(np.int32), indices, content.startswith(b"\xff\xd8"), raw.bands == 1)
+        return cls(name, shown.astype(np.int32), indices, content.startswith(b"\xff\xd8"), raw.bands == 1, nodata)
 
     def values(self, *, by_index: bool) -> NDArray[Any]:
         return self.indices if by_index and self.indices is not None else self.shown
@@ -90,6 +95,7 @@ class Mask:
             are_single=all(count == 1 for count in regions),
             is_lossy=self.is_lossy,
             is_grey=self.is_grey,
+            nodata=self.nodata,
         )
 
 

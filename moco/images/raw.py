@@ -29,6 +29,7 @@ class Raw:
     names: tuple[str, ...] = ()  # of the bands, in lower case, if each has its own
     is_windowed: bool = False  # DICOM, from 0 to 1 as the file says to show it
     ct_window: tuple[float, float] | None = None  # as a value range; a CT's units mean the same on every scanner
+    nodata: float | None = None  # the value that the file declares missing; deep samples have NaN for it
     frames: int = 1  # of which this is one
     may_be_a_band: bool = False  # one of several grey pages, of which the file does not say what they are
 

@@ -65,6 +65,7 @@ def _read(series: Any, others: list[Any], max_pixels: int, is_alpha: Callable[[N
     if has_alpha and extra == (EXTRASAMPLE.ASSOCALPHA,):  # its colours were multiplied by it
         top = top_of(samples.dtype)
         samples[..., :-1] = (samples[..., :-1] * np.float32(top) / samples[..., -1:].clip(min=1e-6)).clip(max=top)
+    nodata = None
     with suppress(TypeError, ValueError):  # most files declare none
         nodata = float(page.tags.valueof("GDAL_NODATA"))
         if samples.itemsize > 1 and not has_alpha:
@@ -76,6 +77,7 @@ def _read(series: Any, others: list[Any], max_pixels: int, is_alpha: Callable[[N
         has_alpha=has_alpha,
         are_bands=are_bands,
         names=names if len(names) == len(set(names) - {""}) == samples.shape[2] > 1 else (),
+        nodata=nodata,
         frames=frames + len(others),
         may_be_a_band=samples.shape[2] == 1 and _has_unnamed_pages(series, axes, others),
     )

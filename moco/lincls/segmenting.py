@@ -15,8 +15,8 @@ from moco.checkpoints import files
 from moco.checkpoints.format import Trained
 from moco.checkpoints.names_on_disk import as_on_disk
 from moco.checkpoints.weights import Head, Weights
-from moco.config.lincls import MASKS, SGD_FLAGS, LinclsOptions
-from moco.config.resolve import GIVEN, Settings
+from moco.config.lincls import MASK_FLAGS, MASKS, SGD_FLAGS, LinclsOptions
+from moco.config.resolve import GIVEN, Origin, Settings
 from moco.engine.request import Request
 from moco.engine.run import Run
 from moco.evaluate import scores
@@ -64,6 +64,8 @@ def probe_masks(run: Run, request: Request, custom: nn.Module | None, *, is_base
     derived = {"target": MASKS, "mask_scale": round(spec.image_size / side, 6) if is_sized else scale_for(side, spec)}
     run.record(**{name: value for name, value in derived.items() if getattr(options, name) is None})
     present = {value for look in looks for value in (*look.values, *look.indices)}
+    if options.ignore_value and (absent := set(legend.ignored) - present):
+        raise UsageError(f"--ignore-value {in_words(min(absent))} matches nothing in the masks")
     ignored = few(in_words(value) for value in legend.ignored if value in present)
     ignored = ignored and f"; not scored: {ignored}"
     log_row("masks", f"{len(looks):,}, of {len(legend.names):,} classes: {few(legend.names, 12)}{ignored}")
@@ -112,6 +114,10 @@ def rescore_masks(
     probe: Weights, head: Head, data: Data, settings: Settings[LinclsOptions], custom: nn.Module | None
 ) -> dict[str, Any]:
     check_pairs(data.samples)
+    for name in MASK_FLAGS:
+        given, its = getattr(settings.options, name), probe.trained_with[name]
+        if settings.origins[name] == Origin.TYPED and given != (tuple(its) if isinstance(its, list) else its):
+            raise UsageError(f"{probe.path} was fitted with another {flag(name)}: leave it out, or fit a new probe")
     segmenter = Segmenter(probe, settings.spec, custom)
     describe_data(data, settings)
     if settings.options.dry_run:

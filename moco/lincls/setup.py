@@ -19,7 +19,7 @@ from moco.checkpoints.importers import head_in
 from moco.checkpoints.migration import RECIPES
 from moco.checkpoints.named import load_weights
 from moco.checkpoints.weights import Weights, load_exactly
-from moco.config.lincls import LOGISTIC, SGD_FLAGS, LinclsOptions
+from moco.config.lincls import LOGISTIC, MASK_FLAGS, SGD_FLAGS, LinclsOptions
 from moco.config.resolve import resolve
 from moco.config.schedules import half_cosine, lr_factor
 from moco.config.spec import CROP_PHOTOS, CUSTOM
@@ -124,7 +124,7 @@ def _check_flags(options: LinclsOptions, request: Request) -> None:
     unused = {*SGD_FLAGS} - {"batch_size"} if options.solver == LOGISTIC else {"folds", "unlabelled_images"}
     for name in sorted(unused.intersection(typed)):
         raise UsageError(f"{flag(name)} has no effect with --solver {options.solver}")
-    for name in sorted(typed.keys() & {"mask_scale", "ignore_value", "mask_values"}):
+    for name in sorted(typed.keys() & {*MASK_FLAGS}):
         raise UsageError(f"{flag(name)} has no effect on classes: to learn the masks, give --target masks")
     may_be_theirs = weights and weights.has_v3_keys and (options.multiprocessing_distributed or not weights.trained_on)
     is_settled = request.given.recipe or options.cache_features or options.finetune or "scale_lr" in typed

@@ -58,13 +58,15 @@ def legend_of(looks: Sequence[Look], lines: Sequence[str], ignore: Sequence[str]
     if _has_soft_edges(looks, present):
         brightest = max(present, key=lambda value: max(as_colour(value)))
         inside = WHITE if np.ptp(as_colour(brightest)) < 32 else brightest
-        both = [_entry(line)[0] for line in lines] if len(lines) == 2 else ["0", in_words(inside)]
-        return Legend([0, inside], both, sorted(asked), threshold=max(as_colour(inside)) // 2 + 1)
+        both = _names({0, inside}, lines, has_asked=True)
+        return Legend([0, inside], [both[0], both[inside]], sorted(asked), threshold=max(as_colour(inside)) // 2 + 1)
     _check_alike(looks, each, present)
 
     others = present - {WHITE}
     is_a_border = len(others) > 1 and max(others) < min(WHITE - 1, 2 * len(others) + 32)
-    ignored = asked if ignore else {WHITE} if is_a_border else set()
+    missing = {look.nodata for look in looks if look.nodata is not None}
+    missing = missing if len(present - missing) > 1 else set()  # rasterisers call the background of one class that too
+    ignored = asked if ignore else missing | ({WHITE} if is_a_border else set())
     if reading == INSTANCES:
         inside = 1 if max(present) < COLOUR else WHITE
         return Legend([0, inside], ["background", "object"], sorted(ignored), palette, threshold=1)

@@ -42,9 +42,9 @@ class Seen:
 
 
 def plain_id(group: str) -> str:
-    """The folder Patient_007 is patient7, and the 7 in a column of patients."""
+    """The folder Patient_007 is patient7, P07, and the 7 in a column of patients."""
     parts = re.findall(r"\d+|[^\W\d_]+", group.casefold())
-    return " ".join(part.lstrip("0") or "0" for part in parts if part not in (*GROUP_WORDS, "id")) or group
+    return " ".join(part.lstrip("0") or "0" for part in parts if part not in (*GROUP_WORDS, "id", "p")) or group
 
 
 def disguised(group: str) -> str:

@@ -16,12 +16,12 @@ from sklearn.metrics import jaccard_score
 
 from common.errors import UsageError
 from moco import api
-from moco.config.options import LayoutOptions
 from moco.evaluate import scores
 from moco.images.masks import Mask
 from moco.samples.files import Files, encoded
 from moco.samples.layouts import read_samples
 from moco.samples.legend import legend_of
+from moco.samples.masks import check_pairs
 
 NETWORK = {"arch": "convnet", "image_size": 32, "mask_scale": 1.0, "precision": "fp32", "device": "cpu"}
 FLAGS = "--pretrained random -a convnet --image-size 32 --mask-scale 1 --precision fp32 --device cpu".split()
@@ -318,14 +318,9 @@ def test_the_documented_map_of_flaws_points_at_the_flaw(pretrained):
     "folders", [("{}_images", "{}_masks"), ("{}", "{}_labels"), ("{}2017", "annotations/panoptic_{}2017")]
 )
 def test_masks_find_their_images_where_the_splits_share_names(folders):
-    rng, want = np.random.default_rng(0), {}
-    for split, count in (("train", 6), ("val", 3)):
-        for number in range(count):
-            image, mask = (f"{folder.format(split)}/{number}.png" for folder in folders)
-            want[image] = mask
-            for name, pixels in zip((image, mask), scene(rng), strict=True):
-                save(Path("data", name), pixels)
-    found = read_samples("data", LayoutOptions()).table.select(["name", "mask"]).to_pylist()
+    counts = {"train": 6, "val": 3}
+    want = dict([f"{it.format(split)}/{n}.png" for it in folders] for split in counts for n in range(counts[split]))
+    found = listed(want.items()).table.select(["name", "mask"]).to_pylist()
     assert {row["name"].decode(): row["mask"].decode() for row in found} == want
 
 
@@ -337,3 +332,62 @@ def test_several_masks_of_one_image_are_refused_until_one_kind_is_left(scenes, p
     for command in (FLAGS, ["--resume", probe, "-e"]):
         assert "train/instances/train0.png and train/masks/train0.png" in refusal(capsys, "lincls", "data", *command)
     assert api.lincls("random", "data", exclude=["instances"], **NETWORK)["mean_iou"] == summary(probe)["mean_iou"]
+
+
+def listed(pairs):
+    """The samples of scenes that are saved under these names; None leaves a file out."""
+    rng = np.random.default_rng(0)
+    for names in pairs:
+        for name, pixels in zip(names, scene(rng), strict=True):
+            if name is not None:
+                save(Path("data", name), pixels)
+    return read_samples("data")
+
+
+def test_a_numbered_further_mask_is_a_rival_but_one_of_a_missing_image_is_not():
+    pairs = [(f"case ({number}).png", f"case ({number})_mask.png") for number in range(8)]
+    check_pairs(listed([*pairs, (None, "case (9)_mask.png")]))
+    with pytest.raises(UsageError, match=r"case \(2\)_mask.png and case \(2\)_mask_1.png"):
+        check_pairs(listed([(None, "case (2)_mask_1.png")]))
+
+
+def test_beside_masks_the_videos_that_splits_share_are_groups():
+    names = [f"{split}/{{}}/video{video}/{split}{n}.png" for split in ("train", "val") for video in "123" for n in "01"]
+    found = listed([(name.format("images"), name.format("masks")) for name in names])
+    assert (list(found.classes), sorted(found.group_names)) == ([], ["video1", "video2", "video3"])
+
+
+def test_flat_pictures_that_belong_to_no_photo_are_no_masks_for_a_word_in_their_names():
+    assert len(listed([(f"parcel_{100 + number}.jpg", f"label_{number}.png") for number in range(6)])) == 12
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg"])
+def test_stated_values_name_the_classes_in_any_order(suffix):
+    legend, _ = read(MASKS == 1, lambda mask: 255 * mask.astype(np.uint8), suffix, ["255: crack", "0: wall"])
+    assert dict(zip(legend.values, legend.names, strict=True)) == {0: "wall", 255: "crack"}
+
+
+@pytest.mark.parametrize(("kind", "nodata"), [(np.uint8, 3), (np.uint16, 3), (np.int16, -9999), (np.float32, np.nan)])
+def test_a_geotiffs_missing_value_is_not_scored_unless_it_is_the_background_of_one_class(kind, nodata):
+    def classes(masks):
+        for number, mask in enumerate(masks):
+            values = np.where(mask == 3, nodata, mask.astype(float)).astype(kind)
+            tifffile.imwrite(f"{number}.tif", values, extratags=[(42113, "s", 0, str(nodata))])
+        files = Files.loose(".", encoded([f"{number}.tif" for number in range(len(masks))]))
+        found = [Mask.read(files, number, 10**8) for number in range(len(masks))]
+        legend = legend_of([mask.look() for mask in found], (), (), "classes")
+        return np.array([legend.classes(mask) for mask in found])
+
+    assert np.array_equal(classes(MASKS), np.where(MASKS == 3, -1, MASKS.astype(int)))
+    assert np.array_equal(classes(np.where(MASKS == 1, 1, 3)), MASKS != 1)
+
+
+@pytest.mark.slow
+def test_flags_that_would_have_no_effect_are_refused(scenes, probe, capsys):
+    succeed("lincls", "--resume", probe, "-e", "--mask-scale", 1)
+    for flag, value in (("--mask-scale", 2), ("--ignore-value", 0), ("--mask-values", "instances")):
+        assert f"another {flag}" in refusal(capsys, "lincls", "--resume", probe, "-e", flag, value)
+    assert "9 matches nothing" in refusal(capsys, "lincls", scenes, *FLAGS, "--ignore-value", 9)
+    photos = sorted(scenes.glob("val/images/*"))
+    assert "go into a folder" in refusal(capsys, "predict", probe, *photos, "-o", "predictions.csv")
+    assert "--exclude has no effect" in refusal(capsys, "predict", probe, *photos, "--exclude", "val0.png")

@@ -146,7 +146,8 @@ def test_a_probe_uses_the_metric_and_predicts_as_it_scored_but_fine_tuning_has_n
     if "--finetune" in flags:
         assert load(Path("probe"))["metric"] is None
     else:
-        assert np.array_equal(embedded("probe", root / "bare.npz"), embedded(adapted, root / "bare.npz"))
+        chosen = [] if summary(Path("probe")).get("uses_metric", True) else ["--no-metric"]
+        assert np.array_equal(embedded("probe", root / "bare.npz"), embedded(adapted, root / "bare.npz", *chosen))
 
 
 def test_a_run_stopped_or_killed_in_any_stage_ends_as_an_unbroken_one(root, adapted, monkeypatch, capsys):

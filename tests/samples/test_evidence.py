@@ -20,6 +20,7 @@ from moco.config.options import LayoutOptions
 from moco.samples import cache
 from moco.samples.layouts import read_samples
 from moco.samples.layouts.manifest import write_manifest
+from moco.samples.seen import GROUP_WORDS
 
 TINY = ["-a", "convnet", "--image-size", 16, "--workers", 0]
 PROBE = ["--pretrained", "random", *TINY, "--cache-features"]
@@ -611,7 +612,13 @@ def test_a_dicom_study_stands_in_for_its_patient(patients, sizes):
     assert groups() == sizes
 
 
-@pytest.mark.parametrize("ids", [["007", "7", "patient_010", "10"], ["Patient_007", "patient7", "P 1-11", "p01_11"]])
+@pytest.mark.parametrize("word", [*GROUP_WORDS, "person", "mouse"])
+def test_every_word_that_heads_a_column_of_groups_also_tells_in_file_names(word):
+    write(pictures([f"{'ab'[n // 4]}/{word}{n // 2}_img{n % 2}.png" for n in range(8)]))
+    assert groups() == [2, 2, 2, 2]
+
+
+@pytest.mark.parametrize("ids", [["007", "7", "patient_010", "P10"], ["Patient_007", "patient7", "P 1-11", "p01_11"]])
 def test_an_id_in_two_spellings_is_one_group(ids):
     write(pictures(CLASSES) | {"t.csv": lines(lambda n, name: f"{name},{ids[n % 4]}", "path,patient\n", CLASSES)})
     assert groups() == [6, 6]

@@ -70,7 +70,7 @@ def groups_if_no_split_shares_them(draft: Draft) -> None:
 
 
 def _without_individuals(draft: Draft, folders: Column[Folder]) -> Column[Folder]:
-    """And without levels of mere portions. Where there are no others, folders that the splits share are classes."""
+    """And without levels of mere portions. Where there are no other labels, folders that splits share are classes."""
     sizes = np.bincount(folders.codes[folders.filled], minlength=len(folders.values))
     if is_one_each := len(sizes) > 2 and sizes.max() == 1 and not are_shared(draft, folders):
         draft.note("each image has a folder of its own, which is no class")
@@ -82,7 +82,8 @@ def _without_individuals(draft: Draft, folders: Column[Folder]) -> Column[Folder
         kept = folder[:-1] if is_one_each else folder
         return tuple(name for depth, name in enumerate(kept) if folder[:depth] not in dropped) or None
 
-    if () in dropped and len(folders.map(rest_of).values) < 2 and are_shared(draft, folders.map(lambda it: it[:1])):
+    has_other_labels = len(folders.map(rest_of).values) > 1 or draft.masks is not None
+    if () in dropped and not has_other_labels and are_shared(draft, folders.map(lambda it: it[:1])):
         dropped.remove(())
         draft.classes_may_be_groups = True
     return folders.map(rest_of)

@@ -17,15 +17,17 @@ from moco.samples.layouts.column import Column, Label, side_by_side
 from moco.samples.layouts.draft import Draft, Shard, few, is_level, words_of
 from moco.samples.layouts.splits import PLAIN_WORDS, is_plainly_a_split
 from moco.samples.listing import Folder, is_dicom
+from moco.samples.seen import GROUP_WORDS
 from moco.samples.table import Split
 
 _TRIED = 64  # files, to see whether there is DICOM among them, or ids in their names
 # Followed by a number, these name one individual, whose images are a group, or else a mere portion of the files.
 _INDIVIDUALS = frozenset(
-    "patient pat pt subject subj sub case study series scan exam visit slide plate well site scene session sample "
-    "specimen patch tile video vid clip seq sequence".split()
-)
-_IN_A_FILE_NAME = _INDIVIDUALS - {"sample", "patch", "tile"}  # there, these number the images themselves
+    "pat pt subj sub case study series scan exam visit plate well site scene session sample specimen patch tile vid "
+    "clip seq sequence".split()
+).union(GROUP_WORDS)
+# There, the first three number the images themselves. As folders, the last three are often classes.
+_IN_A_FILE_NAME = _INDIVIDUALS - {"sample", "patch", "tile"} | {"person", "animal", "mouse"}
 _ID = r"(?<![a-z])({})[-_ ]?(?:id|no)?[-_ ]?[a-z]?\d+"
 _ANY_ID = re.compile(_ID.format("|".join(sorted(_IN_A_FILE_NAME))))
 _ORIGINAL = re.compile(r"^.+(?=\.rf\.[0-9a-f]{32})")  # as Roboflow names the augmented variants of one image

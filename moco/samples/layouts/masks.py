@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 
 import numpy as np
@@ -30,6 +30,7 @@ _MOST_KINDS = 2000
 
 Kind = tuple[str, str, str]  # the folders without their numbers, the name's telling word, and the extension
 Parts = Callable[[str], list[str]]
+Key = tuple[str, ...]
 
 
 def is_mask_name(name: str) -> bool:
@@ -83,8 +84,16 @@ def leave_out_masks(draft: Draft, globs: Globs) -> None:
         votes[patterns[kind]] += len(members[kind]) * (1 if kind in found else -1)
     found += [kind for kind in largest if kind not in found and votes[patterns[kind]] > 0 and has_twins(kind)]
 
-    example = draft.name(members[found[0]][0])
-    draft.note(f"read as masks, such as {example}: {draft.places(np.isin(kinds.codes, found))}")
+    is_left_out = np.isin(kinds.codes, found)
+    masks = draft.names.filter(is_left_out & ~kinds.where(lambda kind: _is_named(kind, _MAP_WORDS)))
+    images, names = list(decoded(draft.names.filter(~is_left_out))), list(decoded(masks))
+    pairings = (_pair(images, names, parts) for parts in (_parts, _finer_parts))
+    firsts, rivals = min(pairings, key=lambda pairing: pairing[0].count(None))
+    is_paired = firsts.count(None) < len(firsts)
+    if not (is_paired or any(is_mask_name(kinds.values[kind][0]) or has_twins(kind) for kind in found)):
+        return  # a word in a file's name is not enough: label_1.png may show a label
+
+    draft.note(f"read as masks, such as {draft.name(members[found[0]][0])}: {draft.places(is_left_out)}")
     for kind in found:
         folder = draft.name(members[kind][0]).rpartition("/")[0]
         if patterns[kind][0] and not _is_named(kinds.values[kind], _MASK_WORDS | _MAP_WORDS):
@@ -93,13 +102,9 @@ def leave_out_masks(draft: Draft, globs: Globs) -> None:
                 f"--include '{folder}'; if not, --exclude '{folder}'"
             )
             break
-    is_left_out = np.isin(kinds.codes, found)
-    masks = draft.names.filter(is_left_out & ~kinds.where(lambda kind: _is_named(kind, _MAP_WORDS)))
     draft.leave_out(is_left_out)
-    images, names = list(draft), list(decoded(masks))
-    pairings = (_pair(images, names, parts) for parts in (_parts, _finer_parts))
-    firsts, draft.account.rival_masks = max(pairings, key=lambda pairing: -pairing[0].count(None))
-    draft.masks = masks.take(pa.array(firsts, pa.int64()))
+    draft.account.rival_masks = rivals
+    draft.masks = masks.take(pa.array(firsts, pa.int64())) if is_paired else None
 
 
 def _pair(images: Sequence[str], masks: Sequence[str], parts: Parts) -> tuple[list[int | None], list[str]]:
@@ -108,12 +113,16 @@ def _pair(images: Sequence[str], masks: Sequence[str], parts: Parts) -> tuple[li
     With the masks of an image that has several, if there is one.
     """
     in_images, in_masks = (Counter(part for path in paths for part in set(parts(path))) for paths in (images, masks))
-    image_keys = _pairing_keys(images, parts, in_images, in_masks)
-    claims, firsts, rivals = Counter(image_keys), dict[int, int](), list[str]()
-    for number, key in enumerate(_pairing_keys(masks, parts, in_masks, in_images)):
-        if claims[key] == 1 and firsts.setdefault(key, number) != number:
-            rivals = rivals or [masks[firsts[key]], masks[number]]
-    return list(map(firsts.get, image_keys)), rivals
+    image_keys = list(map(hash, _pairing_keys(images, parts, in_images, in_masks)))
+    mask_keys = [(hash(key), hash(key[:-1])) for key in _pairing_keys(masks, parts, in_masks, in_images)]
+    claims, firsts = Counter(image_keys), dict[int, int]()
+    for number, (key, _) in enumerate(mask_keys):
+        if claims[key] == 1:
+            firsts.setdefault(key, number)
+    for number, (key, shorter) in enumerate(mask_keys):  # a_mask_2.png is a.png's, if there is no a_2.png
+        if (first := firsts.get(key if claims[key] else shorter, number)) != number:
+            return list(map(firsts.get, image_keys)), [masks[first], masks[number]]
+    return list(map(firsts.get, image_keys)), []
 
 
 def _parts(path: str) -> list[str]:
@@ -128,13 +137,13 @@ def _finer_parts(path: str) -> list[str]:
     return [*(f"{piece}/" for piece in _PIECES.findall(folders)), *_parts(name)]
 
 
-def _pairing_keys(paths: Sequence[str], parts: Parts, own: Counter[str], others: Counter[str]) -> list[int]:
+def _pairing_keys(paths: Sequence[str], parts: Parts, own: Counter[str], others: Counter[str]) -> Iterator[Key]:
     def identifies(part: str) -> bool:
         """A rare word or number is the id of a file that has no partner."""
         is_rare = not part.endswith("/") and part.lower() not in _MASK_WORDS and own[part] <= max(1, len(paths) / 3)
         return part in others or is_rare
 
-    return [hash(tuple(filter(identifies, parts(path)))) for path in paths]
+    return (tuple(filter(identifies, parts(path))) for path in paths)
 
 
 def _is_named(kind: Kind, words: frozenset[str]) -> bool:
