@@ -6,7 +6,7 @@ import random
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,6 @@ from moco.commands.predict import predictions
 from moco.commands.select import selection
 from moco.commands.table import PatchOptions, PredictOptions, SelectOptions
 from moco.config.lincls import LinclsOptions
-from moco.config.resolve import Origin
 from moco.config.spec import EncoderSpec
 from moco.images.decode import Decoder, hide_pillow_warnings
 from moco.images.feed import plainly_fitted
@@ -113,7 +112,6 @@ def load(checkpoint: Location, *, backbone: nn.Module | None = None, **settings:
     given, _ = _given([PatchOptions], settings | {"checkpoint": checkpoint}, None, None)
     asked = Asked.of(PatchOptions, given, backbone)
     spec, decoder = asked.settings().spec, Decoder.of(asked.settings())
-    decoder = replace(decoder, checks_units=asked.settings().origins["value_range"] == Origin.WEIGHTS)
     return asked.backbone(spec), Preprocess(decoder, canvas_for(spec, decoder), spec)
 
 

@@ -84,7 +84,7 @@ class Decoder:
             band_names=spec.band_names,
             channels=spec.channels,
             bits=spec.bits,
-            checks_units=settings.options.judges_each_file and settings.origins.get("value_range") == Origin.WEIGHTS,
+            checks_units=settings.origins.get("value_range") == Origin.WEIGHTS,
             checks_alpha=settings.options.judges_each_file and bands is None and spec.channels in (2, 4),
         )
 

@@ -57,6 +57,12 @@ def check_masks(samples: Samples) -> None:
         )
 
 
+def _lists_for(folder: str) -> list[str]:
+    """Where the names of its masks' classes may stand, the nearest first."""
+    parts = folder.split("/") if folder else []
+    return ["/".join([*parts[:depth], name]) for depth in range(len(parts), -1, -1) for name in NAME_LISTS]
+
+
 @dataclass(frozen=True)
 class Masks:
     samples: Samples
@@ -69,19 +75,22 @@ class Masks:
     def of(cls, samples: Samples, decoder: Decoder) -> "Masks":
         images = np.flatnonzero(has_mask(samples))
         names = samples.table["mask"].take(images).combine_chunks()
-        folders = next(decoded(names), "").split("/")[:-1]
-        lists = ["/".join([*folders[:depth], name]) for depth in range(len(folders), -1, -1) for name in NAME_LISTS]
-        files, lines = files_named(samples, pa.concat_arrays([names, encoded(lists)])), []
-        for row in (len(names) + np.flatnonzero(files.sizes[len(names) :] != MISSING)[:1]).tolist():
+        folders = {name.rpartition("/")[0] for name in decoded(names)}
+        lists = sorted({name for folder in folders for name in _lists_for(folder)})
+        files, found = files_named(samples, pa.concat_arrays([names, encoded(lists)])), {}
+        for row in (len(names) + np.flatnonzero(files.sizes[len(names) :] != MISSING)).tolist():
             text = files.read(row).decode(encoding_of(partial(files.open, row), files.name(row)))
-            lines = [line for line in text.splitlines() if line.strip()]
-        return cls(samples, images, files.take(np.arange(len(names))), lines, decoder)
+            found[lists[row - len(names)]] = [line.strip() for line in text.splitlines() if line.strip()]
+        nearest = {name for folder in folders for name in [*filter(found.__contains__, _lists_for(folder))][:1]}
+        if len(readings := {tuple(found[name]): name for name in sorted(nearest)}) > 1:
+            raise UsageError(f"{' and '.join([*readings.values()][:2])} differ: write all masks by one list of classes")
+        return cls(samples, images, files.take(np.arange(len(names))), next(iter(readings), ()), decoder)
 
     def __getitem__(self, image: int) -> Mask:
         return Mask.read(self.files, int(self.images.searchsorted(image)), self.decoder.max_pixels)
 
     def digest(self) -> str:
-        digest = hashlib.sha256(self.images.tobytes() + ascii(self.lines).encode())
+        digest = hashlib.sha256(self.images.tobytes() + ascii(list(self.lines)).encode())
         for row in np.flatnonzero(self.files.sizes != MISSING).tolist():
             digest.update(self.files.read(row))
         return digest.hexdigest()[:16]

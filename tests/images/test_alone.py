@@ -247,13 +247,16 @@ def test_a_few_spots_on_a_flat_background_set_the_range():
     assert levels.measure(pixels, extremes)[0] == (0, 700)
 
 
-def test_a_file_in_other_units_is_not_predicted_among_good_ones(probe_for):
+def test_a_file_in_other_units_is_left_out_among_good_ones(probe_for, capsys):
     write_classes("mixed", deep, seed=1)
     Image.fromarray(pattern(60, 0) * np.uint16(256)).save("mixed/dark/odd.png")
     rows = api.predict(probe_for(deep), "mixed", device="cpu")
     assert [row["path"] for row in rows if row["error"]] == ["dark/odd.png"]
     with pytest.raises(Exception, match="nearly blank"):
         api.load(probe_for(deep))[1]("mixed/dark/odd.png")
+    succeed("embed", probe_for(deep), "mixed", "--device", "cpu")
+    assert sorted(np.load("features.npz")["paths"]) == sorted(row["path"] for row in rows if not row["error"])
+    assert "odd.png: it would be nearly blank" in capsys.readouterr().err
 
 
 def test_a_probe_of_deep_images_alone_refuses_8_bit_ones(probe_for, capsys):

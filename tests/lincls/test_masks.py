@@ -17,11 +17,12 @@ from sklearn.metrics import jaccard_score
 from common.errors import UsageError
 from moco import api
 from moco.evaluate import scores
+from moco.images.decode import Decoder
 from moco.images.masks import Mask
 from moco.samples.files import Files, encoded
 from moco.samples.layouts import read_samples
 from moco.samples.legend import legend_of
-from moco.samples.masks import check_pairs
+from moco.samples.masks import Masks, check_pairs
 
 NETWORK = {"arch": "convnet", "image_size": 32, "mask_scale": 1.0, "precision": "fp32", "device": "cpu"}
 FLAGS = "--pretrained random -a convnet --image-size 32 --mask-scale 1 --precision fp32 --device cpu".split()
@@ -391,3 +392,12 @@ def test_flags_that_would_have_no_effect_are_refused(scenes, probe, capsys):
     photos = sorted(scenes.glob("val/images/*"))
     assert "go into a folder" in refusal(capsys, "predict", probe, *photos, "-o", "predictions.csv")
     assert "--exclude has no effect" in refusal(capsys, "predict", probe, *photos, "--exclude", "val0.png")
+
+
+def test_splits_whose_lists_of_classes_differ_are_refused():
+    write("data")
+    Path("data/val/classes.txt").write_text("ground\r\n=square\r\ndisc\r\nvoid")
+    assert list(Masks.of(read_samples("data"), Decoder()).lines) == ["ground", "=square", "disc", "void"]
+    Path("data/val/classes.txt").write_text("ground\ndisc\n=square\nvoid\n")
+    with pytest.raises(UsageError, match=r"classes.txt and val/classes.txt differ"):
+        Masks.of(read_samples("data"), Decoder())

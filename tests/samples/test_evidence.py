@@ -618,6 +618,12 @@ def test_every_word_that_heads_a_column_of_groups_also_tells_in_file_names(word)
     assert groups() == [2, 2, 2, 2]
 
 
+def test_hashes_and_odd_ids_in_file_names_are_whole_groups():
+    ids = ["a5b5dbbc", "a5c0ffee", "dd2fea98", "fdddefea", "xy12", "000007a", "000007b"]
+    write(pictures([f"{'ab'[n % 2]}/patient_{name}_{n}.png" for name in ids for n in range(2)]))
+    assert sorted(groups()) == [2, 2, 2, 2, 2, 4]
+
+
 @pytest.mark.parametrize("ids", [["007", "7", "patient_010", "P10"], ["Patient_007", "patient7", "P 1-11", "p01_11"]])
 def test_an_id_in_two_spellings_is_one_group(ids):
     write(pictures(CLASSES) | {"t.csv": lines(lambda n, name: f"{name},{ids[n % 4]}", "path,patient\n", CLASSES)})

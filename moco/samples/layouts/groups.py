@@ -28,8 +28,10 @@ _INDIVIDUALS = frozenset(
 ).union(GROUP_WORDS)
 # There, the first three number the images themselves. As folders, the last three are often classes.
 _IN_A_FILE_NAME = _INDIVIDUALS - {"sample", "patch", "tile"} | {"person", "animal", "mouse"}
-_ID = r"(?<![a-z])({})[-_ ]?(?:id|no)?[-_ ]?[a-z]?\d+"
-_ANY_ID = re.compile(_ID.format("|".join(sorted(_IN_A_FILE_NAME))))
+_ID = r"(?<![a-z])({})[-_ ]?(?:id|no)?[-_ ]?(?:{})"
+_NUMBER = r"(?=\d*[a-f][\da-f])[\da-f]{6,}(?![\da-z])|[a-z]?\d+"  # or a hash; but 007a and 007b are both 007
+_ANY_NAME = rf"{_NUMBER}|(?<=[-_ ])[\da-z]+"  # after a word that has numbers in other files
+_ANY_ID = re.compile(_ID.format("|".join(sorted(_IN_A_FILE_NAME)), _NUMBER))
 _ORIGINAL = re.compile(r"^.+(?=\.rf\.[0-9a-f]{32})")  # as Roboflow names the augmented variants of one image
 _LEAST_KAPPA = 0.25  # how far images of one id agree on their class, from 0 by chance to 1
 _PORTIONS = PLAIN_WORDS | frozenset("part batch chunk shard subset fold folder dir disk volume vol".split())
@@ -118,7 +120,7 @@ def _from_file_names(draft: Draft, some: list[int]) -> Column[str]:
     stems = [PurePosixPath(draft.name(row)).stem.lower() for row in some]
     words = dict.fromkeys(match[1] for stem in stems for match in _ANY_ID.finditer(stem) if match[0] != stem)
     variants = [_ORIGINAL] if any(map(_ORIGINAL.search, stems)) else []
-    for pattern in [*(re.compile(_ID.format(word)) for word in words), *variants]:
+    for pattern in [*(re.compile(_ID.format(word, _ANY_NAME)) for word in words), *variants]:
         matches = map(pattern.search, (name.rpartition("/")[2].lower() for name in draft))
         ids = Column.of(match and match[0] for match in matches)
         if _tell_individuals_apart(draft, ids):
