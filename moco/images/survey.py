@@ -83,8 +83,7 @@ def survey(
     looks = _passing(looks, decoder.chosen, misfits)
     if measures and not decoder.value_range:
         decoder = _with_range(looks, decoder)
-    lenient = replace(decoder, checks_units=False)  # one dark frame must not stop a command: it is skipped later
-    looks = _passing(looks, (lenient if is_strict else decoder).pixels, misfits)
+    looks = _passing(looks, decoder.pixels, misfits)
     if misfits and (is_strict or len(misfits) >= len(looks)):
         raise UsageError(misfits[0])
     return _summary([look.raw for look in looks], decoder) if looks else Survey(decoder)

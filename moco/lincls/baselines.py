@@ -62,7 +62,8 @@ def _paired_gain(ours: Path, theirs: Path) -> dict[str, Any]:
 def _print_table(result: Result) -> None:
     rows = {"ours": result.figures} | {baseline.name: baseline.figures for baseline in result.baselines or ()}
     width, metric = max(8, *map(len, rows)), {TOP1: "top-1", MEAN_IOU: "mIoU"}.get(result.metric, "mAP")
-    dist.rank_zero_info(f"\n{'backbone':<{width}}  {metric:>5}  95% interval    kNN  our gain, paired")
+    knn = "kNN" if result.metric == TOP1 else ""
+    dist.rank_zero_info(f"\n{'backbone':<{width}}  {metric:>5}  95% interval  {knn:>5}  our gain, paired")
     for name, row in rows.items():
         knn = "" if row.get("knn_top1") is None else f"{row['knn_top1']:.1f}"
         ends = row.get(f"{result.metric}_interval")

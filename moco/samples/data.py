@@ -41,7 +41,8 @@ class Data:
         digests = dist.all_gather_objects(samples.digest)
         if others := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
             raise UsageError(f"{settings.options.data} holds other images on rank {others[0]} than on rank 0")
-        decoder = Decoder.of(settings, samples.packed_bands)
+        # One dark frame must not stop a command: the data is judged here, and each file when it is decoded.
+        decoder = replace(Decoder.of(settings, samples.packed_bands), checks_units=False)
         images = samples.train if trains else np.arange(len(samples))
         look = partial(survey, samples.source, images, decoder, measures=trains, is_strict=not may_be_unreadable)
         seen = dist.from_rank_zero(look, "to look at the data")
