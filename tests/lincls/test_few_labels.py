@@ -12,12 +12,15 @@ from PIL import Image
 from scipy.spatial.distance import cdist
 
 from moco import api
+from moco.config.options import LayoutOptions
 from moco.evaluate import familiar, solver
 from moco.evaluate.choosing import k_means, one_each
 from moco.evaluate.frozen import Frozen
 from moco.evaluate.knn import directions
 from moco.evaluate.spreading import spread
 from moco.models.metric import Metric
+from moco.samples.layouts import read_samples
+from moco.samples.split import scores_chosen_images
 
 FITTING = ("--cache-features", "--precision", "fp32")
 
@@ -210,3 +213,12 @@ def test_odd_images_are_unfamiliar_here_and_in_onnx(pool, pretrained, flags):
     torch.save({key: value for key, value in load(Path("probe")).items() if key != "familiar"}, "older.pth")
     succeed("predict", "older.pth", "new.npy")
     assert {row["unfamiliarity"] for row in table("predictions.csv")} == {""}
+
+
+@pytest.mark.parametrize("heads", ["Number,Path,Label,Split,Chosen", "number,path,species,split,chosen"])
+def test_a_selection_is_known_with_its_heads_retyped(pool, heads):
+    names = list(pool[1])[:6]
+    rows = [f"{n},{name},{'ab'[n % 2]},train,{'typical' if n < 3 else 'unsure'}" for n, name in enumerate(names)]
+    Path("chosen.csv").write_text("\n".join([heads, *rows]))
+    samples = read_samples(pool[0], LayoutOptions(labels=("chosen.csv",)))
+    assert (list(samples.classes), list(samples.warnings), scores_chosen_images(samples)) == (["a", "b"], [], True)

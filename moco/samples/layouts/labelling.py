@@ -53,14 +53,15 @@ class Joined:
 
     @property
     def is_a_selection(self) -> bool:
-        return {"number", "path", CHOSEN} <= set(self.table.heads)
+        return {"number", "path", CHOSEN} <= set(map(tables.plain_head, self.table.heads))
 
     @property
     def favours_some(self) -> bool:
         """Whether it is a selection that is no random sample."""
         if not self.is_a_selection:
             return False
-        return any(RANDOM not in cells[self.table.heads.index(CHOSEN) :][:1] for _, cells in self.table.rows())
+        column = list(map(tables.plain_head, self.table.heads)).index(CHOSEN)
+        return any(RANDOM not in cells[column:][:1] for _, cells in self.table.rows())
 
     @property
     def is_unused(self) -> bool:

@@ -46,7 +46,7 @@ _PREDICTED = re.compile(r"pred(iction|icted)?s?(class|label)?")
 # They describe the file, or a place in it or on the earth.
 _NO_CLASS = re.compile(
     r"[xyzwh](min|max)?|(min|max)[xy]|width|height|left|top|right|bottom|bbox|size|lat(itude)?|lon(g|gitude)?|"
-    r"index|id|unnamed|k?fold|age|date|time|confidence|score|text|caption|url|licen[sc]e|author"
+    r"index|id|unnamed|k?fold|age|date|time|confidence|score|text|caption|url|licen[sc]e|author|chosen"
 )
 _MOST_VALUES = 100_000  # a column with more different ones is no label, and is not kept unless a flag names it
 
