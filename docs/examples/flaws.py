@@ -1,4 +1,4 @@
-"""python flaws.py WEIGHTS GOOD_FOLDER PHOTO... draws where each photo differs from all good parts."""
+"""python flaws.py WEIGHTS GOOD_FOLDER PHOTO... writes NAME-flaws.png: bright where it differs from all good parts."""
 
 import sys
 from pathlib import Path
@@ -19,8 +19,9 @@ def patches(path):
 
 
 bank = torch.cat([patches(path).flatten(0, 1) for path in sorted(Path(good).iterdir())])
-for photo in photos:
-    distances = 1 - (patches(photo) @ bank.T).amax(-1)  # from each patch to the nearest good one
+maps = [1 - (patches(photo) @ bank.T).amax(-1) for photo in photos]  # from each patch to the nearest good one
+white = max(1e-6, *(distances.max() for distances in maps))  # one scale for all, so that good parts stay dark
+for photo, distances in zip(photos, maps, strict=True):
     print(photo, f"{distances.max():.4f}", sep="\t")  # the higher, the likelier a flaw
-    picture = Image.fromarray((255 * distances / distances.max().clamp(min=1e-6)).clamp(min=0).byte().numpy())
+    picture = Image.fromarray((255 * distances / white).clamp(min=0).byte().numpy())
     picture.resize(Image.open(photo).size, Image.Resampling.BILINEAR).save(f"{Path(photo).stem}-flaws.png")

@@ -15,6 +15,7 @@ from moco.commands import outputs
 from moco.commands.table import PredictOptions
 from moco.config.resolve import GIVEN, Settings
 from moco.evaluate.segmenter import Segmenter
+from moco.images.masks import save_prediction
 from moco.images.skipped import Skipped
 from moco.samples.data import Data
 from moco.samples.files import decoded
@@ -55,7 +56,7 @@ def write_masks(
     for row, name in zip(rows, names, strict=True):
         if row["mask"] is not None and dist.rank() == 0:
             with outputs.creating(options, folder / name) as partial:
-                row["mask"].save(partial, "PNG")
+                save_prediction(row["mask"], partial)
         table.append(row | {"mask": "" if row["mask"] is None else name})
     if (failed := sum(bool(row["error"]) for row in table)) == len(table):
         raise RunError(f"none of the images can be read: {table[0]['path']}: {table[0]['error']}")

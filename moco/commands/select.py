@@ -14,12 +14,14 @@ from torch import Tensor, nn
 from common import dist, seeded
 from common.errors import RunError, UsageError
 from common.log import log_row
-from common.options import Given
+from common.options import Given, flag, specs_of
 from common.text import counted, csv_rows
 from moco.commands import outputs
 from moco.commands.encoder import Asked
 from moco.commands.predict import Row, classifying, least_sure
 from moco.commands.table import SelectOptions
+from moco.config.lincls import LinclsOptions
+from moco.config.options import LAYOUT_SETTINGS
 from moco.evaluate.choosing import k_means, one_each
 from moco.evaluate.features import Extractor
 from moco.evaluate.knn import directions
@@ -33,6 +35,7 @@ from moco.samples.unlabelled import originals, shares_a_group, unlabelled
 
 _MOST_CLUSTERED = 20_000
 _UNSURE_A_PLACE = 10  # as in Zhdanov's diverse mini-batches (arXiv 1901.05954)
+_NOT_PASSED_ON = ("data", "labels", "label_column", "seed", "batch_size")
 _SHARE_OF_GROUPS = 0.2  # that a set to score on takes
 
 
@@ -50,10 +53,32 @@ def run(given: Given) -> None:
                 write(row.values())
         with outputs.creating(options, sheet) as partial:
             Image.fromarray(picture).save(partial, "PNG")
-    tables = " ".join(f"--labels {shlex.quote(name)}" for name in (*options.labels, options.output) if name != "none")
+    following = "choose images to learn from" if options.random else "fit a classifier"
     dist.rank_zero_info(
         f"wrote {options.output} and {sheet}: {counted(len(rows), f'{rows[0][CHOSEN]} image')}\n"
-        f"next: fill in its column label, and give moco lincls --cache-features {tables}"
+        f"next: fill in its column label, and {following}: {_next_command(options, given)}"
+    )
+
+
+def _next_command(options: SelectOptions, given: Given) -> str:
+    """It names the data, since the table's paths might fit the files of the weights' own data too."""
+    weights, data = options.checkpoint or "", options.data or ""
+    words = (
+        ["select", weights, data, "-o", "chosen.csv"] if options.random else ["lincls", data, "--pretrained", weights]
+    )
+    for name, value in given.typed.items():
+        if name in specs_of(LinclsOptions) and name not in _NOT_PASSED_ON and value is not None:
+            words += _as_flags(name, value)
+    words += _as_flags("labels", tuple(name for name in (*options.labels, options.output) if name != "none"))
+    return shlex.join(["moco", *words, *["--cache-features"] * (not options.random)])
+
+
+def _as_flags(name: str, value: Any) -> list[str]:
+    if isinstance(value, bool):
+        return [flag(name if value else f"no_{name}")]
+    values = list(map(str, value if isinstance(value, tuple) else [value]))
+    return (
+        [word for each in values for word in (flag(name), each)] if name in LAYOUT_SETTINGS else [flag(name), *values]
     )
 
 
@@ -61,8 +86,9 @@ def selection(asked: Asked[SelectOptions], own: Samples | None = None) -> tuple[
     options = asked.settings().options
     if asked.weights and asked.weights.head and not (options.random or asked.weights.segments):
         with classifying(asked, own) as (classifier, backbone, extractor, samples):
-            batches = extractor.stream(backbone, np.sort(_candidates(samples)), "predicting")
-            pool = least_sure(classifier, batches, _UNSURE_A_PLACE * options.count)
+            pool = np.sort(_candidates(samples))
+            count = max(options.count, min(_UNSURE_A_PLACE * options.count, len(pool) // 3))
+            pool = least_sure(classifier, extractor.stream(backbone, pool, "predicting"), count)
             images = _central(backbone, asked.weights.metric, extractor, samples, pool, options)
             return _listed(images, "unsure", samples, extractor, options)
     with asked.open(own) as (network, extractor, data):

@@ -1,10 +1,13 @@
 """A mask's file as one number for each pixel: a grey level, an index or a colour."""
 
+import zlib
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image, PngImagePlugin
 
 from common.errors import UsageError
 from moco.images.decode import Decoder, orientation
@@ -14,6 +17,7 @@ from moco.images.source import Source
 WHITE = 255
 COLOUR = 2**24  # a colour that is no grey has this value, plus 0xRRGGBB
 _MISSING = 2**16 - 1  # stands for one that is no such number
+_PREDICTED = "moco predict"  # a key in the PNG
 _PALETTED = (b"\x89PNG", b"GIF8", b"BM")
 
 
@@ -56,6 +60,8 @@ class Mask:
         samples = samples if nodata is None else np.nan_to_num(samples, nan=nodata)
         if raw.bands not in (1, 3) or (samples != samples // 1).any() or samples.min() < 0:
             raise UsageError(f"the mask {name} is {raw.mode}, and not of whole numbers from 0 or of colours")
+        if content.startswith(b"\x89PNG") and _is_a_prediction(decoder.header(content)):
+            raise UsageError(f"the mask {name} is a prediction of ours, and no label: leave such out with --exclude")
         if raw.mode == "P" and content.startswith(_PALETTED):
             image = decoder.header(content)
             indices = upright(np.asarray(image), orientation(image))
@@ -97,6 +103,17 @@ class Mask:
             is_grey=self.is_grey,
             nodata=self.nodata,
         )
+
+
+def save_prediction(mask: Image.Image, path: Path) -> None:
+    """With its pixels' checksum, so that it is never taken for a label, unless someone has corrected it."""
+    notes = PngImagePlugin.PngInfo()
+    notes.add_text(_PREDICTED, str(zlib.crc32(mask.tobytes())))
+    mask.save(path, "PNG", pnginfo=notes)
+
+
+def _is_a_prediction(image: Image.Image) -> bool:
+    return _PREDICTED in image.info and image.info[_PREDICTED] == str(zlib.crc32(image.tobytes()))
 
 
 def as_colour(value: int) -> tuple[int, ...]:

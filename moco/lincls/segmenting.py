@@ -67,7 +67,7 @@ def probe_masks(run: Run, request: Request, custom: nn.Module | None, *, is_base
     if options.ignore_value and (absent := set(legend.ignored) - present):
         raise UsageError(f"--ignore-value {in_words(min(absent))} matches nothing in the masks")
     ignored = few(in_words(value) for value in legend.ignored if value in present)
-    ignored = ignored and f"; not scored: {ignored}"
+    ignored = ignored and f"; not scored: the value {ignored}"
     log_row("masks", f"{len(looks):,}, of {len(legend.names):,} classes: {few(legend.names, 12)}{ignored}")
     backbone = without_head(frozen_backbone(request.weights, spec, custom))
     tiler = Tiler.of(backbone, spec, decoder, options.precision, run.options.mask_scale)

@@ -115,7 +115,7 @@ def _pool_folds(samples: Samples, pool: Features, train: Features, folds: NDArra
 def _say_what_was_chosen(setting: solver.Setting, *, has_metric: bool, pool: int) -> None:
     choices = [f"{'with' if setting.metric else 'without'} the weights' metric"] if has_metric else []
     if pool:
-        choices.append(f"{'with' if setting.spreads else 'without'} the labels spread over {pool:,} unlabelled images")
+        choices.append(f"{'with' if setting.spreads else 'without'} help from {pool:,} unlabelled images")
     if choices:
         log_row("chosen", f"by cross-validation: {', and '.join(choices)}")
 

@@ -1,6 +1,7 @@
 """From a folder without labels to a classifier: choosing images, spreading labels, and unfamiliar images."""
 
 import csv
+import shlex
 import shutil
 from pathlib import Path
 
@@ -121,7 +122,7 @@ def test_two_rounds_lead_to_a_classifier_and_compute_nothing_twice(pool, pretrai
     monkeypatch.setattr(Frozen, "forward", None)
     succeed("lincls", photos, "--pretrained", pretrained, "--labels", "first.csv", *FITTING, "--output-dir", "one")
     said = capsys.readouterr().out
-    assert ("no estimate" in said, "95% interval" in said, "over 135 unlabelled images" in said) == (True, False, True)
+    assert ("no estimate" in said, "95% interval" in said, "from 135 unlabelled images" in said) == (True, False, True)
     succeed("report", "one")
     assert "no estimate" in Path("report.html").read_text()
     succeed("knn", "one", "--precision", "fp32")
@@ -222,3 +223,16 @@ def test_a_selection_is_known_with_its_heads_retyped(pool, heads):
     Path("chosen.csv").write_text("\n".join([heads, *rows]))
     samples = read_samples(pool[0], LayoutOptions(labels=("chosen.csv",)))
     assert (list(samples.classes), list(samples.warnings), scores_chosen_images(samples)) == (["a", "b"], [], True)
+
+
+@pytest.mark.slow
+def test_each_next_command_runs_as_printed_on_the_same_data_and_settings(pool, capsys):
+    network = "-a convnet --image-size 16 --mean 0.1 0.2 0.3 --no-fast-path --device cpu".split()
+    command = ["select", "random", pool[0], *network, "--random", "-n", 20, "-o", "my scores.csv"]
+    for written in ("my scores.csv", "chosen.csv"):
+        succeed(*command)
+        fill_in(written, lambda name: pool[1][name])
+        command = shlex.split(capsys.readouterr().out.splitlines()[-1].partition(": moco ")[2])
+    succeed(*command, "--output-dir", "probe")
+    spec = load(Path("probe"))["spec"]
+    assert (summary(Path("probe"))["val_images"], spec["image_size"], list(spec["mean"])) == (20, 16, [0.1, 0.2, 0.3])

@@ -11,7 +11,7 @@ import pytest
 import tifffile
 import torch
 from helpers import ROOT, TINY, finish, refusal, start, succeed, summary, table
-from PIL import Image, ImageFilter
+from PIL import Image, ImageFilter, PngImagePlugin
 from sklearn.metrics import jaccard_score
 
 from common.errors import UsageError
@@ -313,6 +313,7 @@ def test_the_documented_map_of_flaws_points_at_the_flaw(pretrained):
     good, flawed = (float(line.split("\t")[1]) for line in lines[-2:])
     row, column = np.unravel_index(np.asarray(Image.open("5-flaws.png")).argmax(), (64, 64))
     assert (flawed > 3 * good, row >= 32, column < 32) == (True, True, True)
+    assert np.asarray(Image.open("4-flaws.png")).max() < 255 / 3
 
 
 @pytest.mark.parametrize(
@@ -401,3 +402,18 @@ def test_splits_whose_lists_of_classes_differ_are_refused():
     Path("data/val/classes.txt").write_text("ground\ndisc\n=square\nvoid\n")
     with pytest.raises(UsageError, match=r"classes.txt and val/classes.txt differ"):
         Masks.of(read_samples("data"), Decoder())
+
+
+@pytest.mark.slow
+def test_a_predicted_mask_is_no_label_until_it_is_corrected(scenes, probe):
+    succeed("predict", probe, scenes / "val/images/val0.png", "-o", "out")
+    (path,) = Path("out").rglob("*.png")
+    files = Files.loose(".", encoded([str(path)]))
+    with pytest.raises(UsageError, match="is a prediction of ours"):
+        Mask.read(files, 0, 10**8)
+    image, notes = Image.open(path), PngImagePlugin.PngInfo()
+    for key, text in image.info.items():  # as an editor may keep them
+        notes.add_text(key, text)
+    image.putpixel((0, 0), (image.getpixel((0, 0)) + 1) % 3)
+    image.save("corrected.png", pnginfo=notes)
+    assert np.array_equal(Mask.read(Files.loose(".", encoded(["corrected.png"])), 0, 10**8).shown, image)

@@ -618,6 +618,48 @@ def test_every_word_that_heads_a_column_of_groups_also_tells_in_file_names(word)
     assert groups() == [2, 2, 2, 2]
 
 
+def test_initials_name_people_in_files_and_in_folders_below_the_classes():
+    names = [
+        f"{split}/{'ab'[len(who) % 2]}/subject_{who}{{}}{split}.png"
+        for who in "AK BL CMD DEF".split()
+        for split in "xy"
+    ]
+    write(pictures([name[2:].format("_") for name in names]))
+    assert groups() == [2, 2, 2, 2]
+    shutil.rmtree("data")
+    write(pictures([{"x": "train", "y": "val"}[name[0]] + name[1:].format("/") for name in names]))
+    assert len(read_samples("data", LayoutOptions(label_column=("folder2",))).group_names) == 4
+
+
+@pytest.mark.parametrize(("video", "sizes"), [(lambda n: n // 4, [4] * 3), (lambda n: n % 3, [2] * 6)])
+def test_a_further_column_wins_only_if_it_holds_the_first_ones_groups_whole(video, sizes):
+    rows = lines(lambda n, name: f"{name},s{n // 2},v{video(n)}", "path,subject,video\n", CLASSES)
+    write(pictures(CLASSES) | {"t.csv": rows})
+    assert groups() == sizes
+
+
+@pytest.mark.parametrize(("last", "is_doubted"), [("Residental", True), ("Sea Lake", True), ("Industrial", False)])
+def test_a_lone_class_that_is_spelled_almost_like_another_is_in_doubt(last, is_doubted):
+    names = [*["Residential"] * 6, *["SeaLake"] * 5, last]
+    write(pictures(FLAT) | {"labels.csv": lines(lambda n, name: f"{name},{names[n]}", "path,label\n")})
+    assert [last in warning for warning in read_samples("data").warnings] == [True] * is_doubted
+    assert not read_samples("data", LayoutOptions(label_column=("label",))).warnings
+
+
+@pytest.mark.parametrize(
+    ("choices", "is_doubted"), [([["a"], ["b"]], True), ([["a"], ["a"]], False), ([["a", "b"]], False)]
+)
+def test_label_studios_annotators_may_disagree(choices, is_doubted):
+    def task(name, choices):
+        notes = [{"completed_by": n, "result": [{"value": {"choices": its}}]} for n, its in enumerate(choices)]
+        return {"data": {"image": name}, "annotations": notes}
+
+    tasks = [task(name, [["ab"[n % 2]]] if n else choices) for n, name in enumerate(FLAT)]
+    write(pictures(FLAT) | {"export.json": json.dumps(tasks)})
+    warnings = read_samples("data", LayoutOptions(labels=("data/export.json",))).warnings
+    assert ["different labels" in warning for warning in warnings] == [True] * is_doubted
+
+
 def test_hashes_and_odd_ids_in_file_names_are_whole_groups():
     ids = ["a5b5dbbc", "a5c0ffee", "dd2fea98", "fdddefea", "xy12", "000007a", "000007b"]
     write(pictures([f"{'ab'[n % 2]}/patient_{name}_{n}.png" for name in ids for n in range(2)]))

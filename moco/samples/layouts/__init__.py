@@ -1,5 +1,6 @@
 """Recognise how a user's images are stored, and read that into a Samples. The data itself is never written to."""
 
+import difflib
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -23,6 +24,7 @@ from moco.samples.layouts.labelling import TABLE_SUFFIXES
 from moco.samples.table import NO_LABEL, Samples, Split, coded
 
 _MANY = 5  # images: a random split seldom puts so many of a class on one side, and none on the other
+_ALIKE, _MOST_COMPARED = 0.88, 20  # difflib's ratio, by which hypoplasia is not like hyperplasia
 
 
 def read_samples(location: str | os.PathLike[str], options: LayoutOptions | None = None) -> Samples:
@@ -60,7 +62,9 @@ def with_flags(samples: Samples, options: LayoutOptions) -> Samples:
     if options.group_column == NONE:
         samples = samples.with_columns(group=nothing())
     if not options.label_column and samples.tags is None:
-        samples = replace(samples, warnings=[*samples.warnings, *_renamed_classes(samples)])
+        samples = replace(
+            samples, warnings=[*samples.warnings, *_renamed_classes(samples), *_misspelt_classes(samples)]
+        )
     return _grouped_by(re.compile(options.group_pattern), samples) if options.group_pattern else samples
 
 
@@ -79,6 +83,16 @@ def _renamed_classes(samples: Samples) -> Iterator[str]:
             f"only train has {few(only_trained)}, and only {split.name.lower()} has {few(only_scored)}: "
             "give a class one name or, if they are other classes, give --label-column or --split-column none"
         )
+
+
+def _misspelt_classes(samples: Samples) -> Iterator[str]:
+    """A doubt, where a class of one image is spelled almost like one of several."""
+    counts = np.bincount(samples.labels[samples.has_label], minlength=len(samples.classes)).tolist()
+    words = {name: count for name, count in zip(samples.classes, counts, strict=True) if not re.search(r"\d", name)}
+    common = [name for name, count in words.items() if count > 2]
+    for name in [name for name, count in words.items() if count == 1][:_MOST_COMPARED]:
+        for other in difflib.get_close_matches(name, common, 1, _ALIKE):
+            yield f"one image has the class {name!r}, beside {other!r}: mend it or, if it is meant, give --label-column"
 
 
 def _grouped_by(pattern: re.Pattern[str], samples: Samples) -> Samples:

@@ -32,6 +32,7 @@ _ID = r"(?<![a-z])({})[-_ ]?(?:id|no)?[-_ ]?(?:{})"
 _NUMBER = r"(?=\d*[a-f][\da-f])[\da-f]{6,}(?![\da-z])|[a-z]?\d+"  # or a hash; but 007a and 007b are both 007
 _ANY_NAME = rf"{_NUMBER}|(?<=[-_ ])[\da-z]+"  # after a word that has numbers in other files
 _ANY_ID = re.compile(_ID.format("|".join(sorted(_IN_A_FILE_NAME)), _NUMBER))
+_A_PERSON = re.compile(_ID.format("patient|subject|participant|donor", _ANY_NAME))  # also by initials
 _ORIGINAL = re.compile(r"^.+(?=\.rf\.[0-9a-f]{32})")  # as Roboflow names the augmented variants of one image
 _LEAST_KAPPA = 0.25  # how far images of one id agree on their class, from 0 by chance to 1
 _PORTIONS = PLAIN_WORDS | frozenset("part batch chunk shard subset fold folder dir disk volume vol".split())
@@ -47,24 +48,24 @@ def find_groups(draft: Draft, options: LayoutOptions) -> None:
         patients = _from_dicom(draft)
         if len(patients.values) > 1:
             draft.watch(draft.files, range(len(draft)))
-            draft.groups = _wider(patients, draft.groups)
+            draft.groups = wider(patients, draft.groups)
             draft.note(f"groups: the {len(patients.values):,} patients or studies that the DICOM files name")
-    folders = _wider(_from_folders(draft), _below_the_classes(draft, options))
+    folders = wider(_from_folders(draft), _below_the_classes(draft, options))
     if _tell_individuals_apart(draft, folders):
         before = draft.groups
-        draft.groups = _wider(before, folders)
+        draft.groups = wider(before, folders)
         if draft.groups.values != before.values:
             flag = f"--label-column {draft.level_of(folders.values[0])}"
             draft.note(f"groups, not classes: the folders {few(folders.values)}; {flag} would make them classes")
     named = _from_file_names(draft, some)
     if _tell_individuals_apart(draft, draft.stored_ids):
-        named = _wider(named, draft.stored_ids)
-    before, draft.groups = draft.groups, _wider(draft.groups, named)
+        named = wider(named, draft.stored_ids)
+    before, draft.groups = draft.groups, wider(draft.groups, named)
     if draft.groups.values != before.values:
         draft.note(f"groups: {few(named.values)} in the files' names")
 
 
-def _wider(first: Column[str], second: Column[str]) -> Column[str]:
+def wider(first: Column[str], second: Column[str]) -> Column[str]:
     """The first, unless its groups lie within fewer of the second's, as videos do within patients.
 
     The other one serves the rows that it leaves empty.
@@ -106,7 +107,7 @@ def _below_the_classes(draft: Draft, options: LayoutOptions) -> Column[str]:
     if not depths:
         return Column.empty(len(draft))
     below = draft.folders.map(lambda folder: _own_levels(folder[max(depths) :])).map(lambda folder: folder[:1])
-    if are_shared(draft, below):
+    if are_shared(draft, below) and not all(_A_PERSON.match(name.lower()) for (name,) in below.values):
         return Column.empty(len(draft))
     return below.map(lambda folder: None if is_portion(folder[0]) else folder[0])
 
@@ -118,7 +119,8 @@ def _own_levels(folder: Folder) -> Folder | None:
 def _from_file_names(draft: Draft, some: list[int]) -> Column[str]:
     """By the first id that tells individuals apart. Names such as scan_1.png, with nothing more, are a mere count."""
     stems = [PurePosixPath(draft.name(row)).stem.lower() for row in some]
-    words = dict.fromkeys(match[1] for stem in stems for match in _ANY_ID.finditer(stem) if match[0] != stem)
+    found = (match for ids in (_ANY_ID, _A_PERSON) for stem in stems for match in ids.finditer(stem))
+    words = dict.fromkeys(match[1] for match in found if match[0] != match.string)
     variants = [_ORIGINAL] if any(map(_ORIGINAL.search, stems)) else []
     for pattern in [*(re.compile(_ID.format(word, _ANY_NAME)) for word in words), *variants]:
         matches = map(pattern.search, (name.rpartition("/")[2].lower() for name in draft))

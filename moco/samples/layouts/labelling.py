@@ -33,7 +33,7 @@ CHOSEN, RANDOM = "chosen", "random"  # the column in which `moco select` says ho
 _UNREAD_SUFFIXES = frozenset("xlsx xls ods mat pkl pickle h5 hdf5 npy npz feather".split())
 _OUTPUT_WORDS = frozenset("submission submissions prediction predictions preds features duplicates".split())
 _LABEL_WORDS = frozenset("label labels annotation annotations truth classes".split())
-_RATERS = re.compile("annotator|rater|labell?er|worker")
+_RATERS = re.compile("annotator|rater|labell?er|worker|completedby")
 _EXPORT = "export them as CSV with the heads path and label"
 _MOST_TABLES = 2000
 _LARGEST_JSON = 2**26
@@ -323,7 +323,7 @@ def _give_labels(draft: Draft, joined: Sequence[Joined], *, overrules: bool, is_
         draft.forget_classes()
     for each, _, labels in given:
         raters = [head for head in each.table.heads if _RATERS.match(tables.plain_head(head))]
-        if raters and not is_asked and set(labels.values) - set((each.meaning.labels or labels).values):
+        if raters and not is_asked and _have_disagreed(each, labels, each.table.heads.index(raters[0])):
             draft.warn(
                 f"rows of {each.name} give one image different labels, by their {raters[0]}: keep one row for each, "
                 f"or take them all as tags with --label-column {each.meaning.sources['labels']}"
@@ -353,6 +353,15 @@ def _give_labels(draft: Draft, joined: Sequence[Joined], *, overrules: bool, is_
             draft.class_order = draft.class_order or each.meaning.class_order
     draft.labels = result
     draft.account.has_chosen_labels = any(len(rows) and each.favours_some for each, rows, _ in given)
+
+
+def _have_disagreed(each: Joined, labels: Column[Label], raters: int) -> bool:
+    """Whether the labels of several raters became tags: from rows of their own, or from one row that lists them."""
+    has_tags = any(not isinstance(label, str) and len(label) > 1 for label in labels.values)
+    lists_raters = has_tags and any(
+        tables.TAG_SEPARATOR in "".join(cells[raters:][:1]) for _, cells in each.table.rows()
+    )
+    return lists_raters or bool(set(labels.values) - set((each.meaning.labels or labels).values))
 
 
 def _renaming(known: Column[Label], rows: NDArray[np.int64], labels: Column[Label]) -> dict[Label, Label]:

@@ -28,7 +28,7 @@ from moco.samples.layouts.cells import (
 )
 from moco.samples.layouts.column import EMPTY, Column, ColumnBuilder, Label, distinct, side_by_side
 from moco.samples.layouts.draft import NONE, as_paths, few, is_level, split_named, words_of
-from moco.samples.layouts.groups import are_individuals, completed
+from moco.samples.layouts.groups import are_individuals, completed, wider
 from moco.samples.layouts.masks import is_mask_name
 from moco.samples.layouts.splits import split_in_name
 from moco.samples.layouts.tables import PATH_HEADS, Table, has_image_suffix, names_of, plain_head
@@ -175,6 +175,12 @@ def interpret(
     elif labels:
         titles = few((_title(table, number) for number in labels), 6)
         meaning.label_warnings.append(f"{table.name} may have labels in {titles}: choose with --label-column")
+    for number in groups[1:]:  # a video may hold two subjects
+        ids, before = columns[number], meaning.groups
+        is_label = is_sure and number in labels
+        are_ids = not is_label and len(ids.values) > 2 and all(re.search(r"\d", name) for name in ids.values)
+        if are_ids and before is not None and len(wider(before, ids).values) < len(before.values):
+            meaning.groups = wider(before, *take("groups", [number]))
     if meaning.groups is None and not options.group_column:
         meaning.ids = {
             table.heads[number]: column for number, column in free.items() if is_id_head(table.heads[number])
