@@ -114,6 +114,7 @@ class InputOptions(LayoutOptions):
         False, "add the offset that a GeoTIFF declares to its values (default: where the range is measured)"
     )
     bands: tuple[int, ...] | None = option(None, "the bands to use, from 1; three are RGB (default: all)", low=1)
+    bands_in_file: int | None = option(None, "that --bands chooses among (default: seen)", low=2, high=1024)
     band_names: tuple[str, ...] | None = option(None, "the same by name, where band files or a stack name them")
     channels: int | None = option(
         None, "images have this many bands, which are no colours (default: seen)", low=1, high=4096

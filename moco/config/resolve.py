@@ -33,6 +33,7 @@ _LEADERS = {
     "value_tails": "value_range",
     "value_offsets": "value_range",
     "band_names": "bands",
+    "bands_in_file": "bands",
     "arch_config": "arch",
     "revision": "arch",
 }
@@ -83,6 +84,7 @@ class Facts:
     value_range: tuple[float, ...] | None = None
     value_tails: tuple[float, ...] | None = None
     value_offsets: bool | None = None
+    bands_in_file: int | None = None
     band_names: tuple[str, ...] | None = None
     channels: int | None = None
     device: str = "cpu"

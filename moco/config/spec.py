@@ -40,6 +40,7 @@ class EncoderSpec:
     value_tails: tuple[float, ...] | None = None
     value_offsets: bool = False
     bands: tuple[int, ...] | None = None
+    bands_in_file: int | None = None  # among which `bands` chooses
     band_names: tuple[str, ...] | None = None
     channels: int | None = None  # None is RGB
     bits: int = 15  # that `value_range` is scaled to
@@ -89,4 +90,13 @@ class EncoderSpec:
 
 ENCODER_SETTINGS = tuple(spec.name for spec in fields(EncoderSpec) if spec.name != "image_width")
 # How a file's numbers become pixels.
-PIXEL_SETTINGS = ("value_range", "value_tails", "value_offsets", "bands", "band_names", "channels", "bits")
+PIXEL_SETTINGS = (
+    "value_range",
+    "value_tails",
+    "value_offsets",
+    "bands",
+    "bands_in_file",
+    "band_names",
+    "channels",
+    "bits",
+)

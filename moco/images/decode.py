@@ -58,6 +58,7 @@ class Decoder:
     value_offsets: bool = False  # whether those that a GeoTIFF declares are added
     bands: tuple[int, ...] | None = None  # from 1
     band_names: tuple[str, ...] | None = None  # these choose in place of `bands`, where a file names its own
+    bands_in_file: int | None = None
     channels: int | None = None  # None makes RGB
     bits: int = EncoderSpec.bits
     keeps_aspect: bool = False  # exactly, as the place of a crop depends on it
@@ -81,6 +82,7 @@ class Decoder:
             value_tails=spec.value_tails,
             value_offsets=spec.value_offsets,
             bands=bands,
+            bands_in_file=spec.bands_in_file if packed_bands is None else None,
             band_names=spec.band_names,
             channels=spec.channels,
             bits=spec.bits,
@@ -164,6 +166,11 @@ class Decoder:
         if self.bands is not None and count > 1:
             if count < max(self.bands):
                 raise NeedsAdvice(f"it has {count} bands, and --bands asks for band {max(self.bands)}")
+            if self.bands_in_file not in (None, count):
+                raise NeedsAdvice(
+                    f"it has {count} bands, where these weights chose theirs among {self.bands_in_file}: give their "
+                    f"places here with --bands or, if those are the same, give --bands-in-file {count}"
+                )
             return raw.samples[..., [band - 1 for band in self.bands]]
         if count not in wanted and self.channels:
             raise NeedsAdvice(f"it has {count} bands, where the network takes {self.channels}: choose with --bands")

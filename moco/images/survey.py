@@ -80,6 +80,8 @@ def survey(
         raise UsageError(f"--value-range takes 2 values, or {2 * count}, not {len(decoder.value_range)}")
     if measures and not decoder.band_names:
         decoder = replace(decoder, band_names=_band_names(looks, decoder))
+    if measures and decoder.bands and len(counts := {look.raw.bands for look in looks} - {1}) == 1:
+        decoder = replace(decoder, bands_in_file=decoder.bands_in_file or counts.pop())
     looks = _passing(looks, decoder.chosen, misfits)
     if measures and not decoder.value_range:
         decoder = _with_range(looks, decoder)

@@ -105,6 +105,7 @@ class Data:
             value_range=self.survey.decoder.value_range,
             value_tails=self.survey.decoder.value_tails,
             value_offsets=self.survey.decoder.value_offsets or None,
+            bands_in_file=self.survey.decoder.bands_in_file if self.samples.packed_bands is None else None,
             band_names=self.survey.decoder.band_names,
             channels=self.survey.decoder.channels,
             device=dist.device().type,

@@ -148,8 +148,8 @@ def _names(values: set[int], lines: Sequence[str], *, has_asked: bool) -> dict[i
     if len(values) == len(entries) and not are_stated:
         return dict(zip(sorted(values), named.values(), strict=True))
     raise UsageError(
-        f"the masks have the value {min(values - named.keys())}, which classes.txt does not name: add a line for it, "
-        "or give --ignore-value"
+        f"the masks have the value {min(values - named.keys())}, which classes.txt does not name: its lines count "
+        "from 0, so add the missing one in its place, or give --ignore-value"
     )
 
 

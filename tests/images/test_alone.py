@@ -259,6 +259,19 @@ def test_a_file_in_other_units_is_left_out_among_good_ones(probe_for, capsys):
     assert "odd.png: it would be nearly blank" in capsys.readouterr().err
 
 
+def test_bands_that_were_chosen_by_place_need_as_many_to_choose_among(capsys):
+    rng = np.random.default_rng(0)
+    x, y = rng.integers(0, 256, (20, 16, 16, 7), np.uint8), np.arange(20) % 2
+    np.savez("seven.npz", x_train=x, y_train=y)
+    np.savez("six.npz", x_train=x[..., 1:])
+    succeed("lincls", "seven.npz", *RANDOM, "--bands", 4, 3, 2, "--output-dir", "probe")
+    for command in ("predict", "embed"):
+        assert "6 bands, where these weights chose theirs among 7" in refusal(capsys, command, "probe", "six.npz")
+    rows = api.predict("probe", "seven.npz"), api.predict("probe", "six.npz", bands=[3, 2, 1])
+    assert [row["confidence"] for row in rows[1]] == pytest.approx([row["confidence"] for row in rows[0]])
+    succeed("predict", "probe", "six.npz", "--bands-in-file", 6)
+
+
 def test_a_probe_of_deep_images_alone_refuses_8_bit_ones(probe_for, capsys):
     write_classes("exported", photo, seed=1)
     probe = probe_for(deep)

@@ -660,6 +660,15 @@ def test_label_studios_annotators_may_disagree(choices, is_doubted):
     assert ["different labels" in warning for warning in warnings] == [True] * is_doubted
 
 
+@pytest.mark.parametrize(("head", "sizes"), [("pid", [2] * 6), ("MRN", [2] * 6), ("mouse", [2] * 6), ("age", None)])
+def test_ids_that_give_the_class_away_are_groups_under_any_head_of_ids(head, sizes):
+    write(
+        pictures(FLAT)
+        | {"t.csv": lines(lambda n, name: f"{name},{'ab'[n // 6]},{70 + n // 2}", f"path,label,{head}\n")}
+    )
+    assert (groups() if read_samples("data").groups is not None else None) == sizes
+
+
 def test_hashes_and_odd_ids_in_file_names_are_whole_groups():
     ids = ["a5b5dbbc", "a5c0ffee", "dd2fea98", "fdddefea", "xy12", "000007a", "000007b"]
     write(pictures([f"{'ab'[n % 2]}/patient_{name}_{n}.png" for name in ids for n in range(2)]))

@@ -26,12 +26,13 @@ _INDIVIDUALS = frozenset(
     "pat pt subj sub case study series scan exam visit plate well site scene session sample specimen patch tile vid "
     "clip seq sequence".split()
 ).union(GROUP_WORDS)
-# There, the first three number the images themselves. As folders, the last three are often classes.
-_IN_A_FILE_NAME = _INDIVIDUALS - {"sample", "patch", "tile"} | {"person", "animal", "mouse"}
+# In files' names and columns' heads, where the first three number the images themselves.
+# As folders, the last three are often classes.
+INDIVIDUAL_WORDS = _INDIVIDUALS - {"sample", "patch", "tile"} | {"person", "animal", "mouse"}
 _ID = r"(?<![a-z])({})[-_ ]?(?:id|no)?[-_ ]?(?:{})"
 _NUMBER = r"(?=\d*[a-f][\da-f])[\da-f]{6,}(?![\da-z])|[a-z]?\d+"  # or a hash; but 007a and 007b are both 007
 _ANY_NAME = rf"{_NUMBER}|(?<=[-_ ])[\da-z]+"  # after a word that has numbers in other files
-_ANY_ID = re.compile(_ID.format("|".join(sorted(_IN_A_FILE_NAME)), _NUMBER))
+_ANY_ID = re.compile(_ID.format("|".join(sorted(INDIVIDUAL_WORDS)), _NUMBER))
 _A_PERSON = re.compile(_ID.format("patient|subject|participant|donor", _ANY_NAME))  # also by initials
 _ORIGINAL = re.compile(r"^.+(?=\.rf\.[0-9a-f]{32})")  # as Roboflow names the augmented variants of one image
 _LEAST_KAPPA = 0.25  # how far images of one id agree on their class, from 0 by chance to 1

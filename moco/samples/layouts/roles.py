@@ -27,8 +27,8 @@ from moco.samples.layouts.cells import (
     value_of,
 )
 from moco.samples.layouts.column import EMPTY, Column, ColumnBuilder, Label, distinct, side_by_side
-from moco.samples.layouts.draft import NONE, as_paths, few, is_level, split_named, words_of
-from moco.samples.layouts.groups import are_individuals, completed, wider
+from moco.samples.layouts.draft import NONE, as_paths, few, is_level, split_named
+from moco.samples.layouts.groups import INDIVIDUAL_WORDS, are_individuals, completed, wider
 from moco.samples.layouts.masks import is_mask_name
 from moco.samples.layouts.splits import split_in_name
 from moco.samples.layouts.tables import PATH_HEADS, Table, has_image_suffix, names_of, plain_head
@@ -318,7 +318,12 @@ def _doubts(table: Table, label: int, columns: Columns, uncertain: set[int]) -> 
 
 
 def is_id_head(head: str) -> bool:
-    return words_of(head)[-1:] == ["id"] and plain_head(head) not in (*LABEL_HEADS, *PATH_HEADS, "id")
+    plain = plain_head(head)
+    return (plain.endswith("id") or plain in (*INDIVIDUAL_WORDS, "mrn")) and plain not in (
+        *LABEL_HEADS,
+        *PATH_HEADS,
+        "id",
+    )
 
 
 def _likely_labels(table: Table, columns: Columns, rows: int) -> list[int]:
