@@ -1,7 +1,7 @@
 """The probe of masks as a run: one pass for a sample of the patches, the solver, one pass to score, and one save."""
 
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -94,7 +94,7 @@ def probe_masks(run: Run, request: Request, custom: nn.Module | None, *, is_base
         seen=seen,
         temperature=1.0,
         is_deep_only=not run.data.survey.has_8_bits,
-        legend=asdict(legend),
+        legend=asdict(replace(legend, lines=list(masks.lines))),
     )
     with closing(run):
         run.open()
@@ -124,6 +124,8 @@ def rescore_masks(
         return {}
     samples, _ = _divided(data, settings, head.seen or NOTHING, WithoutValidation.ALL)
     masks, skipped = Masks.of(samples, data.decoder(settings)), Skipped(samples.source, settings.options.max_skipped)
+    if masks.lines and segmenter.legend.lines and list(masks.lines) != list(segmenter.legend.lines):
+        raise UsageError(f"classes.txt differs from {probe.path}'s, which has {few(segmenter.legend.lines, 12)}")
     dist.from_rank_zero(lambda: masks.survey(samples.scoring)[1], "to read the masks")
     patches = PatchProbe(segmenter.tiler(masks.decoder, settings.options.precision), masks, segmenter.legend, skipped)
     return _figures(patches.score(samples.scoring, Heads(head.weight[None], head.bias[None])), patches)

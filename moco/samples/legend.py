@@ -25,6 +25,7 @@ class Legend:
     ignored: Sequence[int] = ()
     palette: Sequence[int] = ()  # as Pillow's. With one, the values are its indices
     threshold: int | None = None  # with one, there are two classes, and the second has the values from here on
+    lines: Sequence[str] = ()  # of the classes.txt that it was made with
 
     def classes(self, mask: Mask) -> NDArray[np.int16]:
         """[height, width], with IGNORED."""

@@ -417,3 +417,17 @@ def test_a_predicted_mask_is_no_label_until_it_is_corrected(scenes, probe):
     image.putpixel((0, 0), (image.getpixel((0, 0)) + 1) % 3)
     image.save("corrected.png", pnginfo=notes)
     assert np.array_equal(Mask.read(Files.loose(".", encoded(["corrected.png"])), 0, 10**8).shown, image)
+
+
+def test_patients_that_only_the_masks_paths_name_are_groups():
+    pairs = [(f"images/{number}.png", f"masks/patient{number // 2}/{number}.png") for number in range(8)]
+    assert len(listed(pairs).group_names) == 4
+    Path("data/list.csv").write_text("path,mask\n" + "".join(f"{image},{mask}\n" for image, mask in pairs))
+    assert len(read_samples("data/list.csv").group_names) == 4
+
+
+@pytest.mark.slow
+def test_a_probe_is_not_scored_on_masks_of_another_numbering(scenes, probe, capsys):
+    shutil.copytree(scenes, "data")
+    Path("data/classes.txt").write_text("ground\ndisc\n=square\nvoid\n")
+    assert "classes.txt differs" in refusal(capsys, "lincls", "data", "--resume", probe, "-e")

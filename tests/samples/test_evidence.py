@@ -669,6 +669,27 @@ def test_ids_that_give_the_class_away_are_groups_under_any_head_of_ids(head, siz
     assert (groups() if read_samples("data").groups is not None else None) == sizes
 
 
+@pytest.mark.parametrize("name", ["patient{who}_{visit}/{n}.png", "slide{who}{when}_patient{who}_{n}.png"])
+def test_a_person_holds_their_visits_and_slides(name):
+    visits = list(enumerate(["baseline", "followup"]))
+    names = [name.format(who=who, when=when, visit=it, n=n) for who in range(6) for when, it in visits for n in "01"]
+    write(pictures([f"{'ab'[number // 12]}/{name}" for number, name in enumerate(names)]))
+    assert groups() == [4] * 6
+
+
+def test_groups_that_each_parquet_file_numbers_anew_are_matched_by_name():
+    Path("data").mkdir()
+    for split, names in (("train", ["S20", "S21"]), ("validation", ["S00", "S20"])):
+        rows = [{"image": {"bytes": picture(), "path": None}, "label": n % 2, "subject": n // 2} for n in range(4)]
+        features = {"image": {"_type": "Image"}, "subject": {"_type": "ClassLabel", "names": names}}
+        features["label"] = {"_type": "ClassLabel", "names": ["a", "b"]}
+        notes = {"huggingface": json.dumps({"info": {"features": features}})}
+        table = pyarrow.Table.from_pylist(rows).replace_schema_metadata(notes)
+        pyarrow.parquet.write_table(table, f"data/{split}-00000-of-00001.parquet")
+    samples = read_samples("data")
+    assert [samples.group_names[group] for group in samples.groups[::2]] == ["S20", "S21", "S00", "S20"]
+
+
 def test_hashes_and_odd_ids_in_file_names_are_whole_groups():
     ids = ["a5b5dbbc", "a5c0ffee", "dd2fea98", "fdddefea", "xy12", "000007a", "000007b"]
     write(pictures([f"{'ab'[n % 2]}/patient_{name}_{n}.png" for name in ids for n in range(2)]))

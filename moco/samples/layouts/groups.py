@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from common.seeded import sample
 from moco.config.options import LayoutOptions
 from moco.images import dicom
+from moco.samples.files import decoded
 from moco.samples.layouts.column import Column, Label, side_by_side
 from moco.samples.layouts.draft import Draft, Shard, few, is_level, words_of
 from moco.samples.layouts.splits import PLAIN_WORDS, is_plainly_a_split
@@ -33,7 +34,9 @@ _ID = r"(?<![a-z])({})[-_ ]?(?:id|no)?[-_ ]?(?:{})"
 _NUMBER = r"(?=\d*[a-f][\da-f])[\da-f]{6,}(?![\da-z])|[a-z]?\d+"  # or a hash; but 007a and 007b are both 007
 _ANY_NAME = rf"{_NUMBER}|(?<=[-_ ])[\da-z]+"  # after a word that has numbers in other files
 _ANY_ID = re.compile(_ID.format("|".join(sorted(INDIVIDUAL_WORDS)), _NUMBER))
-_A_PERSON = re.compile(_ID.format("patient|subject|participant|donor", _ANY_NAME))  # also by initials
+_PEOPLE = "patient|subject|participant|donor"
+_A_PERSON = re.compile(_ID.format(_PEOPLE, _ANY_NAME))  # also by initials
+_A_NUMBERED_PERSON = re.compile(_ID.format(_PEOPLE, _NUMBER) + r"(?![\da-z]*\.\w+$)")  # patient1.png is a mere count
 _ORIGINAL = re.compile(r"^.+(?=\.rf\.[0-9a-f]{32})")  # as Roboflow names the augmented variants of one image
 _LEAST_KAPPA = 0.25  # how far images of one id agree on their class, from 0 by chance to 1
 _PORTIONS = PLAIN_WORDS | frozenset("part batch chunk shard subset fold folder dir disk volume vol".split())
@@ -61,9 +64,10 @@ def find_groups(draft: Draft, options: LayoutOptions) -> None:
     named = _from_file_names(draft, some)
     if _tell_individuals_apart(draft, draft.stored_ids):
         named = wider(named, draft.stored_ids)
-    before, draft.groups = draft.groups, wider(draft.groups, named)
-    if draft.groups.values != before.values:
-        draft.note(f"groups: {few(named.values)} in the files' names")
+    for ids, place in ((named, "names"), (_people_in_paths(draft, some), "paths")):
+        before, draft.groups = draft.groups, wider(draft.groups, ids)
+        if draft.groups.values != before.values:
+            draft.note(f"groups: {few(ids.values)} in the files' {place}")
 
 
 def wider(first: Column[str], second: Column[str]) -> Column[str]:
@@ -128,6 +132,16 @@ def _from_file_names(draft: Draft, some: list[int]) -> Column[str]:
         ids = Column.of(match and match[0] for match in matches)
         if _tell_individuals_apart(draft, ids):
             return ids
+    return Column.empty(len(draft))
+
+
+def _people_in_paths(draft: Draft, some: list[int]) -> Column[str]:
+    """Anywhere in an image's path or its mask's. A person holds whatever else is named there, as visits and slides."""
+    for paths in (draft.names, *([] if draft.masks is None else [draft.masks.fill_null(b"")])):
+        if any(_A_NUMBERED_PERSON.search(path.lower()) for path in decoded(paths.take(some))):
+            matches = (_A_NUMBERED_PERSON.search(path.lower()) for path in decoded(paths))
+            if _tell_individuals_apart(draft, ids := Column.of(match and match[0] for match in matches)):
+                return ids
     return Column.empty(len(draft))
 
 

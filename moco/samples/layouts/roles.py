@@ -120,6 +120,9 @@ def interpret(
         meaning.sources[role] = few(_title(table, number) for number in numbers)
         for number in numbers:
             free.pop(number, None)
+            if role == "groups" and (names := table.class_names.get(number)):  # each file may number them anew
+                by_number = {str(place): name for place, name in enumerate(names)}
+                columns[number] = columns[number].map(by_number.get)
         return [columns[number] for number in numbers]
 
     def headed(*heads: str) -> list[int]:
