@@ -77,9 +77,9 @@ def _as_flags(name: str, value: Any) -> list[str]:
     if isinstance(value, bool):
         return [flag(name if value else f"no_{name}")]
     values = list(map(str, value if isinstance(value, tuple) else [value]))
-    return (
-        [word for each in values for word in (flag(name), each)] if name in LAYOUT_SETTINGS else [flag(name), *values]
-    )
+    if name in LAYOUT_SETTINGS:  # these are repeated, where others take several values
+        return [word for each in values for word in (flag(name), each)]
+    return [flag(name), *values]
 
 
 def selection(asked: Asked[SelectOptions], own: Samples | None = None) -> tuple[list[Row], NDArray[np.uint8]]:

@@ -10,7 +10,7 @@ from torch import nn
 from common import dist, run_folder
 from common.errors import UsageError
 from common.log import log_row
-from common.options import flag
+from common.options import convert, flag, specs_of
 from moco.checkpoints import files
 from moco.checkpoints.format import Trained
 from moco.checkpoints.names_on_disk import as_on_disk
@@ -115,8 +115,8 @@ def rescore_masks(
 ) -> dict[str, Any]:
     check_pairs(data.samples)
     for name in MASK_FLAGS:
-        given, its = getattr(settings.options, name), probe.trained_with[name]
-        if settings.origins[name] == Origin.TYPED and given != (tuple(its) if isinstance(its, list) else its):
+        its = convert(specs_of(LinclsOptions)[name], probe.trained_with[name])
+        if settings.origins[name] == Origin.TYPED and getattr(settings.options, name) != its:
             raise UsageError(f"{probe.path} was fitted with another {flag(name)}: leave it out, or fit a new probe")
     segmenter = Segmenter(probe, settings.spec, custom)
     describe_data(data, settings)

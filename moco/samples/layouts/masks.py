@@ -87,8 +87,9 @@ def leave_out_masks(draft: Draft, globs: Globs) -> None:
     is_left_out = np.isin(kinds.codes, found)
     masks = draft.names.filter(is_left_out & ~kinds.where(lambda kind: _is_named(kind, _MAP_WORDS)))
     images, names = list(decoded(draft.names.filter(~is_left_out))), list(decoded(masks))
-    pairings = (_pair(images, names, parts) for parts in (_parts, _finer_parts))
-    firsts, rivals = min(pairings, key=lambda pairing: pairing[0].count(None))
+    firsts, rivals = _pair(images, names, _parts)
+    if None in firsts and (finer := _pair(images, names, _finer_parts))[0].count(None) < firsts.count(None):
+        firsts, rivals = finer
     is_paired = firsts.count(None) < len(firsts)
     if not (is_paired or any(is_mask_name(kinds.values[kind][0]) or has_twins(kind) for kind in found)):
         return  # a word in a file's name is not enough: label_1.png may show a label
@@ -119,10 +120,11 @@ def _pair(images: Sequence[str], masks: Sequence[str], parts: Parts) -> tuple[li
     for number, (key, _) in enumerate(mask_keys):
         if claims[key] == 1:
             firsts.setdefault(key, number)
+    paired = list(map(firsts.get, image_keys))
     for number, (key, shorter) in enumerate(mask_keys):  # a_mask_2.png is a.png's, if there is no a_2.png
         if (first := firsts.get(key if claims[key] else shorter, number)) != number:
-            return list(map(firsts.get, image_keys)), [masks[first], masks[number]]
-    return list(map(firsts.get, image_keys)), []
+            return paired, [masks[first], masks[number]]
+    return paired, []
 
 
 def _parts(path: str) -> list[str]:

@@ -322,11 +322,8 @@ def _doubts(table: Table, label: int, columns: Columns, uncertain: set[int]) -> 
 
 def is_id_head(head: str) -> bool:
     plain = plain_head(head)
-    return (plain.endswith("id") or plain in (*INDIVIDUAL_WORDS, "mrn")) and plain not in (
-        *LABEL_HEADS,
-        *PATH_HEADS,
-        "id",
-    )
+    names_an_id = plain.endswith("id") or plain in (*INDIVIDUAL_WORDS, "mrn")
+    return names_an_id and plain not in (*LABEL_HEADS, *PATH_HEADS, "id")
 
 
 def _likely_labels(table: Table, columns: Columns, rows: int) -> list[int]:
