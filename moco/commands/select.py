@@ -29,7 +29,7 @@ from moco.evaluate.pictures import captioned_sheet
 from moco.models.metric import Metric
 from moco.samples.draws import Indices
 from moco.samples.hashing import hash_images
-from moco.samples.layouts.labelling import CHOSEN, RANDOM
+from moco.samples.layouts.joined import CHOSEN, RANDOM
 from moco.samples.table import Samples
 from moco.samples.unlabelled import originals, shares_a_group, unlabelled
 

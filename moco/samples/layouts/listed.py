@@ -21,11 +21,10 @@ from moco.samples.layouts.column import Column
 from moco.samples.layouts.draft import NONE, Draft, few
 from moco.samples.layouts.globs import Globs
 from moco.samples.layouts.groups import find_groups
+from moco.samples.layouts.joined import Joined, apply_tables
 from moco.samples.layouts.joins import Finder, Pairs
 from moco.samples.layouts.labelling import (
     TABLE_SUFFIXES,
-    Joined,
-    apply_tables,
     groups_from_other_tables,
     join_table,
     read_table,
