@@ -4,7 +4,7 @@ For something new, from weakest to strongest: defaults, what the data and the de
 weights, the YAML recipe, and the flags. A run that has begun keeps its recipe, and decides nothing again.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from os.path import abspath, expanduser
@@ -45,6 +45,7 @@ class Settings(Generic[O]):
     spec: EncoderSpec
     origins: Mapping[str, str] = field(default_factory=dict)
     reasons: Mapping[str, str] = field(default_factory=dict)  # for those that were derived just now
+    inherited_globs: Sequence[str] = ()  # of --exclude, to which the given ones add
 
 
 class Pretrained(Protocol):
@@ -129,7 +130,8 @@ def resolve(
         spec.check_channels()
     origins = dict.fromkeys(vars(options), Origin.DEFAULT) | dict.fromkeys(values, Origin.DERIVED) | origins
     reasons = {name: choice.reason for name, choice in derived.items() if choice.reason}
-    return Settings(options, spec, pick(cls, origins), reasons)
+    inherited = _inherited(cls, given, weights) if weights else {}
+    return Settings(options, spec, pick(cls, origins), reasons, inherited.get("exclude") or ())
 
 
 def go_on(cls: type[O], given: Given, run: Begun, *, is_resume: bool) -> Settings[O]:
@@ -203,7 +205,8 @@ def stated(
                 origins.pop(follower, None)
         for name, value in _with_its_fit(layer).items():
             if value is not None and not (has_bands and is_for_rgb and name in ("mean", "std")):
-                values[name] = value
+                is_added = name == "exclude" and origins.get(name) == Origin.WEIGHTS
+                values[name] = tuple(dict.fromkeys([*values[name], *value])) if is_added else value
                 origins[name] = origin
     return values, origins
 

@@ -185,6 +185,8 @@ class Decoder:
         values, top = self.chosen(raw), 255 if self.dtype == np.uint8 else DEEP_TOP
         if raw.is_deep or top != 255:
             ends = self._range(raw, values) if raw.is_deep else (0, 255)
+            if raw.is_deep and self.checks_units and not is_present(values).any():
+                raise UnreadableImage("all of its values are missing")
             if raw.is_deep and self.checks_units and levels.is_off_scale(values.reshape(-1, values.shape[2]), ends):
                 raise NeedsAdvice(
                     "it would be nearly blank in these weights' range: say which values are black and white with "

@@ -20,7 +20,7 @@ from moco.samples.ipc import DamagedTable, deserialise, serialise
 from moco.samples.table import Samples, Stamp
 
 SMALL = 20_000  # images; a smaller data set is listed anew each time, which sees every change
-_VERSION = 12  # of the rules and of the files' contents
+_VERSION = 13  # of the rules and of the files' contents
 
 Write = Callable[[IO[bytes]], object]
 

@@ -72,6 +72,13 @@ def joined(count: int, pairs: Sequence[NDArray[np.int64]]) -> NDArray[np.int64]:
     return np.unique(components, return_index=True)[1][components]
 
 
+def chains(numbers: NDArray[np.integer]) -> NDArray[np.int64]:
+    """Pairs that link the places with equal numbers, except -1."""
+    order = np.argsort(numbers, kind="stable")
+    pairs = np.column_stack([order[:-1], order[1:]])
+    return pairs[(numbers[pairs[:, 0]] == numbers[pairs[:, 1]]) & (numbers[pairs[:, 0]] >= 0)]
+
+
 def _near_pairs(hashes: Hashes) -> NDArray[np.int64]:
     if len(hashes) < 2:
         return np.empty((0, 2), np.int64)

@@ -134,7 +134,7 @@ def open_data(
 def list_asked(settings: Settings[InputOptions], own: Samples | None = None) -> Samples:
     """Refuses a typed filter that matches nothing. Those that a run has stored may have nothing left to match."""
     samples = list_samples(settings.options, own)
-    for glob in samples.provenance.unmatched_globs:
+    for glob in sorted(set(samples.provenance.unmatched_globs) - set(settings.inherited_globs)):
         for name in ("include", "exclude"):
             if glob in getattr(settings.options, name) and settings.origins[name] == Origin.TYPED:
                 raise UsageError(f"--{name} {glob} matches nothing; the paths are such as {samples.source.name(0)}")

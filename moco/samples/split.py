@@ -16,7 +16,7 @@ from common.log import log_row
 from common.seeded import sample
 from common.text import counted
 from moco.images.decode import Decoder
-from moco.samples.copies import copy_sets, is_known, joined
+from moco.samples.copies import chains, copy_sets, is_known, joined
 from moco.samples.draws import Indices, hold_out
 from moco.samples.hashing import hash_images
 from moco.samples.seen import NOTHING, Seen, disguised
@@ -162,6 +162,12 @@ def check_score(samples: Samples, otherwise: WithoutValidation = WithoutValidati
         raise UsageError(
             f"there is nothing to score on: each of the {len(scored):,} images {why}. Give other images{no_groups}"
         )
+    classes = strata(samples)[scored]
+    if len(np.unique(classes[~samples.leaks[scored]])) == 1 < len(np.unique(classes)):
+        raise UsageError(
+            f"only one class is left to score on: each of {leaking:,} of the {len(scored):,} images {why}. "
+            f"Give other images{no_groups}"
+        )
     if scores_chosen_images(samples):
         log_row("score", "on images that moco select chose, which are no random sample; --random draws one")
     if leaking:
@@ -209,14 +215,7 @@ def _is_of_a_group(samples: Samples, images: Indices, seen: Seen) -> NDArray[np.
 
 
 def _units(samples: Samples, images: Indices, first_copy: Indices) -> Indices:
-    links = [_chains(first_copy)]
+    links = [chains(first_copy)]
     if samples.groups is not None:
-        links.append(_chains(samples.groups[images]))
+        links.append(chains(samples.groups[images]))
     return joined(len(images), links)
-
-
-def _chains(numbers: NDArray[np.integer]) -> Indices:
-    """Pairs that link the places with equal numbers, except -1."""
-    order = np.argsort(numbers, kind="stable")
-    pairs = np.column_stack([order[:-1], order[1:]])
-    return pairs[(numbers[pairs[:, 0]] == numbers[pairs[:, 1]]) & (numbers[pairs[:, 0]] >= 0)]

@@ -259,6 +259,13 @@ def test_a_file_in_other_units_is_left_out_among_good_ones(probe_for, capsys):
     assert "odd.png: it would be nearly blank" in capsys.readouterr().err
 
 
+def test_a_file_without_any_value_gets_no_answer(probe_for):
+    write_classes("gaps", deep, seed=1)
+    tifffile.imwrite("gaps/dark/void.tif", np.full((32, 32), np.nan, np.float32))
+    rows = api.predict(probe_for(deep), "gaps", device="cpu")
+    assert [row["path"] for row in rows if row["error"]] == ["dark/void.tif"]
+
+
 def test_bands_that_were_chosen_by_place_need_as_many_to_choose_among(capsys):
     rng = np.random.default_rng(0)
     x, y = rng.integers(0, 256, (20, 16, 16, 7), np.uint8), np.arange(20) % 2

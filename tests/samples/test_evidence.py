@@ -91,8 +91,8 @@ DOUBTS = {
         pictures(f"{split}{n}.png" for split in "tv" for n in range(10))
         | {"train.csv": lines(lambda n, _: f"t{n}.png,{n % 2}", "path,label\n", range(10))}
         | {"val.csv": lines(lambda n, _: f"v{n}.png,{'xy'[n % 2]}", "path,label\n", range(10))},
-        "only train has 0, 1, and only val has x, y",
-        {"split_column": "none"},
+        "one numbers the classes and one names them",
+        {"label_column": ("label",)},
     ),
     "-1 as a class or as none": (
         pictures(FLAT) | {"t.csv": lines(lambda n, name: f"{name},{n % 3 - 1}", "file,label\n")},
@@ -724,11 +724,11 @@ def test_a_pattern_that_misses_labelled_images_gives_no_score(capsys):
         ("sub-0{individual}_run-{image}", [4, 4, 4, 4]),
         ("{image} Slide A{individual}", [4, 4, 4, 4]),
         ("study1_PatientID_{individual}_{image}", [4, 4, 4, 4]),
-        ("subject{label}_{individual}_{image}", []),
+        ("subject{label}_{individual}_{image}", [4, 4, 4, 4]),
         ("img{individual}_jpg.rf.{image:032x}", [4, 4, 4, 4]),
         ("scan_{image}", []),
-        ("tile_{individual}_{image}", []),
-        ("staircase{individual}_{image}", []),
+        ("tile_{individual}_{image}", [4, 4, 4, 4]),
+        ("staircase{label}_{image}", []),
     ],
 )
 def test_file_names_that_name_individuals_are_groups(name, sizes, form):
@@ -782,3 +782,35 @@ def test_labels_with_unquoted_commas_are_refused_however_many_rows_have_them():
     write({"t.csv": "path,label\n" + "".join(f"{path},{names[n % 3]}\n" for n, path in enumerate(FLAT))})
     with pytest.raises(UsageError, match="3 cells, not 2; quote"):
         read_samples("data/t.csv")
+
+
+@pytest.mark.parametrize("form", ["data", "a.npz"])
+def test_minus_one_is_a_step_of_a_scale_that_goes_lower(form):
+    write(pictures(FLAT) | {"t.csv": lines(lambda n, name: f"{name},{n % 4 - 2}", "path,label\n")})
+    np.savez("a.npz", x=RNG.integers(0, 256, (12, 9, 9), np.uint8), y=np.arange(12.0) % 4 - 2)
+    data = read_samples(form)
+    assert [data.label_name(n) for n in data.train if n < 2] == ["-2", "-1"]
+    assert (data.has_label.all(), list(data.warnings)) == (True, [])
+
+
+def test_a_table_of_numbers_beside_one_of_words_is_in_doubt():
+    words = lines(lambda n, name: f"{name},{'ab'[n % 2]}", "path,label\n", FLAT[:6])
+    numbers = lines(lambda n, name: f"{name},{n % 2}", "path,label\n", FLAT[6:])
+    write(pictures(FLAT) | {"first.csv": words, "second.csv": numbers})
+    assert "one numbers the classes and one names them" in read_samples("data").warnings[0]
+
+
+def test_one_class_that_is_left_over_gives_no_score(capsys):
+    rows = lines(lambda n, name: f"{name},{n % 2},{'val' if n > 7 else 'train'},{n % 4 if n < 11 else 9}")
+    write(pictures(FLAT) | {"t.csv": "path,label,split,patient\n" + rows})
+    assert "only one class is left to score on" in refusal(capsys, "knn", "random", "data", *TINY)
+
+
+def test_a_typed_exclude_adds_to_that_of_the_run():
+    write(pictures(f"{name[0]}/{kind}_{name[2:]}" for name in CLASSES for kind in ("day", "night", "blurry")))
+    succeed("lincls", "data", *PROBE, "--exclude", "*blurry*", "--group-column", "none", "--output-dir", "probe")
+    for _ in range(2):
+        succeed("embed", "probe", "data", "--exclude", "*night*", "-o", "features.npz")
+        assert {"day" in path for path in np.load("features.npz")["paths"]} == {True}
+        for path in Path("data").glob("*/blurry*"):  # a stored glob may have nothing left to match
+            path.unlink()

@@ -346,7 +346,9 @@ def test_signed_attributes_under_a_short_header_and_splits_by_number(name, head)
 def test_numbers_in_a_table_named_for_a_split_are_classes_only_when_asked():
     write(dict.fromkeys(IMAGES) | {"train_split.txt": "k1.jpg 0\nk2.jpg 1\nk3.jpg 0\nk4.jpg 1\n"})
     assert set(read(doubt="--label-column split").values()) == {("train", "")}
-    assert set(read(note="not used: train_split.txt", split_column="none").values()) == {("train", "")}
+    assert set(read(note="not used for labels or splits: train_split.txt", split_column="none").values()) == {
+        ("train", "")
+    }
     assert [label for _, label in read(label_column=("split",)).values()] == ["0", "1", "0", "1"]
 
 

@@ -143,7 +143,7 @@ def _read(path: Path, location: object, options: LayoutOptions) -> Samples:
 
 def _chosen(samples: Samples, options: LayoutOptions) -> Samples:
     """Arrays have no columns, but their images have names, such as x_train[7]."""
-    columns = {*options.label_column, options.split_column, options.group_column} - {"", NONE}
+    columns = {*options.label_column, options.split_column} - {"", NONE}
     if columns and options.labels in ((), (NONE,)):
         raise UsageError(f"arrays have no column {min(columns)}: write a table with moco check --manifest")
     if not (globs := Globs(options)):

@@ -6,6 +6,7 @@ import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 from itertools import accumulate, compress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,13 +19,13 @@ from moco.config.options import LayoutOptions
 from moco.images.scientific import has_channels_first
 from moco.images.source import Source
 from moco.samples.files import Files, encoded
-from moco.samples.layouts.cells import as_path
+from moco.samples.layouts.cells import as_path, is_a_scale
 from moco.samples.layouts.column import Column, Label, distinct
 from moco.samples.layouts.draft import NONE, Draft, split_named, words_of
-from moco.samples.layouts.groups import are_individuals, find_groups
+from moco.samples.layouts.groups import find_groups, wider
+from moco.samples.layouts.ids import weigh_ids
 from moco.samples.layouts.labelling import label_from_tables
 from moco.samples.layouts.listed import root_of
-from moco.samples.layouts.roles import is_id_head
 from moco.samples.seen import GROUP_WORDS
 from moco.samples.table import NO_LABEL, Samples, Split
 
@@ -114,20 +115,22 @@ def from_arrays(path: Path, arrays: Arrays, options: LayoutOptions) -> Samples:
     draft.splits = np.repeat([stack.split for stack in stacks], [len(arrays[key]) for key in keys]).astype(np.int8)
     _give_labels(draft, path, arrays, stacks)
 
-    used = {*keys, *(stack.labels for stack in stacks), *_CLASS_KEYS, *_give_groups(draft, arrays)}
+    used = {*keys, *(stack.labels for stack in stacks), *_CLASS_KEYS}
+    used |= _give_groups(draft, arrays, options, used)
     if options.labels not in ((), (NONE,)):
         label_from_tables(draft, Files.loose(path.parent, encoded([])), options, columns_seen=())
         draft.join_spellings()
         draft.account.watched = []  # they would stand for the arrays too
     if source is None:
         find_groups(draft, options)
+    weigh_ids(draft, options)
 
     draft.account.others.append(encoded(arrays))
     for key, values in sorted(arrays.items()):
         if key in used and values.ndim <= 2:
             draft.account.checksums.add(key, checksum(values))
     if unused := [f"{key} {values.shape}" for key, values in arrays.items() if key not in used]:
-        draft.note(f"not used, as they are not named like x_train, y_train or x_val: the arrays {', '.join(unused)}")
+        draft.note(f"not used as images or labels, which are named like x_train and y_val: {', '.join(unused)}")
     samples = replace(draft.finish(), name=path.name.partition(".")[0], held=source).with_provenance(kind="arrays")
     return samples if source is None else samples.with_columns(place=np.arange(len(source)), stamp=source.stamps())
 
@@ -174,24 +177,26 @@ def _give_labels(draft: Draft, path: Path, arrays: Arrays, stacks: Sequence[_Sta
     draft.class_order = distinct(names)
 
 
-def _give_groups(draft: Draft, arrays: Arrays) -> list[str]:
-    """From such arrays as patient_train or mouse_id, whose names are returned."""
-    by_head: dict[str, list[str]] = {}
+def _give_groups(draft: Draft, arrays: Arrays, options: LayoutOptions, used: set[str]) -> set[str]:
+    """From such arrays as patient_train, whose names are returned. Others of that shape are spare columns."""
+    keys: dict[str, list[str]] = {}
     for key, values in arrays.items():
         split, role = _meaning(key)
-        head = "_".join(word for word in words_of(key) if split_named(word) is None)
-        if (role == "groups" or is_id_head(head)) and values.shape == ((draft.splits == split).sum(),):
-            by_head.setdefault("" if role == "groups" else head, []).append(key)
-    for head, keys in sorted(by_head.items()):
-        groups = draft.groups
-        for key in keys:
-            rows = np.flatnonzero(draft.splits == _meaning(key)[0])
-            groups = groups.with_rows(rows, from_texts(arrays[key].astype(str)).map(str))
-        if not head or are_individuals(groups, draft.labels):
-            draft.groups = groups
-            draft.note(f"groups from {', '.join(keys)}")
-            return keys
-    return []
+        rows = np.flatnonzero(draft.splits == split)
+        if key not in used and role != "labels" and values.shape == rows.shape:
+            head = "_".join(word for word in words_of(key) if split_named(word) is None)
+            draft.add_spare(head, rows, from_texts(values.astype(str)).map(str))
+            keys.setdefault(head, []).append(key)
+    named = [head for head in keys if _meaning(head)[1] == "groups"]
+    if options.group_column not in ("", NONE):
+        named = [head for head in keys if options.group_column in (head, *keys[head])]
+        if not named and options.labels in ((), (NONE,)):
+            raise UsageError(f"arrays have no column {options.group_column}: write a table with moco check --manifest")
+    if not named:
+        return set()
+    draft.groups = reduce(wider, map(draft.spare.pop, named))
+    draft.note(f"groups from {', '.join(key for head in named for key in keys[head])}")
+    return {key for head in named for key in keys[head]}
 
 
 def _are_tags(given: Sequence[NDArray[Any]], count: int) -> bool:
@@ -204,7 +209,9 @@ def _are_tags(given: Sequence[NDArray[Any]], count: int) -> bool:
 
 
 def from_texts(texts: NDArray[np.str_]) -> Column[Label]:
-    return Column.of(None if text in ("", str(NO_LABEL)) else text for text in texts.tolist())
+    column = Column[Label].of(texts.tolist())
+    no_labels = ("",) if is_a_scale(map(str, column.values)) else ("", str(NO_LABEL))
+    return column.map(lambda text: None if text in no_labels else text)
 
 
 def _meaning(key: str) -> tuple[Split, str | None]:
@@ -233,8 +240,8 @@ def _label_texts(path: Path, key: str, arrays: Arrays, count: int) -> NDArray[np
     if labels.shape != (count,):
         raise UsageError(f"{path}: {key} has shape {arrays[key].shape}; expected one label for each of {count} images")
     if labels.dtype.kind == "f":
-        labels = np.nan_to_num(labels, nan=NO_LABEL)
-        if (labels != labels.round()).any():
+        whole = np.nan_to_num(labels)
+        if (whole != whole.round()).any():
             raise UsageError(f"{path}: {key} holds fractions; labels must be classes")
-        labels = labels.astype(np.int64)
+        return np.where(np.isnan(labels), "", whole.astype(np.int64).astype(str))
     return labels.astype(str)

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from urllib.parse import unquote
@@ -18,6 +18,7 @@ YES = frozenset(("1", "true", "yes"))
 YES_OR_NO = YES | {"0", "false", "no"}
 _NO_VALUE = frozenset(("", "na", "n/a", "#n/a", "nan", "null", "unlabeled", "unlabelled", str(NO_LABEL)))
 _NUMBER = re.compile(r"-?\d+([.,]\d+)?([eE][-+]\d\d)?")
+_MINUS_ONE = re.compile(r"-1([.,]0+)?")
 _CLASS_THEN_BOX = re.compile(r"(\S+)( -?[\d.]+){4}( .*)?")
 
 
@@ -37,14 +38,20 @@ def as_path(cell: str) -> str:
 
 
 def read_cells(column: Column[str], *, is_declared: bool = False) -> Column[str]:
-    """Where there is only 1 besides, -1 means no; except among declared classes.
+    """Where there is only 1 besides, -1 means no; except among declared classes. Beside -2, it is a number.
 
     `?` is no value, unless other marks are classes too.
     """
     is_signed = set(column.values) - {""} == {"1", "-1"} and not is_declared
     if not is_declared and not any(len(cell) == 1 and not cell.isalnum() for cell in set(column.values) - {"?"}):
         column = column.map(lambda cell: None if type(cell) is str and cell == "?" else cell)
-    return column.map(lambda cell: "0" if is_signed and type(cell) is str and cell == "-1" else value_of(cell))
+    minus_one = "0" if is_signed else "-1" if is_a_scale(column.values) else None
+    return column.map(lambda cell: minus_one if type(cell) is str and _MINUS_ONE.fullmatch(cell) else value_of(cell))
+
+
+def is_a_scale(cells: Iterable[str]) -> bool:
+    """Whether -1 is one of several negative steps."""
+    return not {"-2", "-2.0"}.isdisjoint(cells)
 
 
 def value_of(cell: str) -> str | None:

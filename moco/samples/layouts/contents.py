@@ -7,16 +7,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from common.text import opener
 from moco.samples import listing
 from moco.samples.cache import stamp
 from moco.samples.files import Files, FilesBuilder, NamesBuilder, Place, decoded, size_of
 from moco.samples.layouts import imagenet, parquet
-from moco.samples.layouts.column import ColumnBuilder, Label
+from moco.samples.layouts.column import Column, ColumnBuilder, Label
 from moco.samples.layouts.draft import Account, Draft, Shard, by_folder, few
 from moco.samples.layouts.globs import Globs
-from moco.samples.layouts.groups import id_in
 from moco.samples.layouts.roles import interpret
 from moco.samples.layouts.splits import split_in_name
 from moco.samples.layouts.tables import Table
@@ -26,6 +26,7 @@ _STRAY_IMAGES = 3  # a preview picture or two beside the shards does not make a 
 PACKED = ".path.txt"  # `moco pack` gives each sample such a member
 _DEEPEST = 4  # archives within archives
 _NUMBERED = re.compile(r"(^|[/_. -]|shard|part)\d+$")
+_MOST_SPARE = 100_000  # rows of a column whose cells all differ: it may repeat in the next file
 _LOOSE = Place()
 
 
@@ -47,7 +48,8 @@ class Listing:
         self._folders = ColumnBuilder[Folder]()
         self._labels = ColumnBuilder[Label]()
         self._groups = ColumnBuilder[str]()
-        self._stored_ids = ColumnBuilder[str]()
+        self._stored_paths = NamesBuilder()
+        self._spare: list[tuple[str, NDArray[np.int64], Column[str]]] = []  # a head, rows, and their cells
 
     def walk(self) -> None:
         packs = []
@@ -93,7 +95,9 @@ class Listing:
         draft = Draft(self._images.build(self.root, self._containers.paths), self._folders.build(), self.account)
         draft.labels = self._labels.build()
         draft.groups = self._groups.build()
-        draft.stored_ids = self._stored_ids.build()
+        draft.stored_paths = self._stored_paths.build() if self.tables else None
+        for spare in self._spare:
+            draft.add_spare(*spare)
         draft.class_order = self._class_order if draft.labels.values else None
         if self._unwanted:
             draft.note(f"left out by --include or --exclude: the images in {by_folder(self._unwanted)}")
@@ -101,7 +105,7 @@ class Listing:
         self.account.watched += map(stamp, self._containers.paths)
         self.account.others += [documents.names, self._left_out.build()]
         # So that the draft may free what it leaves out.
-        del self._images, self._folders, self._labels, self._groups, self._stored_ids
+        del self._images, self._folders, self._labels, self._groups, self._stored_paths, self._spare
         is_loose = draft.files.is_loose
         if 0 < is_loose.sum() <= _STRAY_IMAGES and not is_loose.all():
             draft.note(f"left out, as strays beside archives: {few(decoded(draft.names.filter(is_loose)))}")
@@ -126,7 +130,7 @@ class Listing:
         self._folders.append(folder)
         self._labels.append(label)
         self._groups.append(group or None)
-        self._stored_ids.append(id_in(stored_path) if stored_path else None)
+        self._stored_paths.append(stored_path or "")
 
     def _packs_that_belong(self, packs: Sequence[str]) -> list[str]:
         """Beside loose images, those are the ones named for a split, inside a split, or like the folders near them."""
@@ -209,12 +213,19 @@ class Listing:
         self.account.checksums.add(name, listing.checksum(name, opener(path)))
         meaning = interpret(table, None, self.globs.options, is_vouched_for=True)
         paths = parquet.stored_paths(path, column)
+        first = len(self._images)
+        kept: list[int] = []
         for row, (size, place) in enumerate(self._containers.rows(path, column)):
             label = meaning.labels.at(row) if meaning.labels else None
             group = meaning.groups.at(row) if meaning.groups else None
             split = meaning.splits.at(row) if meaning.splits else None
             shard = _as_shard(name) if split is None else (Shard(split.name.lower()),)
             self._add_image(f"{name}[{row}]", (*folder, *shard), size, place, label, group, paths[row])
+            if len(self._images) > first + len(kept):
+                kept.append(row)
+        for head, cells in meaning.spare.items():
+            if len(cells.values) < len(kept) or first < _MOST_SPARE:
+                self._spare.append((head, first + np.arange(len(kept)), cells.take(np.array(kept, np.int64))))
         self._class_order = self._class_order or meaning.class_order
         note = ", ".join([f"images from {column}", *meaning.account(), *(f"{other} left out" for other in others)])
         if note not in self.account.notes:

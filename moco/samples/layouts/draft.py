@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import repeat
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ from moco.config.options import LayoutOptions
 from moco.samples.cache import stamp
 from moco.samples.files import Files, decoded
 from moco.samples.layouts.column import Column, Label, distinct, numbered, side_by_side, usual_spellings
-from moco.samples.listing import Folder, absolute, checksum
+from moco.samples.listing import Folder, absolute, checksum, without_suffix
 from moco.samples.seen import plain_id
 from moco.samples.table import Checksums, Provenance, Samples, Split, Stamp, coded, pack_others
 
@@ -28,6 +29,8 @@ _SPLIT_NAMES = {
     **dict.fromkeys(("val", "valid", "validation", "validate", "dev"), Split.VAL),
     **dict.fromkeys(("test", "testing", "eval", "evaluation", "holdout", "heldout"), Split.TEST),
 }
+_OF_THE_PATH = re.compile(r"(folder(?!-)|stem)(?P<number>-?[1-9]\d?)")
+_PARTS = re.compile(r"(?<![^\W_])(?=[a-f]*\d)[\da-f]{6,}(?![^\W_])|\d+|[^\W\d_]+", re.IGNORECASE)
 
 
 class Shard(str):
@@ -62,7 +65,8 @@ class Draft:
         self.splits = np.zeros(len(files), np.int8)
         self.labels = Column[Label].empty(len(files))
         self.groups = Column[str].empty(len(files))
-        self.stored_ids = Column[str].empty(len(files))  # in the paths that Parquet files keep with their images
+        self.spare: dict[str, Column[str]] = {}  # columns of tables that have no role, and may hold ids
+        self.stored_paths: pa.Array | None = None  # that Parquet files keep with their images; empty for other images
         self.masks: pa.Array | None = None
         self.class_order: Sequence[str] | None = None  # see `numbered`
         self.class_folders: Sequence[str] = ()  # where the classes are folders
@@ -114,7 +118,9 @@ class Draft:
         self.folders = self.folders.take(rows)
         self.labels = self.labels.take(rows)
         self.groups = self.groups.take(rows)
-        self.stored_ids = self.stored_ids.take(rows)
+        self.spare = {head: column.take(rows) for head, column in self.spare.items()}
+        if self.stored_paths is not None:
+            self.stored_paths = self.stored_paths.take(rows)
         if self.masks is not None:
             self.masks = self.masks.take(rows)
 
@@ -151,23 +157,43 @@ class Draft:
         return next((f"folder{folder.index(name) + 1}" for folder in self.folders.values if name in folder), "folder1")
 
     def apply_levels(self, options: LayoutOptions) -> None:
-        """Where a flag names a level of folders as its column."""
-        if levels := [self._level(name) for name in options.label_column if is_level(name)]:
+        """Where a flag names a level of folders, or a part of the names, as its column."""
+        if levels := [self._level(name) for name in options.label_column if is_of_the_path(name)]:
             self.labels = side_by_side(levels).map(lambda names: "/".join(filter(None, names)) or None)
             self.class_order = None
             self.class_folders = sorted(map(str, self.labels.values))
-        if is_level(options.split_column):
+        if is_of_the_path(options.split_column):
             parts = self._level(options.split_column).map(split_named)
             self.splits = parts.spread(parts.values, Split.UNUSED).astype(np.int8)
-        if is_level(options.group_column):
+        if is_of_the_path(options.group_column):
             self.groups = self._level(options.group_column)
 
     def _level(self, name: str) -> Column[str]:
-        depth = int(name.removeprefix("folder"))
-        column = self.folders.map(lambda folder: str(folder[depth - 1]) if len(folder) >= depth else None)
-        if not column.values:
-            raise UsageError(f"{name} names a level of folders that no image has, as {self.name(0)} shows")
+        if not (column := self.column(name)).values:
+            what = "level of folders" if name.startswith("folder") else "part of a file's name"
+            raise UsageError(f"{name} names a {what} that no image has, as {self.name(0)} shows")
         return column
+
+    def column(self, name: str) -> Column[str]:
+        """Of the paths, or a spare one."""
+        if not (match := _OF_THE_PATH.fullmatch(name)):
+            return self.spare[name]
+        number = int(match["number"])
+
+        def pick(items: Sequence[str]) -> str | None:
+            return str(items[number - (number > 0)]) if len(items) >= abs(number) else None
+
+        return self.folders.map(pick) if name.startswith("folder") else Column.of(map(pick, self.stems()))
+
+    def stems(self) -> Iterator[list[str]]:
+        """The words, numbers and hashes in each file's name. A row of an array has none."""
+        stored = repeat("") if self.stored_paths is None else decoded(self.stored_paths)
+        for name, path in zip(self, stored, strict=False):
+            base = (path or ("" if name.endswith("]") else name)).rpartition("/")[2]
+            yield _PARTS.findall(without_suffix(base))
+
+    def add_spare(self, head: str, rows: NDArray[np.int64], column: Column[str]) -> None:
+        self.spare[head] = self.spare.get(head, Column.empty(len(self))).with_rows(rows, column)
 
     def join_spellings(self) -> None:
         """Of classes that no list has declared."""
@@ -234,9 +260,9 @@ def split_named(name: str) -> Split | None:
     return _SPLIT_NAMES.get(name.strip().lower().replace("_", "").replace("-", ""))
 
 
-def is_level(column: str) -> bool:
-    """folder1 is the top level of folders, folder2 the next."""
-    return bool(re.fullmatch(r"folder[1-9]\d?", column))
+def is_of_the_path(column: str) -> bool:
+    """folder1 is the top level of folders; stem1 is the first part of a file's name, and stem-1 the last."""
+    return bool(_OF_THE_PATH.fullmatch(column))
 
 
 def shown(folder: Folder) -> str:

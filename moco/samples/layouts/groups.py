@@ -5,17 +5,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import PurePosixPath
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from common.seeded import sample
 from moco.config.options import LayoutOptions
 from moco.images import dicom
 from moco.samples.files import decoded
-from moco.samples.layouts.column import Column, Label, side_by_side
-from moco.samples.layouts.draft import Draft, Shard, few, is_level, words_of
+from moco.samples.layouts.column import Column, side_by_side
+from moco.samples.layouts.draft import Draft, Shard, few, words_of
 from moco.samples.layouts.splits import PLAIN_WORDS, is_plainly_a_split
 from moco.samples.listing import Folder, is_dicom
 from moco.samples.seen import GROUP_WORDS
@@ -38,7 +36,6 @@ _PEOPLE = "patient|subject|participant|donor"
 _A_PERSON = re.compile(_ID.format(_PEOPLE, _ANY_NAME))  # also by initials
 _A_NUMBERED_PERSON = re.compile(_ID.format(_PEOPLE, _NUMBER) + r"(?![\da-z]*\.\w+$)")  # patient1.png is a mere count
 _ORIGINAL = re.compile(r"^.+(?=\.rf\.[0-9a-f]{32})")  # as Roboflow names the augmented variants of one image
-_LEAST_KAPPA = 0.25  # how far images of one id agree on their class, from 0 by chance to 1
 _PORTIONS = PLAIN_WORDS | frozenset("part batch chunk shard subset fold folder dir disk volume vol".split())
 _CODE = re.compile(r"(?=.*\d)[0-9a-f-]{16,}|[\d.]{16,}|(19|20)\d\d[-_]?[01]\d[-_]?[0-3]\d", re.IGNORECASE)  # or a date
 
@@ -62,8 +59,9 @@ def find_groups(draft: Draft, options: LayoutOptions) -> None:
             flag = f"--label-column {draft.level_of(folders.values[0])}"
             draft.note(f"groups, not classes: the folders {few(folders.values)}; {flag} would make them classes")
     named = _from_file_names(draft, some)
-    if _tell_individuals_apart(draft, draft.stored_ids):
-        named = wider(named, draft.stored_ids)
+    if draft.stored_paths is not None:
+        stored = Column.of(map(_id_in, decoded(draft.stored_paths)))
+        named = wider(named, stored) if _tell_individuals_apart(draft, stored) else named
     for ids, place in ((named, "names"), (_people_in_paths(draft, some), "paths")):
         before, draft.groups = draft.groups, wider(draft.groups, ids)
         if draft.groups.values != before.values:
@@ -108,7 +106,7 @@ def _from_folders(draft: Draft) -> Column[str]:
 
 def _below_the_classes(draft: Draft, options: LayoutOptions) -> Column[str]:
     """Under the level that a flag makes the classes. Folders that the user's splits share are kinds, as breeds are."""
-    depths = [int(name.removeprefix("folder")) for name in options.label_column if is_level(name)]
+    depths = [int(name.removeprefix("folder")) for name in options.label_column if re.fullmatch(r"folder\d+", name)]
     if not depths:
         return Column.empty(len(draft))
     below = draft.folders.map(lambda folder: _own_levels(folder[max(depths) :])).map(lambda folder: folder[:1])
@@ -145,27 +143,11 @@ def _people_in_paths(draft: Draft, some: list[int]) -> Column[str]:
     return Column.empty(len(draft))
 
 
-def id_in(path: str) -> str | None:
+def _id_in(path: str) -> str | None:
     """The first individual that a file's path names."""
     stem = PurePosixPath(path).stem.lower()
     match = _ANY_ID.search(path.lower()) or _ORIGINAL.search(stem)
     return match[0] if match and match[0] != stem else None
-
-
-def are_individuals(ids: Column[str], labels: Column[Label]) -> bool:
-    """Ids that repeat and give the class away, as mouse_id would: a probe could learn them in place of the class."""
-    rows = ids.filled & labels.filled
-    ids, labels = ids.take(rows), labels.take(rows)
-
-    def pairs_alike(codes: NDArray[Any]) -> int:
-        counts = np.unique(codes, return_counts=True)[1]
-        return int(counts @ (counts - 1))
-
-    if not len(labels.values) < len(ids.values) < rows.sum():
-        return False
-    by_chance = pairs_alike(labels.codes) / pairs_alike(rows[rows])
-    agreeing = pairs_alike(ids.codes * np.int64(len(labels.values)) + labels.codes) / pairs_alike(ids.codes)
-    return agreeing - by_chance >= _LEAST_KAPPA * (1 - by_chance)
 
 
 def completed(groups: Column[str], others: Column[str]) -> Column[str]:

@@ -11,6 +11,7 @@ from moco.config.options import LayoutOptions
 from moco.samples.layouts import tables
 from moco.samples.layouts.column import Column, Label
 from moco.samples.layouts.draft import Draft
+from moco.samples.layouts.groups import wider
 from moco.samples.layouts.joins import Pairs, by_sample
 from moco.samples.layouts.roles import Meaning, has_predictions
 from moco.samples.layouts.tables import Table
@@ -53,6 +54,15 @@ class Joined:
         listed = [] if self.listed_split is None else [f"the {self.listed_split.name.lower()} split"]
         return [*self.meaning.account(), *listed]
 
+    def give_groups(self, draft: Draft) -> None:
+        """And the columns that may turn out to be groups."""
+        if self.meaning.groups is not None:
+            given = Column[str].empty(len(draft)).with_rows(*by_sample(self.meaning.groups, self.pairs)[:2])
+            draft.groups = wider(given, draft.groups)
+        if not self.is_a_selection:
+            for head, column in self.meaning.spare.items():
+                draft.add_spare(head, *by_sample(column, self.pairs)[:2])
+
     def labels(self) -> tuple[NDArray[np.int64], Column[Label]]:
         """The samples that it labels, and how. An image whose rows have different labels has them all, as tags."""
         samples, labels, several = by_sample(self.meaning.labels or Column.empty(len(self.meaning.images)), self.pairs)
@@ -70,16 +80,7 @@ def apply_tables(
     _give_labels(draft, joined, overrules=gives_labels, is_asked=bool(options.label_column))
     _give_splits(draft, joined, overrules=gives_splits)
     for each in joined:
-        if each.meaning.ids:  # the labels may come from the folders, or from another table
-            unknown: Column[Label] = Column.empty(len(each.meaning.images))
-            each.meaning.find_individuals(unknown.with_rows(each.pairs.rows, draft.labels.take(each.pairs.samples)))
-    heads = [each.meaning.sources["groups"] for each in joined if each.meaning.groups is not None]
-    for each in joined:
-        for head in filter(each.meaning.ids.__contains__, heads):  # in a small split's table, ids need not repeat
-            each.meaning.take_ids(head)
-        if each.meaning.groups is not None:
-            rows, groups, _ = by_sample(each.meaning.groups, each.pairs)
-            draft.groups = draft.groups.with_rows(rows, groups)
+        each.give_groups(draft)
     _account(draft, joined)
 
 
@@ -118,10 +119,21 @@ def _give_labels(draft: Draft, joined: Sequence[Joined], *, overrules: bool, is_
                 f"--labels '{each.name}', and likewise for each other table that counts; or else --labels none"
             )
             return
+        if not is_asked and _are_numbers_and_words(before, labels):
+            draft.warn(
+                f"of {each.name} and another table, one numbers the classes and one names them: write them alike or, "
+                "if they are other classes, give --label-column"
+            )
         if not known.values:
             draft.class_order = draft.class_order or each.meaning.class_order
     draft.labels = result
     draft.account.has_chosen_labels = any(len(rows) and each.favours_some for each, rows, _ in given)
+
+
+def _are_numbers_and_words(*columns: Column[Label]) -> bool:
+    """Then both may mean the same classes."""
+    kinds = [{str(label).isdecimal() for label in column.values} for column in columns if len(column.values) > 1]
+    return {True} in kinds and {False} in kinds
 
 
 def _have_disagreed(each: Joined, labels: Column[Label], raters: int) -> bool:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -15,9 +15,9 @@ from moco.samples.files import Files, decoded
 from moco.samples.layouts import parquet, tables
 from moco.samples.layouts.cells import value_of
 from moco.samples.layouts.column import Column, side_by_side
-from moco.samples.layouts.draft import NONE, Draft, few, split_named, words_of
+from moco.samples.layouts.draft import NONE, Draft, few, is_of_the_path, split_named, words_of
 from moco.samples.layouts.joined import Joined, apply_tables
-from moco.samples.layouts.joins import Finder, by_sample
+from moco.samples.layouts.joins import Finder
 from moco.samples.layouts.roles import GROUP_HEADS, Meaning, check_columns, has_predictions, image_columns, interpret
 from moco.samples.layouts.sidecars import Sidecars
 from moco.samples.layouts.splits import split_in_name
@@ -83,7 +83,8 @@ def label_from_tables(draft: Draft, documents: Files, options: LayoutOptions, co
     """`columns_seen` are tables that have been used already, and whose columns the flags may name too."""
     if options.labels == (NONE,):
         draft.account.label_tables[NONE] = 0
-        groups_from_other_tables(draft, documents, options)
+        others = groups_from_other_tables(draft, documents, options)
+        check_columns([*columns_seen, *others], LayoutOptions(group_column=options.group_column))
         return
     finder = Finder(draft)
     unread: dict[str, bool] = {}
@@ -91,36 +92,46 @@ def label_from_tables(draft: Draft, documents: Files, options: LayoutOptions, co
         joined = [_named_table(name, draft, documents, finder, options) for name in options.labels]
     else:
         joined, unread = _found_tables(draft, documents, finder, options)
-    check_columns([*columns_seen, *(each.table for each in joined)], options)
     is_asked = bool(options.labels or options.label_column)
     apply_tables(draft, joined, options=options, gives_labels=is_asked, gives_splits=bool(options.split_column))
     for each in joined:
         for number in each.documents if each.account() else ():
             name = documents.name(number)
             draft.account.checksums.add(name, checksum(name, partial(documents.open, number)))
-    if options.labels:
-        groups_from_other_tables(draft, documents, options)
+    others = groups_from_other_tables(draft, documents, options, [it.name for it in joined]) if options.labels else []
+    check_columns([*columns_seen, *(each.table for each in joined)], options, others)
     if draft.groups.values and not options.group_column:
         unread = {name: flag for name, flag in unread.items() if not _widens_groups(draft, documents, name)}
     unused = unread | {each.name: False for each in joined if each.is_unused and not has_predictions(each.table)}
     _account_for_unused(draft, unused, options)
 
 
-def groups_from_other_tables(draft: Draft, documents: Files, options: LayoutOptions) -> None:
-    """Choosing the table of labels does not switch off the groups that another one gives."""
-    if draft.groups.values or options.group_column or options.group_pattern:
-        return
-    tables_ = [number for number, name in enumerate(decoded(documents.names)) if suffix_of(name) in TABLE_SUFFIXES]
-    finder = None
-    for number in filter(partial(_may_have_groups, documents), tables_[:_MOST_TABLES]):
-        name, finder = documents.name(number), finder or Finder(draft)
-        found = _try_table(documents, number, finder, LayoutOptions())
-        if found and found.meaning.groups is not None:
-            rows, groups, _ = by_sample(found.meaning.groups, found.pairs)
-            draft.groups = draft.groups.with_rows(rows, groups)
-            draft.watch(documents, [number])
+def groups_from_other_tables(
+    draft: Draft, documents: Files, options: LayoutOptions, used: Collection[str] = ()
+) -> list[Table]:
+    """Choosing the table of labels does not switch off the groups that another one gives. Returns those tables."""
+    if options.group_column == NONE or is_of_the_path(options.group_column) or options.group_pattern:
+        return []
+    for_groups = LayoutOptions(label_column=(NONE,), group_column=options.group_column)
+    names = enumerate(decoded(documents.names))
+    candidates = [(number, name) for number, name in names if suffix_of(name) in TABLE_SUFFIXES and name not in used]
+    finder, others = Finder(draft), []
+    for number, name in candidates[:_MOST_TABLES]:
+        found = None
+        if _may_have_groups(documents, number):
+            found = _try_table(documents, number, finder, for_groups)
+        elif suffix_of(name) in ("csv", "tsv"):  # the other kinds often come one for each image
+            with suppress(UsageError):
+                found = _try_table(documents, number, finder, for_groups)
+        if found is None:
+            continue
+        others.append(found.table)
+        found.give_groups(draft)
+        draft.watch(documents, [number])
+        if found.meaning.groups is not None:
             draft.account.checksums.add(name, checksum(name, partial(documents.open, number)))
             draft.note(f"{name}: groups from {found.meaning.sources['groups']}")
+    return others
 
 
 def _widens_groups(draft: Draft, documents: Files, name: str) -> bool:
@@ -164,7 +175,7 @@ def _account_for_unused(draft: Draft, unused: Mapping[str, bool], options: Layou
         return bool(split_in_name(base)) or not {"split", "splits"}.isdisjoint(words_of(base))
 
     if unused:
-        draft.note(f"not used: {few(unused)}")
+        draft.note(f"not used for labels or splits: {few(unused)}")
     labels = [name for name, may_label in unused.items() if may_label]
     if labels and not draft.labels.values and not options.label_column:
         draft.warn(f"no labels can be read from {few(labels)}: {_EXPORT}, or go without by --labels none")
@@ -223,6 +234,8 @@ def _found_tables(
         else:
             name = documents.name(number)
             unread[name] = suffix_of(name) in JSON_SUFFIXES and _mentions_images(documents, number, finder)
+    if draft.labels.values and not options.label_column:  # which no other key of theirs may replace
+        options = replace(options, label_column=(NONE,))
     if (table := sidecars.table(options)) and (found := join_table(table, finder, options)):
         draft.watch(documents, sidecars.numbers)
         joined.append(replace(found, documents=sidecars.numbers))

@@ -21,6 +21,7 @@ from moco.samples.layouts.column import Column
 from moco.samples.layouts.draft import NONE, Draft, few
 from moco.samples.layouts.globs import Globs
 from moco.samples.layouts.groups import find_groups
+from moco.samples.layouts.ids import weigh_ids
 from moco.samples.layouts.joined import Joined, apply_tables
 from moco.samples.layouts.joins import Finder, Pairs
 from moco.samples.layouts.labelling import (
@@ -83,11 +84,14 @@ def _follow(path: Path, table: Table, column: int, root: Path, options: LayoutOp
     draft = Draft(Files.loose(root, meaning.images))
     draft.masks = _masks(table, column, meaning.images)
     _fill(draft, Joined(replace(table, name=path.name), meaning, _first_mentions(meaning.images)), options)
+    others = []
     if meaning.groups is None:
         beside = [each.path for each in os.scandir(path.parent) if suffix_of(each.name) in TABLE_SUFFIXES]
         beside = sorted(os.path.relpath(each, root) for each in beside if each != str(path) and os.path.isfile(each))
-        groups_from_other_tables(draft, Files.loose(root, encoded(beside)), options)
+        others = groups_from_other_tables(draft, Files.loose(root, encoded(beside)), options)
         find_groups(draft, options)
+    check_columns([table], options, others)
+    weigh_ids(draft, options)
     if skipped:
         draft.note(f"left out, as they name no image: the lines {few(skipped)}")
     if options.channel_files:
@@ -125,16 +129,19 @@ def _look_around(path: Path, first: list[str], options: LayoutOptions, read_samp
     except UsageError as error:
         raise UsageError(f"{missing} ({error})") from None
     draft = Draft.named(whole.names())
+    draft.masks = whole.table["mask"].combine_chunks()
     draft.splits = np.where(whole.splits == Split.UNUSED, Split.TRAIN, whole.splits).astype(np.int8)
     finder = Finder(draft)
     table = replace(read_table(str(path), opener(path), finder.names_image), name=path.name)
     if (joined := join_table(table, finder, options, is_named=True)) is None or not len(joined.pairs.rows):
         raise UsageError(f"{missing}, and no images in {around} have their names")
+    check_columns([table], options)
     if joined.meaning.groups is None and whole.groups is not None:
         draft.groups = Column(whole.groups, list(whole.group_names))
     rows = _fill(draft, joined, options)
     if joined.meaning.groups is None:
         find_groups(draft, options)
+    weigh_ids(draft, options)
     found = draft.finish()
     found = found.with_columns(**{name: whole.table[name].take(rows) for name in ("place", "stamp", "mask")})
     found = replace(
@@ -148,7 +155,6 @@ def _look_around(path: Path, first: list[str], options: LayoutOptions, read_samp
 def _fill(draft: Draft, joined: Joined, options: LayoutOptions) -> NDArray[np.int64]:
     """Keep a sample for each row, or one for each image if its rows have different labels. Returns those kept."""
     meaning = joined.meaning
-    check_columns([joined.table], options)
     apply_tables(draft, [replace(joined, listed_split=None)], options=options, gives_labels=True, gives_splits=True)
     if meaning.labels is None and len(joined.table.heads) > 1 + len(meaning.sources):
         draft.note("no column is read as labels; --label-column names one")

@@ -27,8 +27,8 @@ from moco.samples.layouts.cells import (
     value_of,
 )
 from moco.samples.layouts.column import EMPTY, Column, ColumnBuilder, Label, distinct, side_by_side
-from moco.samples.layouts.draft import NONE, as_paths, few, is_level, split_named
-from moco.samples.layouts.groups import INDIVIDUAL_WORDS, are_individuals, completed, wider
+from moco.samples.layouts.draft import NONE, as_paths, few, is_of_the_path, split_named
+from moco.samples.layouts.groups import INDIVIDUAL_WORDS, completed, wider
 from moco.samples.layouts.masks import is_mask_name
 from moco.samples.layouts.splits import split_in_name
 from moco.samples.layouts.tables import PATH_HEADS, Table, has_image_suffix, names_of, plain_head
@@ -61,7 +61,7 @@ class Meaning:
     labels: Column[Label] | None = None
     splits: Column[Split] | None = None
     groups: Column[str] | None = None
-    ids: dict[str, Column[str]] = field(default_factory=dict)  # by their heads: the labels show if they are groups
+    spare: dict[str, Column[str]] = field(default_factory=dict)  # see Draft
     class_order: Sequence[str] = ()
     sources: dict[str, str] = field(default_factory=dict)  # the titles of the columns of labels, splits and groups
     warnings: list[str] = field(default_factory=list)
@@ -70,15 +70,6 @@ class Meaning:
     def drop(self, role: str) -> None:
         setattr(self, role, None)
         self.sources.pop(role, None)
-
-    def find_individuals(self, labels: Column[Label]) -> None:
-        for head, ids in self.ids.items():
-            if self.groups is None and are_individuals(ids, labels):
-                self.take_ids(head)
-
-    def take_ids(self, head: str) -> None:
-        if self.groups is None:
-            self.groups, self.sources["groups"] = self.ids[head], head
 
     def account(self) -> list[str]:
         return [f"{role} from {titles}" for role, titles in self.sources.items()]
@@ -184,21 +175,20 @@ def interpret(
         are_ids = not is_label and len(ids.values) > 2 and all(re.search(r"\d", name) for name in ids.values)
         if are_ids and before is not None and len(wider(before, ids).values) < len(before.values):
             meaning.groups = wider(before, *take("groups", [number]))
-    if meaning.groups is None and not options.group_column:
-        meaning.ids = {
-            table.heads[number]: column for number, column in free.items() if is_id_head(table.heads[number])
+    if not has_predictions(table):
+        meaning.spare = {
+            table.heads[n] or str(n + 1): column for n, column in free.items() if _may_be_ids(table, n, column)
         }
-    if meaning.labels is not None:
-        meaning.find_individuals(meaning.labels)
     return meaning
 
 
-def check_columns(tables: Sequence[Table], options: LayoutOptions) -> None:
-    """Each column that a flag names must be in one of these."""
+def check_columns(tables: Sequence[Table], options: LayoutOptions, others: Sequence[Table] = ()) -> None:
+    """Each column that a flag names must be in one of these. The groups' may be in the `others`."""
     heads = [head for table in tables for head in table.heads if head]
     flags = [*(("label", name) for name in options.label_column), ("split", options.split_column)]
     for role, name in [*flags, ("group", options.group_column)]:
-        if name not in ("", NONE) and not is_level(name) and not any(_numbers(table, [name]) for table in tables):
+        is_there = any(_numbers(table, [name]) for table in [*tables, *(others if role == "group" else ())])
+        if name not in ("", NONE) and not is_of_the_path(name) and not is_there:
             known = did_you_mean(name, heads) or (f"; there are {few(dict.fromkeys(heads), 12)}" if heads else "")
             raise UsageError(f"--{role}-column {name}: no table that names these images has such a column{known}")
 
@@ -324,6 +314,14 @@ def is_id_head(head: str) -> bool:
     plain = plain_head(head)
     names_an_id = plain.endswith("id") or plain in (*INDIVIDUAL_WORDS, "mrn")
     return names_an_id and plain not in (*LABEL_HEADS, *PATH_HEADS, "id")
+
+
+def _may_be_ids(table: Table, number: int, column: Column[str]) -> bool:
+    """Other labels and measurements tell the class too."""
+    head = plain_head(table.heads[number])
+    is_a_label = head.removesuffix("id").removesuffix("name").endswith(LABEL_HEADS)
+    is_measured = bool(_NO_CLASS.fullmatch(head)) and head not in ("id", "date", "author")
+    return not (is_a_label or is_measured or is_binary(column))
 
 
 def _likely_labels(table: Table, columns: Columns, rows: int) -> list[int]:

@@ -11,12 +11,13 @@ from moco.config.options import LayoutOptions
 from moco.samples.files import Files
 from moco.samples.layouts.draft import Draft
 from moco.samples.layouts.joins import Finder
-from moco.samples.layouts.roles import GROUP_HEADS, LABEL_HEADS, is_id_head
+from moco.samples.layouts.roles import GROUP_HEADS, LABEL_HEADS
 from moco.samples.layouts.splits import split_in_name
 from moco.samples.layouts.tables import SAMPLE_ROWS, Table, flattened, from_records, names_of, plain_head
 from moco.samples.listing import suffix_of, without_suffix
 
 _HEADS = frozenset({*GROUP_HEADS, "group", "split"})
+_LONGEST_ID = 64
 _FIELD = re.compile(r"[^.]*((?:\.[^\W\d]+\d?)*)")  # in WebDataset's k.rgb.jpg, the key ends at the first dot
 
 
@@ -49,7 +50,7 @@ class Sidecars:
             return labels | {
                 key: it
                 for key, it in flattened(content).items()
-                if plain_head(key) in _HEADS or asked & names_of(key) or (is_labelled and is_id_head(key))
+                if plain_head(key) in _HEADS or asked & names_of(key) or (is_labelled and _may_be_an_id(key, it))
             }
 
         def records() -> Iterator[tuple[int, dict[str, Any]]]:
@@ -73,3 +74,7 @@ class Sidecars:
             if owners := [folder + slash + guess for guess in guesses if self._finder.names_image(guess)]:
                 return owners
         return []
+
+
+def _may_be_an_id(key: str, value: Any) -> bool:
+    return not isinstance(value, dict | float) and len(str(value)) <= _LONGEST_ID and plain_head(key) not in LABEL_HEADS

@@ -1,0 +1,176 @@
+"""An id that could stand in for the class is a group or a doubt, wherever it is written and whatever it is called."""
+
+import json
+
+import numpy as np
+import pytest
+from helpers import refusal, succeed
+from test_evidence import TINY, hub_file, pictures
+from test_rules import RNG, picture, write
+
+from moco.config.options import LayoutOptions
+from moco.samples.layouts import read_samples
+
+WHO = np.arange(48) // 4  # 12 individuals, 6 of each class
+CLASS = WHO % 2
+CODES = [f"{code}" for code in np.random.default_rng(0).permutation(900)[:12] + 100]
+NAMES = "ann bob cat dan eve fay gus hal ida joe kim lee".split()
+
+
+def in_names(pattern):
+    def make(ids, splits):
+        names = [
+            pattern.format(who=ids[WHO[n]], n=n % 4, letter="wxyz"[n % 4], more="x_" * (WHO[n] % 3)) for n in range(48)
+        ]
+        write(pictures(f"{splits[n]}{'ab'[CLASS[n]]}/{name}.png" for n, name in enumerate(names)))
+        return "data"
+
+    return make
+
+
+def in_a_table(path, *, of_its_own=False):
+    def make(ids, splits):
+        names = [f"{splits[n]}{n}.png" for n in range(48)]
+        columns = {"label": CLASS, "split": [split[:-1] or "train" for split in splits], "k": [ids[w] for w in WHO]}
+        tables = {"labels.csv": ["label", "split"], "more.csv": ["k"]} if of_its_own else {"labels.csv": [*columns]}
+        write(pictures(names))
+        for name, heads in tables.items():
+            rows = [["path", *heads], *zip(names, *(columns[head] for head in heads), strict=True)]
+            write({name: "".join(",".join(map(str, row)) + "\n" for row in rows)})
+        return path
+
+    return make
+
+
+def in_folders(ids, splits):
+    names = [f"{splits[n]}{ids[WHO[n]]}/{n}.png" for n in range(48)]
+    rows = "".join(f"{name},{CLASS[n]},{splits[n][:-1] or 'train'}\n" for n, name in enumerate(names))
+    write(pictures(names) | {"t.csv": "path,label,split\n" + rows})
+    return "data/t.csv"
+
+
+def in_sidecars(ids, splits):
+    for n in range(48):
+        name = f"{splits[n]}{'ab'[CLASS[n]]}/{n}"
+        write({f"{name}.png": None, f"{name}.json": json.dumps({"about": {"k": ids[WHO[n]]}, "ok": n % 2})})
+    return "data"
+
+
+def in_parquet(is_in_paths):
+    def make(ids, splits):
+        images = [{"bytes": picture(), "path": f"{ids[WHO[n]]}_{n}.png" if is_in_paths else None} for n in range(48)]
+        columns = {"image": images, "label": CLASS, "split": [split[:-1] or "train" for split in splits]}
+        hub_file(columns | ({} if is_in_paths else {"k": [ids[w] for w in WHO]}), {"image": {"_type": "Image"}})
+        return "data"
+
+    return make
+
+
+def in_arrays(ids, splits):
+    columns = {"x": RNG.integers(0, 256, (48, 9, 9), np.uint8), "y": CLASS, "k": np.array(ids)[WHO]}
+    parts = {split[:-1] or "train": np.array(splits) == split for split in set(splits)}
+    np.savez("a.npz", **{f"{head}_{part}": it[rows] for head, it in columns.items() for part, rows in parts.items()})
+    return "a.npz"
+
+
+PLACES = {
+    "the start of a name": in_names("{who}_{n}"),
+    "the middle of a name": in_names("IMG_{who}-{letter}"),
+    "the end of a name": in_names("{more}{n}_{who}"),
+    "a table beside the images": in_a_table("data"),
+    "a table as the data": in_a_table("data/labels.csv"),
+    "a second table": in_a_table("data/labels.csv", of_its_own=True),
+    "folders": in_folders,
+    "sidecars": in_sidecars,
+    "a column of Parquet": in_parquet(False),
+    "Parquet's paths": in_parquet(True),
+    "arrays": in_arrays,
+}
+NO_SPLITS = [""] * 48
+APART = ["val/" if who < 4 else "train/" for who in WHO]
+ACROSS = ["train/" if n % 4 else "val/" for n in range(48)]
+
+
+def sizes(data):
+    return [] if data.groups is None else np.bincount(data.groups).tolist()
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize(("ids", "splits"), [(CODES, NO_SPLITS), (CODES, APART), (NAMES, APART)])
+def test_they_are_groups_where_that_costs_little(place, ids, splits):
+    data = read_samples(PLACES[place](ids, splits))
+    assert (sizes(data), list(data.warnings)) == ([4] * 12, [])
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize(("ids", "splits"), [(CODES, ACROSS), (NAMES, NO_SPLITS)])
+def test_elsewhere_either_flag_that_the_doubt_names_settles_it(place, ids, splits):
+    path = PLACES[place](ids, splits)
+    (doubt,) = read_samples(path).warnings
+    for column, expected in ((doubt.split("'")[1], [4] * 12), ("none", [])):
+        data = read_samples(path, LayoutOptions(group_column=column))
+        assert (sizes(data), list(data.warnings)) == (expected, [])
+
+
+def test_such_a_doubt_stops_a_score(capsys):
+    path = PLACES["the start of a name"](CODES, ACROSS)
+    assert "--group-column 'stem1'" in refusal(capsys, "knn", "random", path, *TINY)
+    assert "nothing to score on" in refusal(capsys, "knn", "random", path, *TINY, "--group-column", "stem1")
+    succeed("knn", "random", path, *TINY, "--group-column", "none")
+
+
+def test_each_class_may_count_its_own():
+    write(pictures(f"{'ab'[who % 2]}/P{who // 2 + 1}_{n % 4}.png" for n, who in enumerate(WHO)))
+    assert sizes(read_samples("data")) == [8] * 6
+
+
+def test_a_nameless_column_may_hold_the_groups_that_a_word_has_named():
+    rows = "".join(f"{n}.png,{CLASS[n]},s{n // 2},{CODES[WHO[n]]}\n" for n in range(48))
+    write(pictures(f"{n}.png" for n in range(48)) | {"t.csv": "path,label,slide,k\n" + rows})
+    assert sizes(read_samples("data")) == [4] * 12
+
+
+def test_the_slices_of_a_volume_stay_together_though_masks_have_no_class():
+    names = [f"{CODES[who]}_{n % 4}.png" for n, who in enumerate(WHO)]
+    rows = "".join(f"images/{name},masks/{name}\n" for name in names)
+    write(
+        pictures(f"{kind}/{name}" for kind in ("images", "masks") for name in names) | {"t.csv": "path,mask\n" + rows}
+    )
+    assert sizes(read_samples("data/t.csv")) == [4] * 12
+
+
+ORDINARY = {
+    "counted in each folder": lambda n, label: f"{n // 2}",
+    "after the class": lambda n, label: f"{label}.{n}",
+    "of two sources": lambda n, label: f"{label if n % 8 < 4 else 'IMG'}_{n}",
+    "from three sides": lambda n, label: f"{('top', 'front', 'back')[n // 2 % 3]}_{n // 6}",
+    "by the day": lambda n, label: f"IMG_202401{n // 12 + 10}_{n}",
+    "downloaded": lambda n, label: (f"{label}-photo-{n}", f"images ({n})", f"w{'x' * n}", f"{label}let {n}")[
+        n // 2 % 4
+    ],
+    "hashed": lambda n, label: f"{hash((n, 0)) % 16**10:010x}",
+}
+
+
+@pytest.mark.parametrize("scheme", ORDINARY)
+@pytest.mark.parametrize("splits", [[""], ["train/", "val/"]])
+def test_ordinary_names_hold_no_ids(scheme, splits):
+    labels = ["cat", "dog"] * 40
+    write(pictures(f"{split}{it}/{ORDINARY[scheme](n, it)}.png" for split in splits for n, it in enumerate(labels)))
+    data = read_samples("data")
+    assert (sizes(data), list(data.warnings)) == ([], [])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_columns_that_say_nothing_of_the_class_are_no_ids(seed):
+    random = np.random.default_rng(seed)
+    rows = [[f"{n}.png", n % 3, *random.integers(0, [3, 6, 12, 40])] for n in range(60)]
+    write(pictures(row[0] for row in rows))
+    write({"t.csv": "path,label,a,b,c,d\n" + "".join(",".join(map(str, row)) + "\n" for row in rows)})
+    data = read_samples("data")
+    assert (sizes(data), list(data.warnings)) == ([], [])
+
+
+def test_a_part_of_the_names_may_be_the_class():
+    write(pictures(f"{label}.{n}.png" for label in ("cat", "dog") for n in range(3)))
+    assert list(read_samples("data", LayoutOptions(label_column=("stem1",))).classes) == ["cat", "dog"]
