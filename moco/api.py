@@ -151,7 +151,7 @@ def _given(
         raise UsageError(f"unknown setting {name!r}{did_you_mean(name, specs)}")
     typed = {name: convert(specs[name], value) for name, value in typed.items() if value is not None}
     if data is not None and not isinstance(data, str | os.PathLike):
-        return Given(typed, recipe | {"data": None}), from_torch(data, val)
+        return Given(typed, recipe | {"data": None}), from_torch(data, val, (recipe | typed).get("group_column", ""))
     if val is not None:
         raise UsageError("`val` goes with a Dataset; in a folder, put the validation images in val/")
     return Given(typed | {"data": data and os.fspath(data)}, recipe), None

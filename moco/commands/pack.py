@@ -7,6 +7,7 @@ import shutil
 import tarfile
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tifffile
@@ -85,8 +86,14 @@ def _write_shards(folder: Path, samples: Samples, decoder: Decoder, options: Pac
         (folder / CLASS_NAMES).write_text(names, "utf-8", errors="backslashreplace")
     bands = options.bands or samples.packed_bands
     record = {"classes": [*samples.classes], "tags": [*samples.tags.names] if samples.tags else [], "bands": bands}
-    (folder / PACK_RECORD).write_text(json.dumps(record))
+    (folder / PACK_RECORD).write_text(json.dumps(record | _provisos(samples)))
     return written
+
+
+def _provisos(samples: Samples) -> dict[str, Any]:
+    """Packing hides the names and tables that these came from, and settles nothing."""
+    doubts = [*samples.warnings] if samples.has_label.any() else []
+    return {"doubts": doubts, "has_chosen_labels": samples.provenance.has_chosen_labels}
 
 
 def _encode(samples: Samples, index: int, decoder: Decoder, options: PackOptions) -> dict[str, bytes]:

@@ -7,9 +7,11 @@ import pytest
 from helpers import refusal, succeed
 from test_evidence import TINY, hub_file, pictures
 from test_rules import RNG, picture, write
+from torchvision.datasets import ImageFolder
 
 from moco.config.options import LayoutOptions
 from moco.samples.layouts import read_samples
+from moco.samples.layouts.pytorch import from_torch
 
 WHO = np.arange(48) // 4  # 12 individuals, 6 of each class
 CLASS = WHO % 2
@@ -117,6 +119,21 @@ def test_such_a_doubt_stops_a_score(capsys):
     assert "--group-column 'stem1'" in refusal(capsys, "knn", "random", path, *TINY)
     assert "nothing to score on" in refusal(capsys, "knn", "random", path, *TINY, "--group-column", "stem1")
     succeed("knn", "random", path, *TINY, "--group-column", "none")
+
+
+def test_packing_settles_no_doubt(capsys):
+    path = PLACES["the start of a name"](CODES, ACROSS)
+    succeed("pack", path, "packed")
+    assert "pack the original again" in refusal(capsys, "knn", "random", "packed", *TINY)
+    succeed("pack", path, "settled", "--group-column", "none")
+    succeed("knn", "random", "settled", *TINY)
+
+
+@pytest.mark.parametrize("pattern", ["{who}_{n}", "patient{who}/{n}"])
+def test_an_image_folder_from_python_has_its_paths_groups(pattern):
+    images = ImageFolder(in_names(pattern)(CODES, NO_SPLITS))
+    assert (sizes(from_torch(images)), from_torch(images).source.name(1)) == ([4] * 12, "train[1]")
+    assert sizes(from_torch(images, group_column="none")) == []
 
 
 def test_each_class_may_count_its_own():

@@ -127,7 +127,7 @@ def _give_labels(draft: Draft, joined: Sequence[Joined], *, overrules: bool, is_
         if not known.values:
             draft.class_order = draft.class_order or each.meaning.class_order
     draft.labels = result
-    draft.account.has_chosen_labels = any(len(rows) and each.favours_some for each, rows, _ in given)
+    draft.account.has_chosen_labels |= any(len(rows) and each.favours_some for each, rows, _ in given)
 
 
 def _are_numbers_and_words(*columns: Column[Label]) -> bool:

@@ -129,6 +129,9 @@ def _read_pack_record(draft: Draft, path: Path) -> list[str]:
         draft.packed_bands = tuple(record["bands"]) if record["bands"] else None
     except (ValueError, KeyError, TypeError):
         raise UsageError(f"{path} is damaged: pack the data again") from None
+    draft.account.has_chosen_labels = record.get("has_chosen_labels", False)
+    for doubt in record.get("doubts", ()):
+        draft.warn(f"pack the original again, with this settled: {doubt}")
     if record["tags"]:  # an image's label is the numbers of its tags, in brackets
         draft.labels = draft.labels.map(lambda label: tuple(names[n] for n in json.loads(str(label))))
     return names
