@@ -15,6 +15,7 @@ from moco.checkpoints.format import PRETRAIN, Checkpoint
 from moco.checkpoints.importers import weights_in
 from moco.checkpoints.libraries import TORCHVISION
 from moco.checkpoints.weights import Weights
+from moco.config.options import refuse_idle
 from moco.models.backbones import TIMM
 
 RANDOM = "random"
@@ -36,6 +37,8 @@ def load_weights(location: str, given: Mapping[str, Any] | None = None) -> Weigh
 
 def _load(location: str, given: Mapping[str, Any]) -> Weights | None:
     path = Path(location).expanduser()
+    if not path.exists() and (location == RANDOM or location.startswith((TORCHVISION, TIMM))):
+        refuse_idle(given, {"weights_key": f"with {location}"})
     if location == RANDOM and not path.exists():
         return None
     try:

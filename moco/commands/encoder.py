@@ -13,6 +13,7 @@ from common.options import Given
 from moco.checkpoints.named import load_weights
 from moco.checkpoints.weights import Weights
 from moco.commands.table import EncoderOptions
+from moco.config.options import refuse_idle
 from moco.config.resolve import Facts, Settings, resolve
 from moco.config.spec import CROP_PHOTOS, CUSTOM, SQUASH, EncoderSpec
 from moco.evaluate.encoder import frozen_backbone
@@ -44,7 +45,9 @@ class Asked(Generic[E]):
         if given.settings.get("patches") and given.settings.keys().isdisjoint(("fit", "centre_crop")):
             given = given.with_typed(fit=SQUASH)
         given = given.with_implied(fit=CROP_PHOTOS)  # for random weights; all others bring their own
-        return cls(options, given if custom is None else given.with_typed(arch=CUSTOM), weights, custom)
+        asked = cls(options, given if custom is None else given.with_typed(arch=CUSTOM), weights, custom)
+        refuse_idle(given.typed, asked.settings().options.idle())
+        return asked
 
     def settings(self, facts: Facts | None = None) -> Settings[E]:
         return resolve(self.cls, self.given, self.weights, facts)

@@ -1,5 +1,6 @@
 """`moco export`: a backbone or a classifier in another library's plain form, with notes and a script beside it."""
 
+import json
 import shutil
 import tempfile
 from pathlib import Path
@@ -41,6 +42,8 @@ def run(given: Given) -> None:
         made = exports.write(export, kind, Path(folder, output.name))
         places = [output.parent / path.relative_to(folder) for path in made]
         outputs.check(options, places, asked.inputs())
+        if not options.overwrite:
+            dist.from_rank_zero(lambda: _check_namesakes(output, Path(folder, output.name)), "to check the outputs")
         if dist.rank() == 0:
             for path, place in zip(made, places, strict=True):
                 with outputs.creating(options, place) as partial:
@@ -49,6 +52,19 @@ def run(given: Given) -> None:
     dist.rank_zero_info(f"wrote {output}, and beside it how to load it and prepare its input: {', '.join(beside)}")
     if asked.weights and asked.weights.head and not options.classifier:
         dist.rank_zero_info("the probe's head was left out, so this gives features: --classifier keeps it")
+
+
+def _check_namesakes(output: Path, made: Path) -> None:
+    """model.pth and model.onnx share their notes and their script, so both must be fed alike and answer alike."""
+    namesakes = {output.with_suffix(suffix) for suffix in (*EXPORT_SUFFIXES.values(), ".pt") if suffix} - {output}
+    if exports.notes_path(output).is_file() and (others := sorted(filter(Path.is_file, namesakes))):
+        then, now = (json.loads(exports.notes_path(path).read_bytes() or "{}") for path in (output, made))
+        shared = then.keys() & now.keys() & {"preprocessing", "features", "metric"}
+        if any(then.get(key) != now.get(key) for key in (*shared, "class_names")):
+            raise UsageError(
+                f"{exports.notes_path(output)} describes {others[0]}, which differs from this export: choose another "
+                "name, or give --overwrite"
+            )
 
 
 def _format_for(options: ExportOptions) -> str:

@@ -54,6 +54,8 @@ def run(given: Given) -> None:
         raise UsageError(f"can't write {options.out}: {error.strerror}") from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+    if data.samples.table["mask"].null_count < len(data.samples):
+        dist.rank_zero_info("masks are not packed: give the original to a probe of masks")
     size = sum(path.stat().st_size for path in out.iterdir())
     dist.rank_zero_info(
         f"wrote {written:,} images to {options.out} ({size / 1e6:,.1f} MB); give that folder as the data"

@@ -18,7 +18,8 @@ from moco.checkpoints.migration.pixels import check_probe
 from moco.commands import outputs, segment
 from moco.commands.encoder import Asked
 from moco.commands.table import PredictOptions
-from moco.config.options import LAYOUT_SETTINGS
+from moco.config.lincls import IDLE_ON_MASKS
+from moco.config.options import LAYOUT_SETTINGS, refuse_idle
 from moco.config.resolve import Settings
 from moco.evaluate.classifier import Classifier
 from moco.evaluate.familiar import FAR, Unfamiliarity
@@ -71,6 +72,8 @@ def _opened(asked: Asked[Any], samples: Samples | None) -> tuple[Data, Settings[
     """For a probe. Any number of the images may be unreadable."""
     if asked.weights and asked.weights.trained_with.get("precision") == "fp32":  # as the probe was fitted
         asked = replace(asked, given=asked.given.with_implied(precision="fp32"))
+    if asked.weights and asked.weights.segments:
+        refuse_idle({**asked.given.typed, "batch_size": None}, IDLE_ON_MASKS)
     if files := asked.given.settings.get("files"):
         for name in sorted(asked.given.typed.keys() & LAYOUT_SETTINGS):
             raise UsageError(f"{flag(name)} has no effect on single files: give their folder")

@@ -20,6 +20,12 @@ SGD_FLAGS = (
     "start_epoch",
     "finetune",
 )
+IDLE_ON_MASKS = {
+    **dict.fromkeys(("fit", "centre_crop", "crop_rounding"), "on masks, whose images are seen whole"),
+    **dict.fromkeys(
+        ("crop_min", "knn_k", "knn_t", "unlabelled_images", *SGD_FLAGS), "on masks, whose classifier is solved"
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -70,3 +76,11 @@ class LinclsOptions(TrainingOptions):
             raise UsageError("--finetune changes the features, so it can't go with --cache-features or --standardise")
         if self.finetune and self.solver == LOGISTIC:
             raise UsageError("--finetune needs --solver sgd")
+
+    def idle(self) -> dict[str, str]:
+        """Where it learns classes or tags."""
+        of_the_other = {*SGD_FLAGS} - {"batch_size"} if self.solver == LOGISTIC else {"folds", "unlabelled_images"}
+        idle = super().idle() | dict.fromkeys(of_the_other, f"with --solver {self.solver}")
+        if self.cache_features:
+            idle["crop_min"] = "with --cache-features"
+        return idle | dict.fromkeys(MASK_FLAGS, "on classes: to learn the masks, give --target masks")

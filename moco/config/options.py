@@ -12,8 +12,8 @@ from typing import Any, ClassVar
 
 from common.errors import UsageError
 from common.launch_options import LaunchOptions
-from common.options import Scope, option
-from moco.config.spec import ENCODER_SETTINGS, FITS, PAD, RESAMPLINGS, ROUNDINGS, SQUASH, EncoderSpec
+from common.options import Scope, flag, option
+from moco.config.spec import ENCODER_SETTINGS, FITS, PAD, RESAMPLINGS, ROUNDINGS, SQUASH, VIT_WIDTHS, EncoderSpec
 
 _PACKAGE = Path(__file__).parent.parent  # a wheel has the recipes inside it, and a checkout beside it
 RECIPE_FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -145,6 +145,15 @@ class InputOptions(LayoutOptions):
         ):
             raise UsageError("--value-tails takes two numbers above 0, and goes with --value-range")
 
+    def idle(self) -> dict[str, str]:
+        """The settings that have no effect beside the others, each with the end of that sentence."""
+        idle: dict[str, str] = {}
+        if self.arch not in VIT_WIDTHS:
+            idle |= dict.fromkeys(("vit_heads", "vit_patch"), f"with -a {self.arch}")
+        if self.stem != "small":
+            idle["stem_padding"] = "without --stem small"
+        return idle
+
     def least_side(self, image_size: int) -> int:
         """A large image may be shrunk until its shorter side has this much, so that no crop is enlarged."""
         return math.ceil(image_size * max(2.0, getattr(self, "crop_min", 0.08) ** -0.5))
@@ -187,3 +196,12 @@ class TrainingOptions(InputOptions):
         for word in self.ignore_value:
             if not re.fullmatch(r"none|#[0-9a-fA-F]{6}|[0-9]{1,8}|[0-9]{1,3},[0-9]{1,3},[0-9]{1,3}", word):
                 raise UsageError(f"--ignore-value takes a number, R,G,B, #rrggbb or none, not {word}")
+
+    def idle(self) -> dict[str, str]:
+        return super().idle() | ({"schedule": "with --cos"} if self.cos else {})
+
+
+def refuse_idle(typed: Mapping[str, Any], idle: Mapping[str, str]) -> None:
+    """A command does what it was asked, or stops."""
+    for name in sorted(name for name in idle if typed.get(name) not in (None, "", ())):
+        raise UsageError(f"{flag(name)} has no effect {idle[name]}")

@@ -103,6 +103,14 @@ class PretrainOptions(ContinuationOptions):
         if self.start_epoch and (self.time or self.steps):
             raise UsageError("--start-epoch can't go with --time or --steps")
 
+    def idle(self) -> dict[str, str]:
+        idle = super().idle()
+        if self.optimizer == "adamw":
+            idle["momentum"] = "with --optimizer adamw"
+        if not self.init_from:
+            idle["weights_key"] = "without --init-from"
+        return idle
+
     @property
     def seconds(self) -> float | None:
         return float(self.time[:-1]) * {"s": 1, "m": 60, "h": 3600}[self.time[-1]] if self.time else None

@@ -46,6 +46,7 @@ class Settings(Generic[O]):
     origins: Mapping[str, str] = field(default_factory=dict)
     reasons: Mapping[str, str] = field(default_factory=dict)  # for those that were derived just now
     inherited_globs: Sequence[str] = ()  # of --exclude, to which the given ones add
+    their_label_column: Sequence[str] = ()  # of the weights' run, which other data does not inherit
 
 
 class Pretrained(Protocol):
@@ -131,7 +132,8 @@ def resolve(
     origins = dict.fromkeys(vars(options), Origin.DEFAULT) | dict.fromkeys(values, Origin.DERIVED) | origins
     reasons = {name: choice.reason for name, choice in derived.items() if choice.reason}
     inherited = _inherited(cls, given, weights) if weights else {}
-    return Settings(options, spec, pick(cls, origins), reasons, inherited.get("exclude") or ())
+    heads = weights.trained_with.get("label_column") if weights else None
+    return Settings(options, spec, pick(cls, origins), reasons, inherited.get("exclude") or (), tuple(heads or ()))
 
 
 def go_on(cls: type[O], given: Given, run: Begun, *, is_resume: bool) -> Settings[O]:

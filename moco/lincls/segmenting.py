@@ -15,7 +15,8 @@ from moco.checkpoints import files
 from moco.checkpoints.format import Trained
 from moco.checkpoints.names_on_disk import as_on_disk
 from moco.checkpoints.weights import Head, Weights
-from moco.config.lincls import MASK_FLAGS, MASKS, SGD_FLAGS, LinclsOptions
+from moco.config.lincls import IDLE_ON_MASKS, MASK_FLAGS, MASKS, SGD_FLAGS, LinclsOptions
+from moco.config.options import refuse_idle
 from moco.config.resolve import GIVEN, Origin, Settings
 from moco.engine.request import Request
 from moco.engine.run import Run
@@ -48,8 +49,9 @@ def wants_masks(samples: Samples, options: LinclsOptions) -> bool:
 
 def probe_masks(run: Run, request: Request, custom: nn.Module | None, *, is_baseline: bool) -> dict[str, Any]:
     options: LinclsOptions = run.options
-    for name in sorted(request.given.settings.keys() & {*SGD_FLAGS, "unlabelled_images"}) if not is_baseline else ():
-        raise UsageError(f"{flag(name)} has no effect on masks, whose classifier is solved")
+    if not is_baseline:
+        of_a_recipe = {name: request.given.recipe.get(name) for name in SGD_FLAGS}
+        refuse_idle(of_a_recipe | dict(request.given.typed), IDLE_ON_MASKS)
     describe_data(run.data, run.settings)
     if run.resumed is not None:
         return _finished(run, request)

@@ -13,13 +13,14 @@ from torch import nn
 from common import dist
 from common.errors import UsageError
 from common.log import log_row
-from common.options import Given, flag
+from common.options import Given
 from moco.checkpoints.format import LINCLS, Checkpoint
 from moco.checkpoints.importers import head_in
 from moco.checkpoints.migration import RECIPES
 from moco.checkpoints.named import load_weights
 from moco.checkpoints.weights import Weights, load_exactly
-from moco.config.lincls import LOGISTIC, MASK_FLAGS, SGD_FLAGS, LinclsOptions
+from moco.config.lincls import LOGISTIC, SGD_FLAGS, LinclsOptions
+from moco.config.options import refuse_idle
 from moco.config.resolve import resolve
 from moco.config.schedules import half_cosine, lr_factor
 from moco.config.spec import CROP_PHOTOS, CUSTOM
@@ -54,6 +55,7 @@ def lincls(given: Given, samples: Samples | None = None, backbone: nn.Module | N
     request = _request_for(given if backbone is None else given.with_typed(arch=CUSTOM), samples)
     request = replace(request, objects=digest_of(backbone, None))
     if given.settings.get("evaluate"):
+        refuse_idle(given.typed, {"baselines": "with -e: score each baseline's own folder"})
         return rescore(request, backbone)
     summary, run = _probe(request, backbone)
     if not (run.options.baselines and summary.get("finished")):
@@ -121,11 +123,7 @@ def _divide(run: Run) -> Seen:
 
 def _check_flags(options: LinclsOptions, request: Request) -> None:
     typed, weights = request.given.typed, request.weights
-    unused = {*SGD_FLAGS} - {"batch_size"} if options.solver == LOGISTIC else {"folds", "unlabelled_images"}
-    for name in sorted(unused.intersection(typed)):
-        raise UsageError(f"{flag(name)} has no effect with --solver {options.solver}")
-    for name in sorted(typed.keys() & {*MASK_FLAGS}):
-        raise UsageError(f"{flag(name)} has no effect on classes: to learn the masks, give --target masks")
+    refuse_idle(typed, options.idle())
     may_be_theirs = weights and weights.has_v3_keys and (options.multiprocessing_distributed or not weights.trained_on)
     is_settled = request.given.recipe or options.cache_features or options.finetune or "scale_lr" in typed
     if may_be_theirs and "lr" in typed and typed.get("batch_size") != 256 and not is_settled:

@@ -42,6 +42,9 @@ class QueueOptions(PretrainOptions):
         ):
             raise UsageError("--extra-areas takes a least and a most share for each of --extra-crops")
 
+    def idle(self) -> dict[str, str]:
+        return super().idle() | ({} if self.soft_share else {"key_t": "without --soft-share"})
+
 
 @dataclass(frozen=True)
 class V3Options(PretrainOptions):

@@ -15,6 +15,7 @@ from moco.checkpoints.importers import has_v3_keys
 from moco.checkpoints.migration import RECIPES
 from moco.checkpoints.named import RANDOM, DownloadError, load_weights
 from moco.checkpoints.weights import Weights
+from moco.config.options import refuse_idle
 from moco.config.pretrain import PretrainOptions
 from moco.config.resolve import Derived, Facts, Pretrained, Settings, resolve, stated
 from moco.config.spec import CUSTOM, PAD, SQUASH, VIT_WIDTHS, EncoderSpec
@@ -29,7 +30,8 @@ from moco.samples.data import Data
 
 _V3_DEFAULTS = "mocov3-defaults"
 _ONLY_IN_V3 = ("moco_m_cos", "moco_mlp_dim", "stop_grad_conv1", "warmup_epochs", "crop_min")  # of the two references
-_REFERENCE_FLAGS = ("moco_k", "mlp", "aug_plus")  # a command of the reference's passes with any method
+_QUEUE_FLAGS = ("moco_k", "mlp", "aug_plus")
+_REFERENCE_FLAGS = (*_QUEUE_FLAGS, "schedule", "momentum")  # a command of the reference's always passes
 
 
 def method_class(settings: Mapping[str, Any], own: type[Method] | None = None) -> type[Method]:
@@ -99,6 +101,9 @@ def decide(given: Given, weights: Pretrained | None, facts: Facts, own: type[Met
         return derived | method.derive(options, {**fixed, **derived}, facts)
 
     settings = resolve(method.Options, given, weights, facts, derive)
+    refuse_idle(
+        given.typed, {name: why for name, why in settings.options.idle().items() if name not in _REFERENCE_FLAGS}
+    )
     if given.typed.get("freeze_bn") and not (weights or settings.options.resume or settings.spec.arch == CUSTOM):
         raise UsageError("--freeze-bn keeps the statistics of trained weights, and there are none: give --init-from")
     return replace(settings, reasons={**reasons, **settings.reasons})
@@ -123,6 +128,9 @@ def warnings_about(given: Given, settings: Settings[PretrainOptions]) -> Iterato
         # A run's config.yaml may list them, so in a recipe only other values than the default count.
         if name in given.typed or given.settings[name] != specs_of(*METHOD_OPTIONS)[name].default:
             yield _has_no_effect(name, options.method)
+    for name, why in options.idle().items():
+        if name in _REFERENCE_FLAGS and given.typed.get(name) is not None:
+            yield f"{flag(name)} has no effect {why}"
 
 
 def _with_what_is_resumed(given: Given, resumed: Checkpoint) -> Given:
@@ -180,7 +188,7 @@ def _check_not_moco_v3s(given: Given) -> None:
         signs -= {"crop_min", "warmup_epochs"}
     elif settings.get("arch") in VIT_WIDTHS:
         signs.add("arch")
-    if signs and not given.recipe and settings.keys().isdisjoint({*_REFERENCE_FLAGS, "auto", "method"}):
+    if signs and not given.recipe and settings.keys().isdisjoint({*_QUEUE_FLAGS, "auto", "method"}):
         raise UsageError(
             f"{flag(min(signs))} suggests a command of moco-v3's: add --config {_V3_DEFAULTS} or, for MoCo v1, "
             "--method queue"

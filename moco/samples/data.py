@@ -1,7 +1,7 @@
 """Opening a command's data, and the log's account of it."""
 
 from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -18,7 +18,7 @@ from moco.images.feed import Feed
 from moco.images.routing import open_feed
 from moco.images.survey import Survey, survey
 from moco.samples.layouts import read_samples, with_flags
-from moco.samples.layouts.draft import NONE, few
+from moco.samples.layouts.draft import NONE, few, is_of_the_path
 from moco.samples.split import has_classes, own_split
 from moco.samples.table import NO_LABEL, Samples, Split
 
@@ -138,7 +138,23 @@ def list_asked(settings: Settings[InputOptions], own: Samples | None = None) -> 
         for name in ("include", "exclude"):
             if glob in getattr(settings.options, name) and settings.origins[name] == Origin.TYPED:
                 raise UsageError(f"--{name} {glob} matches nothing; the paths are such as {samples.source.name(0)}")
-    return samples
+    doubts = list(_rivals(samples, settings)) if own is None else []
+    return replace(samples, warnings=[*samples.warnings, *doubts]) if doubts else samples
+
+
+def _rivals(samples: Samples, settings: Settings[InputOptions]) -> Iterator[str]:
+    """A doubt, where the weights' run took its labels from a column that this data has beside its own."""
+    heads = tuple(settings.their_label_column)
+    is_a_column = bool(heads) and not any(head == NONE or is_of_the_path(head) for head in heads)
+    if settings.options.label_column or not samples.has_label.any() or not is_a_column:
+        return
+    with suppress(UsageError):
+        if (
+            not list_samples(replace(settings.options, label_column=heads))
+            .table["label"]
+            .equals(samples.table["label"])
+        ):
+            yield f"these weights' run took its labels from {few(heads)}, which this data has too: give --label-column"
 
 
 def list_samples(options: InputOptions, own: Samples | None = None) -> Samples:

@@ -21,6 +21,10 @@ CHOSEN, RANDOM = "chosen", "random"  # the column in which `moco select` says ho
 _RATERS = re.compile("annotator|rater|labell?er|worker|completedby")
 
 
+def is_a_selection(table: Table) -> bool:
+    return {"number", "path", CHOSEN} <= set(map(tables.plain_head, table.heads))
+
+
 @dataclass
 class Joined:
     table: Table
@@ -35,7 +39,7 @@ class Joined:
 
     @property
     def is_a_selection(self) -> bool:
-        return {"number", "path", CHOSEN} <= set(map(tables.plain_head, self.table.heads))
+        return is_a_selection(self.table)
 
     @property
     def favours_some(self) -> bool:

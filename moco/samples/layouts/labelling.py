@@ -7,6 +7,8 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from common.errors import UsageError
 from common.text import Open, opener
 from moco.config.options import LayoutOptions
@@ -16,9 +18,17 @@ from moco.samples.layouts import parquet, tables
 from moco.samples.layouts.cells import value_of
 from moco.samples.layouts.column import Column, side_by_side
 from moco.samples.layouts.draft import NONE, Draft, few, is_of_the_path, split_named, words_of
-from moco.samples.layouts.joined import Joined, apply_tables
+from moco.samples.layouts.joined import Joined, apply_tables, is_a_selection
 from moco.samples.layouts.joins import Finder
-from moco.samples.layouts.roles import GROUP_HEADS, Meaning, check_columns, has_predictions, image_columns, interpret
+from moco.samples.layouts.roles import (
+    GROUP_HEADS,
+    Meaning,
+    check_columns,
+    has_columns,
+    has_predictions,
+    image_columns,
+    interpret,
+)
 from moco.samples.layouts.sidecars import Sidecars
 from moco.samples.layouts.splits import split_in_name
 from moco.samples.layouts.tables import JSON_SUFFIXES, TEXT_SUFFIXES, NamesImage, Table, plain_head
@@ -49,6 +59,8 @@ def join_table(table: Table, finder: Finder, options: LayoutOptions, *, is_named
         """A row of totals is none, and has no say in what the columns mean. A missing image's row has."""
         return bool(re.search(r"[\d.]", cell)) or finder.names_image(cell)
 
+    if is_a_selection(table) and NONE not in options.label_column and not has_columns(table, options.label_column):
+        options = replace(options, label_column=())  # the flag is for the tables that it adds to
     *beside, name = table.name.split("/")
     split = split_in_name(name)
     is_titled = not _LABEL_WORDS.isdisjoint(words_of(name)) or split_named(name.partition(".")[0]) is not None
@@ -90,6 +102,8 @@ def label_from_tables(draft: Draft, documents: Files, options: LayoutOptions, co
     unread: dict[str, bool] = {}
     if options.labels:
         joined = [_named_table(name, draft, documents, finder, options) for name in options.labels]
+        if all(each.is_a_selection for each in joined):
+            joined = [*_tables_that_they_add_to(joined, draft, documents, finder, options), *joined]
     else:
         joined, unread = _found_tables(draft, documents, finder, options)
     is_asked = bool(options.labels or options.label_column)
@@ -104,6 +118,16 @@ def label_from_tables(draft: Draft, documents: Files, options: LayoutOptions, co
         unread = {name: flag for name, flag in unread.items() if not _widens_groups(draft, documents, name)}
     unused = unread | {each.name: False for each in joined if each.is_unused and not has_predictions(each.table)}
     _account_for_unused(draft, unused, options)
+
+
+def _tables_that_they_add_to(
+    selections: Sequence[Joined], draft: Draft, documents: Files, finder: Finder, options: LayoutOptions
+) -> list[Joined]:
+    """The data's own, unless the images were chosen as if those gave no labels."""
+    chosen = np.concatenate([each.pairs.samples for each in selections])
+    found = [each for each in _found_tables(draft, documents, finder, options)[0] if not each.is_a_selection]
+    labelled = (each.labels()[0] for each in found if each.meaning.labels)
+    return [] if any(np.isin(chosen, samples).any() for samples in labelled) else found
 
 
 def groups_from_other_tables(

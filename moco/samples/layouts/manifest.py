@@ -22,7 +22,8 @@ def write_manifest(path: Path, samples: Samples, data: str) -> None:
     groups = samples.groups
     plain_classes = _read_back(samples.classes)
     plain_groups = _read_back(samples.group_names)
-    with csv_rows(path, ["path", *(tags.names if tags else ["label"]), "split", "group"]) as write:
+    marks = ["number", "chosen"] if samples.provenance.has_chosen_labels else []  # as `moco select` marks its table
+    with csv_rows(path, ["path", *(tags.names if tags else ["label"]), "split", "group", *marks]) as write:
         for index in range(len(samples.source)):
             place = _place(samples, index, data)
             if tags is None:
@@ -31,7 +32,8 @@ def write_manifest(path: Path, samples: Samples, data: str) -> None:
                 is_labelled = tags.set_of[index] != NO_LABEL
                 labels = [int(has) if is_labelled else "" for has in tags.of(np.array([index]))[0]]
             group = "" if groups is None or groups[index] < 0 else samples.group_names[groups[index]]
-            write([place, *labels, Split(samples.splits[index]).name.lower(), _cell(group, place, plain_groups)])
+            row = [place, *labels, Split(samples.splits[index]).name.lower(), _cell(group, place, plain_groups)]
+            write([*row, index + 1, "by select"] if marks else row)
 
 
 def _read_back(names: Sequence[str]) -> bool:

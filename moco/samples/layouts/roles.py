@@ -42,12 +42,14 @@ LABEL_HEADS = tuple(
 _SPLIT_HEADS = frozenset("split set subset partition phase dataset usage".split())
 GROUP_HEADS = tuple(word + id_ for word in GROUP_WORDS for id_ in ("id", "no", "number", "name", ""))
 GROUP_HEADS += ("caseid", "studyid")
+_SAYS_IMAGE = re.compile("image|img|photo|picture|frame|file|path", re.IGNORECASE)
 _PREDICTED = re.compile(r"pred(iction|icted)?s?(class|label)?")
 # They describe the file, or a place in it or on the earth.
 _NO_CLASS = re.compile(
     r"[xyzwh](min|max)?|(min|max)[xy]|width|height|left|top|right|bottom|bbox|size|lat(itude)?|lon(g|gitude)?|"
     r"index|id|unnamed|k?fold|age|date|time|confidence|score|text|caption|url|licen[sc]e|author|chosen"
 )
+_FEW_TAGS = 3  # so few columns of yes and no may as well be remarks, such as is_blurry
 _MOST_VALUES = 100_000  # a column with more different ones is no label, and is not kept unless a flag names it
 
 Columns = dict[int, Column[str]]  # by their numbers in the table
@@ -84,8 +86,15 @@ def image_columns(table: Table, names_image: Callable[[str], bool]) -> list[int]
         is_path = any(map(has_image_suffix, named))
         if named and 2 * len(named) >= len(sample) and (is_path or plain_head(head) not in LABEL_HEADS):
             is_mask = is_mask_name(head) or is_mask_name(named[0])
-            ranks[number] = (is_mask, not is_path, -len(set(named)), plain_head(head) not in PATH_HEADS)
-    return sorted(ranks, key=ranks.__getitem__)
+            ranks[number] = (is_mask, not is_path, -len(set(named)), not _SAYS_IMAGE.search(head))
+    order = sorted(ranks, key=lambda number: (ranks[number], plain_head(table.heads[number]) not in PATH_HEADS))
+    for best, other in zip(order[:1], order[1:], strict=False):  # a count of the rows fits numbered files too
+        if ranks[other] == ranks[best] and ranks[best][1] and any(cells[other] != cells[best] for cells in sample):
+            raise UsageError(
+                f"in {table.name}, both {_title(table, best)} and {_title(table, other)} may name the images: give "
+                "the right one the head image"
+            )
+    return order
 
 
 def interpret(
@@ -162,6 +171,11 @@ def interpret(
                 f"{_title(table, unsure[0])} in {table.name} has -1 beside 0 and 1: replace it, or name each column "
                 "of labels with --label-column to count it as 0"
             )
+        if not options.label_column and not tags and (odd := _beside_one_hot([columns[n] for n in labels])) is not None:
+            meaning.warnings.append(
+                f"without {_title(table, labels[odd])}, the columns of {table.name} give each image one class: name "
+                "each column of labels with --label-column"
+            )
         meaning.class_order = [table.heads[number] or str(place) for place, number in enumerate(labels)]
         meaning.labels = _from_binary(take("labels", labels), meaning.class_order, are_tags=bool(tags))
     elif labels and options.label_column:
@@ -187,10 +201,14 @@ def check_columns(tables: Sequence[Table], options: LayoutOptions, others: Seque
     heads = [head for table in tables for head in table.heads if head]
     flags = [*(("label", name) for name in options.label_column), ("split", options.split_column)]
     for role, name in [*flags, ("group", options.group_column)]:
-        is_there = any(_numbers(table, [name]) for table in [*tables, *(others if role == "group" else ())])
+        is_there = any(has_columns(table, [name]) for table in [*tables, *(others if role == "group" else ())])
         if name not in ("", NONE) and not is_of_the_path(name) and not is_there:
             known = did_you_mean(name, heads) or (f"; there are {few(dict.fromkeys(heads), 12)}" if heads else "")
             raise UsageError(f"--{role}-column {name}: no table that names these images has such a column{known}")
+
+
+def has_columns(table: Table, names: Iterable[str]) -> bool:
+    return bool(_numbers(table, names))
 
 
 def _numbers(table: Table, names: Iterable[str]) -> list[int]:
@@ -325,12 +343,14 @@ def _may_be_ids(table: Table, number: int, column: Column[str]) -> bool:
 
 
 def _likely_labels(table: Table, columns: Columns, rows: int) -> list[int]:
-    """The columns of yes and no, or else all that might be the label."""
+    """Many columns of yes and no, or else all that might be the label."""
     columns = {n: column for n, column in columns.items() if not any(map(has_image_suffix, column.values[:9]))}
+    candidates = [n for n in _outside_boxes(table, columns) if _may_be_classes(table, n, columns, rows)]
     if answers := _of_yes_and_no(table, columns):
         heads = {number: plain_head(table.heads[number]) for number in answers}
-        return [number for number, head in heads.items() if len(head) == 1 or not _NO_CLASS.fullmatch(head)]
-    candidates = [n for n in _outside_boxes(table, columns) if _may_be_classes(table, n, columns, rows)]
+        tags = [number for number, head in heads.items() if len(head) == 1 or not _NO_CLASS.fullmatch(head)]
+        rivals = [n for n in candidates if n not in answers and not is_id_head(table.heads[n])]
+        return sorted([*tags, *rivals]) if len(tags) <= _FEW_TAGS else tags
     return [number for number in candidates if len(columns[number].values) > 1] or candidates
 
 
@@ -373,6 +393,14 @@ def _may_be_classes(table: Table, number: int, columns: Columns, rows: int) -> b
     is_id = len(values) == rows > 1 and (bool(head) or rows > 3 or len(_outside_boxes(table, columns)) > 1)
     is_measured = has_fractions and len(values) > min(10, rows / 3)
     return bool(values) and not (is_measured or is_id or _NO_CLASS.fullmatch(head))
+
+
+def _beside_one_hot(columns: Sequence[Column[str]]) -> int | None:
+    """The place of the one column that keeps three or more others from being classes."""
+    answers = np.array([column.where(lambda value: value.lower() in YES) for column in columns])
+    counts = answers.sum(0)
+    odd = (place for place, its in enumerate(answers) if its.any() and (counts - its == 1).all())
+    return next(odd, None) if len(columns) > 3 and len(counts) >= 4 * len(columns) else None
 
 
 def _from_binary(columns: Sequence[Column[str]], names: Sequence[str], *, are_tags: bool) -> Column[Label]:

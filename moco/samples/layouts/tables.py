@@ -109,14 +109,14 @@ def from_json(name: str, open_: Open, names_image: NamesImage) -> Table:
 
 
 def flattened(record: Mapping[str, Any], depth: int = 0) -> dict[str, Any]:
-    """Nested objects become columns, and those in a list give lists. A model's predictions are left out."""
+    """Nested objects become columns, and those in a list give lists. Predictions and skipped tasks give none."""
     flat: dict[str, Any] = {}
     for key, value in record.items():
         parts = value if isinstance(value, list) else [value]
         if not parts or not all(isinstance(part, dict) for part in parts) or depth == _DEEPEST:
             flat[key] = value
         elif not key.startswith("predict"):
-            for part in parts:
+            for part in (part for part in parts if not part.get("was_cancelled")):
                 for inner, cell in flattened(part, depth + 1).items():
                     flat.setdefault(f"{key}{NESTED}{inner}", []).append(cell)
     return flat
