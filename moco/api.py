@@ -130,6 +130,8 @@ class Preprocess:
         self, image: Location | Image.Image | bytes | np.ndarray[Any, Any] | list[Any] | dict[str, Any]
     ) -> Tensor:
         def read(item: Any) -> Any:
+            if isinstance(item, Tensor):
+                raise UsageError("give an image as a path, a Pillow image, bytes or a [height, width, channels] array")
             return Path(item).read_bytes() if isinstance(item, str | os.PathLike) else item
 
         content = [read(band) for band in image] if isinstance(image, list) else read(image)

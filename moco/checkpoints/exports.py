@@ -102,7 +102,8 @@ class Export:
         if spec.value_tails:
             preprocessing |= {"value_tails": spec.value_tails, "value_formula": levels.FORMULA}
         if spec.value_offsets:
-            preprocessing["value_offsets"] = "first add a GeoTIFF's offset, divided by its scale, to each band"
+            unit = spec.value_unit or "scale"
+            preprocessing["value_offsets"] = f"first, where a GeoTIFF declares them: (value * scale + offset) / {unit}"
         if spec.band_names:
             preprocessing["band_names"] = spec.band_names
         notes: Notes = {"format": kind, "arch": spec.arch, "preprocessing": preprocessing, "stem": spec.stem}

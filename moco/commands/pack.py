@@ -87,8 +87,13 @@ def _write_shards(folder: Path, samples: Samples, decoder: Decoder, options: Pac
         names = "".join(" ".join(name.splitlines()) + "\n" for name in samples.classes)
         (folder / CLASS_NAMES).write_text(names, "utf-8", errors="backslashreplace")
     bands = options.bands or samples.packed_bands
-    record = {"classes": [*samples.classes], "tags": [*samples.tags.names] if samples.tags else [], "bands": bands}
-    (folder / PACK_RECORD).write_text(json.dumps(record | _provisos(samples)))
+    record: dict[str, Any] = {
+        "classes": [*samples.classes],
+        "tags": [*samples.tags.names] if samples.tags else [],
+        "bands": bands,
+    }
+    record |= {"band_names": decoder.band_names or samples.provenance.packed_band_names, **_provisos(samples)}
+    (folder / PACK_RECORD).write_text(json.dumps(record))
     return written
 
 

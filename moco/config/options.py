@@ -113,6 +113,9 @@ class InputOptions(LayoutOptions):
     value_offsets: bool = option(
         False, "add the offset that a GeoTIFF declares to its values (default: where the range is measured)"
     )
+    value_unit: float | None = option(
+        None, "with those: the scale to which a GeoTIFF's declared one is brought (default: seen)", low=1e-30
+    )
     bands: tuple[int, ...] | None = option(None, "the bands to use, from 1; three are RGB (default: all)", low=1)
     bands_in_file: int | None = option(None, "that --bands chooses among (default: seen)", low=2, high=1024)
     band_names: tuple[str, ...] | None = option(None, "the same by name, where band files or a stack name them")

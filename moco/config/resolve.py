@@ -32,6 +32,7 @@ GIVEN = (Origin.RECIPE, Origin.TYPED)
 _LEADERS = {
     "value_tails": "value_range",
     "value_offsets": "value_range",
+    "value_unit": "value_range",
     "band_names": "bands",
     "bands_in_file": "bands",
     "arch_config": "arch",
@@ -86,6 +87,8 @@ class Facts:
     value_range: tuple[float, ...] | None = None
     value_tails: tuple[float, ...] | None = None
     value_offsets: bool | None = None
+    value_unit: float | None = None
+    bands: tuple[int, ...] | None = None
     bands_in_file: int | None = None
     band_names: tuple[str, ...] | None = None
     channels: int | None = None

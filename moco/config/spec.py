@@ -39,6 +39,7 @@ class EncoderSpec:
     value_range: tuple[float, ...] | None = None
     value_tails: tuple[float, ...] | None = None
     value_offsets: bool = False
+    value_unit: float | None = None
     bands: tuple[int, ...] | None = None
     bands_in_file: int | None = None  # among which `bands` chooses
     band_names: tuple[str, ...] | None = None
@@ -94,6 +95,7 @@ PIXEL_SETTINGS = (
     "value_range",
     "value_tails",
     "value_offsets",
+    "value_unit",
     "bands",
     "bands_in_file",
     "band_names",

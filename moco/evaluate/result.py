@@ -86,7 +86,9 @@ class Result:
         baselines = None
         if "baselines" in summary:
             baselines = [
-                Baseline(name, its[metric], summary[metric] - its[metric], its.get("gain_interval"), its)
+                Baseline(
+                    name, its[metric], its.get("gain", summary[metric] - its[metric]), its.get("gain_interval"), its
+                )
                 for name, its in summary["baselines"].items()
             ]
         return cls(

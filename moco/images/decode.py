@@ -56,6 +56,7 @@ class Decoder:
     value_range: tuple[float, ...] | None = None  # black and white of all bands or of each, in deep images
     value_tails: tuple[float, ...] | None = None  # see `levels`
     value_offsets: bool = False  # whether those that a GeoTIFF declares are added
+    value_unit: float | None = None  # and the scale that its values are then brought to
     bands: tuple[int, ...] | None = None  # from 1
     band_names: tuple[str, ...] | None = None  # these choose in place of `bands`, where a file names its own
     bands_in_file: int | None = None
@@ -81,6 +82,7 @@ class Decoder:
             value_range=spec.value_range,
             value_tails=spec.value_tails,
             value_offsets=spec.value_offsets,
+            value_unit=spec.value_unit,
             bands=bands,
             bands_in_file=spec.bands_in_file if packed_bands is None else None,
             band_names=spec.band_names,
@@ -126,7 +128,7 @@ class Decoder:
         if content.startswith(*dicom.SIGNATURE):
             return dicom.read(content, self.max_pixels, windowed=self.value_range in (None, WINDOWS))
         if content.startswith(tiff.SIGNATURES):
-            return tiff.read(content, self.max_pixels, self._is_alpha, offsets=self.value_offsets)
+            return tiff.read(content, self.max_pixels, self._is_alpha, offsets=self.value_offsets, unit=self.value_unit)
         return self._from_pillow(self.header(content), content)
 
     def header(self, content: bytes) -> Image.Image:

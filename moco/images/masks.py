@@ -56,6 +56,8 @@ class Mask:
             raise UsageError(f"the mask {name} can't be read: {error}") from None
         samples, content, indices = raw.samples[..., : raw.bands], source.read(index), None
         assert isinstance(content, bytes)
+        if raw.is_inverted and samples.dtype.kind == "u":  # as ImageJ saves its masks; their numbers are the labels
+            samples = np.iinfo(samples.dtype).max - samples
         nodata = None if raw.nodata is None else int(raw.nodata) if 0 <= raw.nodata < _MISSING else _MISSING
         samples = samples if nodata is None else np.nan_to_num(samples, nan=nodata)
         if raw.bands not in (1, 3) or (samples != samples // 1).any() or samples.min() < 0:

@@ -30,6 +30,8 @@ class Raw:
     is_windowed: bool = False  # DICOM, from 0 to 1 as the file says to show it
     ct_window: tuple[float, float] | None = None  # as a value range; a CT's units mean the same on every scanner
     nodata: float | None = None  # the value that the file declares missing; deep samples have NaN for it
+    scale: float | None = None  # that a GeoTIFF declares for its first band
+    is_inverted: bool = False  # whether the file stores white as 0, and these samples are its values turned over
     frames: int = 1  # of which this is one
     may_be_a_band: bool = False  # one of several grey pages, of which the file does not say what they are
 

@@ -65,6 +65,9 @@ def survey(
     if any(look.raw.is_deep and look.raw.mode.endswith("TIFF") for look in looks):
         decoder = replace(decoder, value_offsets=adds_offsets)
     if measures and not decoder.value_range:
+        if scales := Counter(look.raw.scale for look in looks if look.raw.scale):
+            decoder = replace(decoder, value_unit=scales.most_common(1)[0][0])
+            looks, errors = _look_at(source, indices, decoder)
         deep = [look.raw for look in looks if look.raw.is_deep]
         if len(windows := {raw.ct_window for raw in deep}) == 1:  # the one that later files are to be read in too
             decoder = replace(decoder, value_range=windows.pop())

@@ -26,20 +26,32 @@ _PILLOW_MODES = {PHOTOMETRIC.SEPARATED: ("CMYK", 4), PHOTOMETRIC.CIELAB: ("LAB",
 logging.getLogger("tifffile").addHandler(logging.NullHandler())
 
 
-def read(content: bytes, max_pixels: int, is_alpha: Callable[[NDArray[Any]], bool], *, offsets: bool = False) -> Raw:
+def read(
+    content: bytes,
+    max_pixels: int,
+    is_alpha: Callable[[NDArray[Any]], bool],
+    *,
+    offsets: bool = False,
+    unit: float | None = None,
+) -> Raw:
     """Of the first series: all bands, at the first time and the middle depth. `is_alpha` judges a tagged last band."""
     with io.BytesIO(content) as stream:  # tifffile's objects form cycles, which would keep the content in memory
         series, *others = series_in(stream)
         raw = _read(series, others, max_pixels, is_alpha)
-        return _with_offsets(raw, series) if offsets and raw.is_deep else raw
+        return _with_offsets(raw, series, unit) if offsets and raw.is_deep else raw
 
 
-def _with_offsets(raw: Raw, series: Any) -> Raw:
-    """GDAL's, in the file's own units. Sentinel-2, for one, has stored every value 1,000 higher since 2022."""
+def _with_offsets(raw: Raw, series: Any, unit: float | None) -> Raw:
+    """GDAL's, in this unit or else the file's own. Sentinel-2, for one, stores every value 1,000 higher since 2022."""
     scales, offsets = _per_band(series, "scale"), _per_band(series, "offset")
-    bands = range(raw.samples.shape[2])
-    shifts = np.array([float(offsets.get(n) or 0) / (float(scales.get(n) or 1) or 1) for n in bands], np.float32)
-    return replace(raw, samples=raw.samples + shifts * is_present(raw.samples)) if shifts.any() else raw
+    own = np.array([float(scales.get(n) or 0) or unit or 1 for n in range(raw.samples.shape[2])])
+    shifts = np.array([float(offsets.get(n) or 0) for n in range(len(own))]) / (unit or own)
+    factors = own / (unit or own)
+    raw = replace(raw, scale=float(own[0]) if scales.get(0) else None)
+    if not shifts.any() and (factors == 1).all():
+        return raw
+    brought = raw.samples * factors.astype(np.float32) + shifts.astype(np.float32)
+    return replace(raw, samples=np.where(is_present(raw.samples), brought, raw.samples))
 
 
 def _per_band(series: Any, role: str) -> dict[int, str]:
@@ -78,6 +90,7 @@ def _read(series: Any, others: list[Any], max_pixels: int, is_alpha: Callable[[N
         are_bands=are_bands,
         names=names if len(names) == len(set(names) - {""}) == samples.shape[2] > 1 else (),
         nodata=nodata,
+        is_inverted=page.photometric == PHOTOMETRIC.MINISWHITE and page.bitspersample >= 8,
         frames=frames + len(others),
         may_be_a_band=samples.shape[2] == 1 and _has_unnamed_pages(series, axes, others),
     )

@@ -24,6 +24,7 @@ HASH = np.dtype([("waves", np.int8, len(_WAVES)), ("colour", np.uint8, 3), ("sid
 LEAST_SIDE = 128  # to decode at
 
 _NEAR, _COLOUR_LEVELS = 0.22 * _LENGTH, 8
+_LUMA = np.array([0.299, 0.587, 0.114])
 # Where images look alike, a copy must be this much nearer than an image's usual neighbours. One that was shrunk below
 # the thumbnail's size has lost more.
 _SHARE_OF_USUAL, _SHARE_IF_SHRUNK = 0.28, 0.5
@@ -43,6 +44,14 @@ def hash_of(raw: Raw, decoder: Decoder) -> Hashes:
     waves = (_COSINES @ small @ _COSINES.T)[*_WAVES.T] * np.hypot(*_WAVES.T) ** 0.5  # in photos, finer waves are weaker
     result["waves"] = (waves * (_LENGTH / max(float(np.linalg.norm(waves)), 1.0))).round().clip(-127, 127)
     return result
+
+
+def plain_hash_of(raw: Raw) -> Hashes:
+    """Whatever range and bands are chosen. Of values that make no picture by themselves, it matches only the same."""
+    if not raw.is_deep and raw.bands in (1, 3):
+        return hash_of(raw, Decoder(least_side=LEAST_SIDE))
+    values = np.ascontiguousarray(raw.samples, np.float32)
+    return np.frombuffer(hashlib.blake2b(values.data, digest_size=HASH.itemsize).digest(), HASH).reshape(())
 
 
 def is_known(hashes: Hashes) -> NDArray[np.bool_]:
@@ -94,13 +103,20 @@ def _near_pairs(hashes: Hashes) -> NDArray[np.int64]:
             is_near = np.linalg.norm(waves[pairs[:, 0]] - waves[pairs[:, 1]], axis=1) < _NEAR
             found.append(np.sort(pairs[is_near]))
     pairs = np.unique(np.concatenate(found), axis=0)
-    pairs = pairs[np.abs(colours[pairs[:, 0]] - colours[pairs[:, 1]]).max(1, initial=0) <= _COLOUR_LEVELS]
+    pairs = pairs[_have_like_colours(colours[pairs[:, 0]], colours[pairs[:, 1]])]
     distances = np.linalg.norm(waves[pairs[:, 0]] - waves[pairs[:, 1]], axis=1)
     involved, places = np.unique(pairs, return_inverse=True)
     usual = _usual_distances(waves[involved], waves)[places.reshape(pairs.shape)].min(1, initial=np.inf)
     sides = hashes["side"][pairs]
     is_shrunk = sides.min(1, initial=255) < np.minimum(_SIDE, sides.max(1, initial=0))
     return pairs[distances < np.where(is_shrunk, _SHARE_IF_SHRUNK, _SHARE_OF_USUAL) * usual]
+
+
+def _have_like_colours(first: NDArray[np.int16], second: NDArray[np.int16]) -> NDArray[np.bool_]:
+    """Or one is the other, saved in grey."""
+    are_alike = (np.abs(first - second) <= _COLOUR_LEVELS).all(1)
+    has_a_grey = (np.ptp(first, axis=1) == 0) | (np.ptp(second, axis=1) == 0)
+    return np.asarray(are_alike | (has_a_grey & (np.abs((first - second) @ _LUMA) <= _COLOUR_LEVELS)))
 
 
 def _usual_distances(some: NDArray[np.float32], every: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -105,8 +105,10 @@ class Data:
             value_range=self.survey.decoder.value_range,
             value_tails=self.survey.decoder.value_tails,
             value_offsets=self.survey.decoder.value_offsets or None,
+            value_unit=self.survey.decoder.value_unit,
+            bands=self.samples.packed_bands or None,  # so that the originals are read as they were packed
             bands_in_file=self.survey.decoder.bands_in_file if self.samples.packed_bands is None else None,
-            band_names=self.survey.decoder.band_names,
+            band_names=self.survey.decoder.band_names or tuple(self.samples.provenance.packed_band_names) or None,
             channels=self.survey.decoder.channels,
             device=dist.device().type,
             devices=dist.world_size(),
@@ -115,7 +117,7 @@ class Data:
     @property
     def facts_for_trained(self) -> Facts:
         """A classifier can't take other channels than it learned from."""
-        return replace(self.facts, channels=None)
+        return replace(self.facts, channels=None, bands=None, band_names=self.survey.decoder.band_names)
 
 
 def open_data(
@@ -149,11 +151,8 @@ def _rivals(samples: Samples, settings: Settings[InputOptions]) -> Iterator[str]
     if settings.options.label_column or not samples.has_label.any() or not is_a_column:
         return
     with suppress(UsageError):
-        if (
-            not list_samples(replace(settings.options, label_column=heads))
-            .table["label"]
-            .equals(samples.table["label"])
-        ):
+        theirs = list_samples(replace(settings.options, label_column=heads))
+        if not theirs.table["label"].equals(samples.table["label"]):
             yield f"these weights' run took its labels from {few(heads)}, which this data has too: give --label-column"
 
 

@@ -12,7 +12,7 @@ from common import console, dist, hardware
 from moco.images.decode import Decoder
 from moco.images.raw import UnreadableImage
 from moco.images.source import Source
-from moco.samples.copies import HASH, LEAST_SIDE, Hashes, hash_of
+from moco.samples.copies import HASH, LEAST_SIDE, Hashes, hash_of, plain_hash_of
 
 T = TypeVar("T")
 
@@ -41,12 +41,23 @@ def for_each_image(
 
 
 def hash_images(source: Source, decoder: Decoder, indices: NDArray[np.int64]) -> Hashes:
-    decoder, mine = replace(decoder, least_side=LEAST_SIDE), np.array_split(indices, dist.world_size())[dist.rank()]
+    decoder = replace(decoder, least_side=LEAST_SIDE)
+    return _hashes(lambda index: hash_of(decoder.load_raw(source, index), decoder), indices)
+
+
+def hash_each_way(source: Source, decoder: Decoder, indices: NDArray[np.int64]) -> list[Hashes]:
+    """As they are read; and, where they could be read otherwise, in a way that no range, window or choice changes."""
+    ways = [hash_images(source, decoder, indices)]
+    if decoder.value_range or decoder.bands or decoder.band_names or decoder.channels:
+        plain = Decoder(least_side=LEAST_SIDE, max_pixels=decoder.max_pixels, value_range=(0, np.inf))  # no windows
+        ways.append(_hashes(lambda index: plain_hash_of(plain.load_raw(source, index)), indices))
+    return ways
+
+
+def _hashes(hash_one: Callable[[int], Hashes], indices: NDArray[np.int64]) -> Hashes:
+    mine = np.array_split(indices, dist.world_size())[dist.rank()]
     hashes = np.zeros(len(mine), HASH)
-    results = for_each_image(
-        lambda i: hash_of(decoder.load_raw(source, i), decoder), mine.tolist(), "looking for copies"
-    )
-    for row, (_, result) in enumerate(results):
+    for row, (_, result) in enumerate(for_each_image(hash_one, mine.tolist(), "looking for copies")):
         if not isinstance(result, UnreadableImage):
             hashes[row] = result
     return np.concatenate(dist.all_gather_objects(hashes, "to look for copies"))

@@ -16,9 +16,9 @@ from common.log import log_row
 from common.seeded import sample
 from common.text import counted
 from moco.images.decode import Decoder
-from moco.samples.copies import chains, copy_sets, is_known, joined
+from moco.samples.copies import Hashes, chains, copy_sets, is_known, joined
 from moco.samples.draws import Indices, hold_out
-from moco.samples.hashing import hash_images
+from moco.samples.hashing import hash_each_way
 from moco.samples.seen import NOTHING, Seen, disguised
 from moco.samples.table import Role, Samples, Split
 
@@ -102,9 +102,9 @@ def divide(
             teaching, scoring = hold_out(teaching, strata(samples), samples.groups)
 
     images = np.union1d(sample(teaching, most_teaching, "kNN"), sample(scoring, most_scoring, "kNN"))
-    hashes = hash_images(samples.source, decoder, images)
-    _check_readable(samples, images, ~is_known(hashes), scoring if len(scoring) else teaching, max_skipped)
-    first_copy = copy_sets(np.concatenate([seen.hashes, hashes]))[1][len(seen.hashes) :]
+    ways = hash_each_way(samples.source, decoder, images)
+    _check_readable(samples, images, ~is_known(ways[0]), scoring if len(scoring) else teaching, max_skipped)
+    first_copy = _first_copies(seen, ways)
     if repeats := len(images) - len(np.unique(first_copy)):
         log_row("copies", f"{counted(repeats, 'repeat')} among the labelled images; moco check --duplicates names them")
     units = np.full(len(samples), -1, np.int32)
@@ -117,7 +117,8 @@ def divide(
     leaks[scoring] |= np.isin(units[scoring], units[teaching]) & (units[scoring] >= 0)
     columns = {"role": roles(len(samples), teaching, scoring), "unit": units, "leaks": leaks}
     samples = samples.with_columns(**{name: new for name, new in columns.items() if samples.column(name) is None})
-    return samples, seen | Seen(hashes[np.isin(images, teaching)], _group_names(samples, teaching))
+    taught = np.concatenate([hashes[np.isin(images, teaching)] for hashes in ways])
+    return samples, seen | Seen(taught, _group_names(samples, teaching))
 
 
 def undivided(samples: Samples) -> Samples:
@@ -197,6 +198,13 @@ def _check_readable(
                     f"{of_class.sum():,} of {len(of_class):,} {Split(split).name.lower()} images{what} can't be read, "
                     f"which is more than --max-skipped {most:g}: mend them (moco check lists them), or raise the limit"
                 )
+
+
+def _first_copies(seen: Seen, ways: list[Hashes]) -> Indices:
+    """For each image, the place of its first copy among those that were seen and then these."""
+    places = np.arange(len(seen.hashes) + len(ways[0]))
+    links = [np.column_stack([places, copy_sets(np.concatenate([seen.hashes, hashes]))[1]]) for hashes in ways]
+    return joined(len(places), links)[len(seen.hashes) :]
 
 
 def _group_names(samples: Samples, images: Indices) -> tuple[str, ...]:

@@ -135,3 +135,10 @@ def test_an_exports_script_shows_a_transparent_image_over_white_as_we_do():
     succeed("export", "random", "-a", "convnet", "--image-size", 16, "--fit", "squash", "-o", "a.safetensors")
     theirs = runpy.run_path("load_a.py")["prepare"]("clear.png")
     np.testing.assert_allclose(theirs, api.load("a.safetensors")[1]("clear.png"), atol=1.01 / 255 / 0.224)
+
+
+def test_an_export_leaves_its_notes_to_a_namesake_that_is_fed_otherwise(capsys):
+    export = ["export", "random", "-a", "resnet18", "--image-size"]
+    succeed(*export, 32, "-o", "model.pth")
+    assert "describes model.pth" in refusal(capsys, *export, 64, "-o", "model.safetensors")
+    succeed(*export, 32, "-o", "model.safetensors")

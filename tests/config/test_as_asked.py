@@ -37,3 +37,26 @@ def test_a_flag_of_the_other_solver_is_refused(pretrained, capsys, flags, unused
 @pytest.mark.parametrize("command", ["pretrain", "lincls --pretrained random", "knn random", "embed random"])
 def test_a_filter_that_matches_nothing_is_refused(images, capsys, command):
     assert "matches nothing" in refusal(capsys, *command.split(), images, "-a", "convnet", "--exclude", "hats")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "lincls {data} --pretrained random -a convnet --cache-features --crop-min 0.5",
+        "lincls {data} --pretrained random -a convnet --cos --schedule 3",
+        "lincls {data} --pretrained random -a convnet --weights-key student",
+        "lincls {data} --pretrained random -a convnet -e --baselines random",
+        "embed random {data} -a convnet --vit-patch 8",
+        "knn random {data} -a resnet18 --stem-padding 2",
+        "pretrain {data} -a convnet --key-t 0.1",
+        "pretrain {data} -a convnet --weights-key student",
+    ],
+)
+def test_a_flag_that_would_be_ignored_is_refused(images, capsys, line):
+    words = line.format(data=images).split()
+    assert f"{words[-2]} has no effect" in refusal(capsys, *words)
+
+
+def test_such_a_flag_of_the_references_passes(images, capsys):
+    succeed("pretrain", images, *TINY, "--cos", "--schedule", 3, "--dry-run")
+    assert "--schedule has no effect with --cos" in capsys.readouterr().err

@@ -347,11 +347,11 @@ def test_a_probe_of_ct_in_one_window_reads_later_scans_in_that_window(probe_for)
         assert predicts_rightly(probe, data)
 
 
-def with_offset(path, first, second, offset=0):
-    items = {"offset": -offset / 10_000, "scale": 0.0001}
+def with_offset(path, first, second, offset=0, times=1):
+    items = {"offset": -offset / 10_000, "scale": 0.0001 / times}
     text = "".join(f'<Item sample="{n}" role="{role}">{it}</Item>' for role, it in items.items() for n in range(2))
     tags = [(42112, "s", 0, f"<GDALMetadata>{text}</GDALMetadata>", True)]
-    bands = np.dstack([first, second]) * np.uint16(12) + offset
+    bands = np.dstack([first, second]) * np.uint16(12 * times) + offset
     tifffile.imwrite(f"{path}.tif", bands, photometric="minisblack", planarconfig="contig", extratags=tags)
 
 
@@ -361,3 +361,29 @@ def test_a_geotiffs_offset_counts_in_a_measured_range_and_not_in_a_given_one(pro
     for flags, is_alike in (([], True), (["--value-range", 0, 4000], False)):
         first, second = ([*embedded(probe, data, *flags).values()] for data in (old, new))
         assert np.allclose(first, second, atol=1e-5) == is_alike
+
+
+def test_a_geotiffs_scale_counts_too(probe_for):
+    old, new = (write_classes(Path(f"times{times}"), with_offset, times=times) for times in (1, 2))
+    first, second = ([*embedded(probe_for(with_offset), data).values()] for data in (old, new))
+    assert np.allclose(first, second, atol=1e-5)
+
+
+@pytest.mark.parametrize("flags", [["--value-range", 300, 1500], ["--bands", 2, 1]])
+def test_a_file_that_taught_never_scores_however_it_is_read(capsys, flags):
+    for number, image in enumerate(np.random.default_rng(0).integers(0, 3000, (24, 16, 16, 2), np.uint16)):
+        Path(f"data/{number % 2}").mkdir(parents=True, exist_ok=True)
+        tifffile.imwrite(f"data/{number % 2}/{number}.tif", image, photometric="minisblack", planarconfig="contig")
+    succeed("lincls", "data", *RANDOM, "--output-dir", "probe")
+    assert "nothing to score on" in refusal(capsys, "lincls", "data", "--resume", "probe", "-e", *flags)
+
+
+@pytest.mark.parametrize("flags", [["--bands", 3, 1, 2], ["--band-names", "c", "a", "b"]])
+def test_a_probe_of_a_pack_reads_the_originals_as_they_were_packed(flags):
+    for number, image in enumerate(np.random.default_rng(0).integers(0, 256, (8, 3, 16, 16), np.uint8)):
+        Path(f"data/{number % 2}").mkdir(parents=True, exist_ok=True)
+        names = {"axes": "CYX", "Channel": {"Name": list("abc")}}
+        tifffile.imwrite(f"data/{number % 2}/{number}.ome.tif", image, photometric="minisblack", metadata=names)
+    succeed("pack", "data", "packed", *flags)
+    succeed("lincls", "packed", *RANDOM, "--output-dir", "probe")
+    assert np.allclose(*([*embedded("probe", data).values()] for data in ("data", "packed")), atol=1e-5)

@@ -55,7 +55,7 @@ def test_repeated_images_stay_on_one_side(solver, kind, seed):
     assert result["solver"] == solver
     assert max(result["top1"], result["knn_top1"]) < NEAR_CHANCE
     if kind == "groups" and solver == "logistic":  # or this test could not fail
-        assert api.lincls("random", data, **NETWORK, **SOLVERS[solver])["top1"] > NEAR_CHANCE
+        assert api.lincls("random", data, **NETWORK, **SOLVERS[solver], group_column="none")["top1"] > NEAR_CHANCE
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -72,7 +72,7 @@ def test_no_label_spreads_back_through_unlabelled_lookalikes(kind, seed, monkeyp
     assert result["spread_over"] > COUNT
     assert result["top1"] < NEAR_CHANCE
     if kind == "groups":  # or this test could not fail
-        assert api.lincls("random", data, **NETWORK, cache_features=True)["top1"] > NEAR_CHANCE
+        assert api.lincls("random", data, **NETWORK, cache_features=True, group_column="none")["top1"] > NEAR_CHANCE
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -91,7 +91,10 @@ def test_pretrainings_checks_and_its_verdict_use_the_probes_split(kind, seed, ca
     succeed("knn", run["folder"], "--precision", "fp32")
     assert f"kNN top-1 {run['knn_top1']:.2f} on {probe['val_images']} images" in capsys.readouterr().out
     if kind == "groups":  # or this test could not fail
-        assert api.pretrain(data, **settings | {"group_pattern": None}, max_steps=0)["knn_top1"] > NEAR_CHANCE
+        assert (
+            api.pretrain(data, **settings | {"group_pattern": None, "group_column": "none"}, max_steps=0)["knn_top1"]
+            > NEAR_CHANCE
+        )
 
 
 @pytest.mark.parametrize("change", ["delete", "pack"])
@@ -259,3 +262,13 @@ def test_a_score_that_the_largest_class_explains_says_so(capsys):
     )
     assert "always answering the largest class, which scores 90.0%" in capsys.readouterr().out
     assert list(summary(Path("probe"))["top1_by_labels_a_class"]) == ["1", "2", "5"]
+
+
+def test_a_copy_in_grey_does_not_score(capsys):
+    rng = np.random.default_rng(0)
+    for number in range(40):
+        tinted = Image.fromarray((np.asarray(noise(rng).convert("L"))[..., None] * [1, 0.8, 0.5]).astype(np.uint8))
+        for split, image in {"train": tinted, "val": tinted.convert("L")}.items():
+            Path(f"data/{split}/{number % 2}").mkdir(parents=True, exist_ok=True)
+            image.save(f"data/{split}/{number % 2}/{number}.jpg")
+    assert "nothing to score on" in refusal(capsys, "knn", "random", "data", "-a", "convnet", "--image-size", 16)

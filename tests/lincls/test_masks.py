@@ -164,6 +164,11 @@ def test_masks_in_doubt_are_refused(how, settings, words):
         read(MASKS, how, **settings)
 
 
+def test_the_numbers_of_a_mask_count_where_its_tiff_shows_them_inverted():
+    tifffile.imwrite("a.tif", MASKS[0], photometric="miniswhite")
+    assert (Mask.read(Files.loose(".", encoded(["a.tif"])), 0, 10**8).shown == MASKS[0]).all()
+
+
 def test_flags_settle_the_reading():
     assert np.array_equal(read(MASKS % 3, np.array, reading="instances")[1], MASKS % 3 > 0)
     assert np.array_equal(read(MASKS % 3, np.array, reading="classes")[1], MASKS % 3)
@@ -392,6 +397,8 @@ def test_flags_that_would_have_no_effect_are_refused(scenes, probe, capsys):
     assert "9 matches nothing" in refusal(capsys, "lincls", scenes, *FLAGS, "--ignore-value", 9)
     photos = sorted(scenes.glob("val/images/*"))
     assert "go into a folder" in refusal(capsys, "predict", probe, *photos, "-o", "predictions.csv")
+    assert "--centre-crop has no effect" in refusal(capsys, "predict", probe, *photos, "--centre-crop", 0.5)
+    assert "--fit has no effect" in refusal(capsys, "lincls", scenes, *FLAGS, "--fit", "pad")
     assert "--exclude has no effect" in refusal(capsys, "predict", probe, *photos, "--exclude", "val0.png")
 
 

@@ -814,3 +814,54 @@ def test_a_typed_exclude_adds_to_that_of_the_run():
         assert {"day" in path for path in np.load("features.npz")["paths"]} == {True}
         for path in Path("data").glob("*/blurry*"):  # a stored glob may have nothing left to match
             path.unlink()
+
+
+@pytest.mark.parametrize("head", ["image_id", "Frame no", "code"])
+def test_a_count_of_the_rows_does_not_name_the_images(head):
+    write(pictures(f"{n}.png" for n in range(12)))
+    write({"t.csv": lines(lambda n, _: f"{n},{(n + 1) % 12},{'ab'[(n + 1) % 2]}", f"id,{head},label\n")})
+    if head == "code":
+        assert "both id and code may name the images" in read_samples("data").warnings[0]
+    else:
+        assert labels() == {f"{n}.png": "ab"[n % 2] for n in range(12)}
+
+
+def test_a_skipped_task_gives_no_label():
+    notes = [{"was_cancelled": n > 9, "result": [{"value": {"choices": ["ab"[n % 2]]}}]} for n in range(12)]
+    tasks = [{"data": {"image": name}, "annotations": [note]} for name, note in zip(FLAT, notes, strict=True)]
+    write(pictures(FLAT) | {"export.json": json.dumps(tasks)})
+    assert labels(labels=("data/export.json",)) == {name: "ab"[n % 2] * (n < 10) for n, name in enumerate(FLAT)}
+
+
+@pytest.mark.parametrize(
+    ("heads", "cells", "doubt"),
+    [
+        ("bird,is_blurry,is_checked", lambda n: ["xyz"[n % 3], n % 2, n // 9], "may have labels in bird, is_blurry"),
+        ("x1,x2,x3,is_male", lambda n: [*np.eye(3, dtype=int)[n % 3], n % 2], "without is_male"),
+    ],
+)
+def test_remarks_of_yes_and_no_are_not_taken_for_tags(heads, cells, doubt):
+    names = [f"{n}.png" for n in range(18)]
+    rows = lines(lambda n, name: ",".join(map(str, [name, *cells(n)])), f"path,{heads}\n", names)
+    assert doubt in read_samples(write(pictures(names) | {"labels.csv": rows})).warnings[0]
+
+
+def test_other_data_is_not_scored_by_another_column_than_the_probes(capsys):
+    for folder in ("data", "new"):
+        rows = lines(lambda n, name: f"{name},{'ab'[n % 2]},{'ab'[n // 6]}", "path,label,expert\n")
+        write(pictures(FLAT) | {"t.csv": rows}, folder)
+    succeed("lincls", "data", *PROBE, "--label-column", "expert", "--output-dir", "probe")
+    assert "took its labels from expert" in refusal(capsys, "lincls", "new", "--resume", "probe", "-e")
+    succeed("lincls", "new", "--resume", "probe", "-e", "--label-column", "expert")
+
+
+@pytest.mark.parametrize(("head", "flags"), [("label", {}), ("expert", {"label_column": ("expert",)})])
+def test_a_selection_adds_to_the_table_beside_the_images_and_stays_one_in_a_manifest(head, flags):
+    write(pictures(FLAT) | {"t.csv": lines(lambda n, name: f"{name},{'ab'[n % 2]}", f"path,{head}\n", FLAT[:6])})
+    Path("s.csv").write_text(
+        lines(lambda n, it: f"{n},{it},b,train,unsure", "number,path,label,split,chosen\n", FLAT[9:])
+    )
+    data = read_samples("data", LayoutOptions(labels=("s.csv",), **flags))
+    write_manifest(Path("manifest.csv"), data, "data")
+    for read_back in (data, read_samples("manifest.csv")):
+        assert (np.bincount(read_back.labels + 1).tolist(), read_back.provenance.has_chosen_labels) == ([3, 3, 6], True)

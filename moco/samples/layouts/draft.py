@@ -48,6 +48,7 @@ class Account:
     label_tables: dict[str, int] = field(default_factory=dict)
     unmatched_globs: Sequence[str] = ()
     has_chosen_labels: bool = False
+    packed_band_names: Sequence[str] = ()
     rival_masks: Sequence[str] = ()
     others: list[pa.Array] = field(default_factory=list)
     checksums: Checksums = field(default_factory=Checksums)
@@ -221,6 +222,7 @@ class Draft:
             label_tables=account.label_tables,
             unmatched_globs=account.unmatched_globs,
             has_chosen_labels=account.has_chosen_labels,
+            packed_band_names=account.packed_band_names,
             rival_masks=account.rival_masks,
             others=pack_others(account.others, account.checksums),
         )

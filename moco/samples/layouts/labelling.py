@@ -28,6 +28,7 @@ from moco.samples.layouts.roles import (
     has_predictions,
     image_columns,
     interpret,
+    rival_ids,
 )
 from moco.samples.layouts.sidecars import Sidecars
 from moco.samples.layouts.splits import split_in_name
@@ -66,6 +67,7 @@ def join_table(table: Table, finder: Finder, options: LayoutOptions, *, is_named
     is_titled = not _LABEL_WORDS.isdisjoint(words_of(name)) or split_named(name.partition(".")[0]) is not None
     is_a_list = not any(map(tables.plain_head, table.heads[1:])) and (split is not None or not finder.has_classes)
     meaning = interpret(table, columns[0], options, is_a_sample, is_vouched_for=is_named or is_titled or is_a_list)
+    meaning.warnings += rival_ids(table, finder.names_image) if meaning.sources else ()
     if split is None and beside:
         split = split_in_name(beside[-1])
     pairs = finder.join(meaning.images, tuple(beside), split)

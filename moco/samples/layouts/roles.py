@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -79,6 +81,27 @@ class Meaning:
 
 def image_columns(table: Table, names_image: Callable[[str], bool]) -> list[int]:
     """Those that name images in most rows, the likeliest first. Masks come last, and labels are none."""
+    return list(_ranks(table, names_image))
+
+
+def rival_ids(table: Table, names_image: Callable[[str], bool]) -> Iterator[str]:
+    """A doubt, where two columns name the images equally well. A count of the rows fits numbered files too."""
+    for (best, rank), (other, its) in pairwise(list(_ranks(table, names_image).items())[:2]):
+        if rank == its and rank.lacks_suffix and any(cells[other] != cells[best] for cells in table.sample()):
+            yield (
+                f"in {table.name}, both {_title(table, best)} and {_title(table, other)} may name the images: give "
+                "the right one the head image"
+            )
+
+
+class _Rank(NamedTuple):
+    is_mask: bool
+    lacks_suffix: bool
+    fewer_names: int
+    says_nothing: bool
+
+
+def _ranks(table: Table, names_image: Callable[[str], bool]) -> dict[int, _Rank]:
     sample = table.sample()
     ranks = {}
     for number, head in enumerate(table.heads):
@@ -86,15 +109,9 @@ def image_columns(table: Table, names_image: Callable[[str], bool]) -> list[int]
         is_path = any(map(has_image_suffix, named))
         if named and 2 * len(named) >= len(sample) and (is_path or plain_head(head) not in LABEL_HEADS):
             is_mask = is_mask_name(head) or is_mask_name(named[0])
-            ranks[number] = (is_mask, not is_path, -len(set(named)), not _SAYS_IMAGE.search(head))
+            ranks[number] = _Rank(is_mask, not is_path, -len(set(named)), not _SAYS_IMAGE.search(head))
     order = sorted(ranks, key=lambda number: (ranks[number], plain_head(table.heads[number]) not in PATH_HEADS))
-    for best, other in zip(order[:1], order[1:], strict=False):  # a count of the rows fits numbered files too
-        if ranks[other] == ranks[best] and ranks[best][1] and any(cells[other] != cells[best] for cells in sample):
-            raise UsageError(
-                f"in {table.name}, both {_title(table, best)} and {_title(table, other)} may name the images: give "
-                "the right one the head image"
-            )
-    return order
+    return {number: ranks[number] for number in order}
 
 
 def interpret(

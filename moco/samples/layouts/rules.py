@@ -130,6 +130,7 @@ def _read_pack_record(draft: Draft, path: Path) -> list[str]:
     except (ValueError, KeyError, TypeError):
         raise UsageError(f"{path} is damaged: pack the data again") from None
     draft.account.has_chosen_labels = record.get("has_chosen_labels", False)
+    draft.account.packed_band_names = record.get("band_names") or ()
     for doubt in record.get("doubts", ()):
         draft.warn(f"pack the original again, with this settled: {doubt}")
     if record["tags"]:  # an image's label is the numbers of its tags, in brackets
