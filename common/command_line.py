@@ -95,6 +95,13 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(message)
 
 
+class _Once(argparse.Action):
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, spelling: str | None = None) -> None:
+        if getattr(namespace, self.dest, value) != value:
+            raise UsageError(f"{spelling} takes one value, and is given twice")
+        setattr(namespace, self.dest, value)
+
+
 def _spellings(spec: Field[Any]) -> tuple[str, ...]:
     return (*spec.metadata["aliases"], flag(spec.name))
 
@@ -118,6 +125,8 @@ def _add_flag(group: Any, spec: Field[Any], *, shown: bool) -> None:
     else:
         metavar = "|".join(meta["choices"]) if meta["choices"] else {int: "N", float: "X", str: "TEXT"}[kind]
         how: dict[str, Any] = {"action": "append"} if meta["repeated"] else {"nargs": "*" if is_list else None}
+        if meta["once"]:
+            how = {"action": _Once}
         if _is_list_of_numbers(spec):  # they come joined
             how, metavar = {"nargs": "?", "const": ()}, f"{metavar} ..."
         group.add_argument(*_spellings(spec), dest=spec.name, metavar=metavar, help=text, **how)

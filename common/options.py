@@ -34,11 +34,13 @@ def option(
     high: float | None = None,
     count: int | None = None,
     repeated: bool = False,
+    once: bool = False,
     positional: str | None = None,
 ) -> T:
     """A dataclass field with its flag's help, other names and limits.
 
     `count` is a list's usual length. A `repeated` flag is given once for each item, which may then hold spaces.
+    Of others the last counts, unless a second would seem to add to the first: such a flag is taken `once`.
     """
     metadata = {
         "help": help,
@@ -49,6 +51,7 @@ def option(
         "high": high,
         "count": count,
         "repeated": repeated,
+        "once": once,
         "positional": positional,
     }
     return field(default=default, metadata=metadata)

@@ -53,9 +53,13 @@ class LayoutOptions(SpeedOptions):
     exclude: tuple[str, ...] = option((), "leave out the paths that match this glob; repeatable", repeated=True)
     labels: tuple[str, ...] = option((), "a table of labels or splits, or none; repeatable", scope=RUN, repeated=True)
     label_column: tuple[str, ...] = option((), "the column of labels, or none; repeat it for several", repeated=True)
-    split_column: str = option("", "the column of splits, or none")
-    group_column: str = option("", "the column of patients, sites or videos, which no split of ours divides; or none")
-    group_pattern: str = option("", "the same from each path: what this regular expression, or its group, matches")
+    split_column: str = option("", "the column of splits, or none", once=True)
+    group_column: str = option(
+        "", "the column of patients, sites or videos, which no split of ours divides; or none", once=True
+    )
+    group_pattern: str = option(
+        "", "the same from each path: what this regular expression, or its group, matches", once=True
+    )
     channel_files: tuple[str, ...] = option(
         (), "the words that tell apart the files of one image, such as dapi,gfp; or none", repeated=True
     )

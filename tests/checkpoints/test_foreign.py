@@ -109,7 +109,8 @@ def test_a_network_that_is_not_ours_is_found_once_it_is_named():
 @pytest.mark.parametrize("command", ["embed", "knn", "export", "lincls --pretrained", "pretrain DATA -b 8 --init-from"])
 def test_flags_that_contradict_our_own_checkpoint_are_refused(pretrained, images, capsys, command, flag):
     words = [images if word == "DATA" else word for word in command.split()]
-    assert f"does not fit {flag}" in refusal(capsys, *words, pretrained, *flag.split())
+    cause = "--vit-heads has no effect" if "vit" in flag else f"does not fit {flag}"
+    assert cause in refusal(capsys, *words, pretrained, *flag.split())
 
 
 @pytest.mark.parametrize(

@@ -586,6 +586,18 @@ def test_a_second_table_says_whose_each_slide_is():
     assert groups() == [6, 6]
 
 
+@pytest.mark.parametrize("path", ["data", "data/t.csv"])
+def test_the_slides_that_such_a_table_knows_may_begin_the_names(path):
+    names = [f"{'ab'[n % 2]}/AB-0{n // 2}_{n}.png" for n in range(12)]
+    write(pictures(names) | {"t.csv": lines(lambda n, name: f"{name},{name[0]}", "path,label\n", names)})
+    write({"slides.csv": lines(lambda n, _: f"AB-0{n},p{n // 3}", "slide_id,patient_id\n", range(6))})
+    assert groups(path) == [6, 6]
+
+
+def test_a_second_group_column_is_not_dropped(capsys):
+    assert "given twice" in refusal(capsys, "knn", "random", "data", "--group-column", "a", "--group-column", "b")
+
+
 def test_a_test_folder_of_unknown_images_leaves_the_classes_alone():
     write(pictures([*(f"train/{name}" for name in CLASSES), "test/unknown/x.png", "test/unknown/y.png"]))
     assert set(labels().values()) == {"a", "b", ""}
@@ -631,8 +643,11 @@ def test_initials_name_people_in_files_and_in_folders_below_the_classes():
     assert len(read_samples("data", LayoutOptions(label_column=("folder2",))).group_names) == 4
 
 
-@pytest.mark.parametrize(("video", "sizes"), [(lambda n: n // 4, [4] * 3), (lambda n: n % 3, [2] * 6)])
-def test_a_further_column_wins_only_if_it_holds_the_first_ones_groups_whole(video, sizes):
+@pytest.mark.parametrize(
+    ("video", "sizes"),
+    [(lambda n: n // 4, [4] * 3), (lambda n: n % 3, [2] * 6), (lambda n: n if n > 2 else 0, [2, 2, 2, 2, 4])],
+)
+def test_a_further_column_joins_the_groups_unless_it_recurs_in_most(video, sizes):
     rows = lines(lambda n, name: f"{name},s{n // 2},v{video(n)}", "path,subject,video\n", CLASSES)
     write(pictures(CLASSES) | {"t.csv": rows})
     assert groups() == sizes

@@ -1,7 +1,7 @@
 """The patients, slides and videos that paths, headers and ids name, whatever gave the images and their labels."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import PurePosixPath
@@ -11,6 +11,7 @@ import numpy as np
 from common.seeded import sample
 from moco.config.options import LayoutOptions
 from moco.images import dicom
+from moco.samples.copies import chains, joined
 from moco.samples.files import decoded
 from moco.samples.layouts.column import Column, side_by_side
 from moco.samples.layouts.draft import Draft, Shard, few, words_of
@@ -69,16 +70,26 @@ def find_groups(draft: Draft, options: LayoutOptions) -> None:
 
 
 def wider(first: Column[str], second: Column[str]) -> Column[str]:
-    """The first, unless its groups lie within fewer of the second's, as videos do within patients.
+    """Images that share either are of one group, under the names of whichever holds the other's whole.
 
-    The other one serves the rows that it leaves empty.
+    If one of the second's spans most of the first's, as visit 1 does, the second only fills the first's gaps.
     """
     rows = np.arange(len(first.codes))
     both = first.filled & second.filled
     inner, outer = first.take(both), second.take(both)
-    if len(outer.values) < len(inner.values) == len(side_by_side([inner, outer]).values):
-        first, second = second, first
-    return second.with_rows(rows, first).take(rows)
+    pairs = side_by_side([inner, outer]).values
+    if len(outer.values) < len(inner.values) == len(pairs):
+        return first.with_rows(rows, second).take(rows)
+    named = second.with_rows(rows, first).take(rows)
+    spans = Counter(its for _, its in pairs)
+    if len(pairs) == len(spans) or 2 * max(spans.values()) > len(inner.values):
+        return named
+    return united(named, second)
+
+
+def united(first: Column[str], second: Column[str]) -> Column[str]:
+    """Under the first's names, which are not to have gaps where the second has none."""
+    return first.take(joined(len(first.codes), [chains(first.codes), chains(second.codes)]))
 
 
 def _from_dicom(draft: Draft) -> Column[str]:

@@ -13,10 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moco.config.options import LayoutOptions
-from moco.samples.copies import chains, joined
 from moco.samples.layouts.column import Column, Label
 from moco.samples.layouts.draft import Draft, few, is_of_the_path, split_named
-from moco.samples.layouts.groups import INDIVIDUAL_WORDS, wider
+from moco.samples.layouts.groups import INDIVIDUAL_WORDS, united, wider
 from moco.samples.layouts.roles import is_id_head
 from moco.samples.layouts.splits import split_in_name
 from moco.samples.layouts.tables import plain_head
@@ -103,7 +102,7 @@ class _Ids:
         classes = len(np.unique(labels)) if _has_classes(self.draft) else 1
         if self.kappa < _LEAST_KAPPA or len(np.unique(ids)) <= classes:
             return False
-        are_finer = len(np.unique(ids)) >= 2 * classes and self._per_class >= 2
+        are_finer = len(np.unique(ids)) >= 2 * classes and self._per_class >= (2 if classes > 1 else _MANY)
         deviations = self.kappa * (_pairs(ids) * (1 - self._chance) / self._chance) ** 0.5
         # Words in the names of downloaded photos tell the class too, but many of those occur once.
         are_a_scheme = self.are_codes or (np.bincount(ids)[ids] > 1).mean() >= 0.9
@@ -123,7 +122,7 @@ class _Ids:
 
 def _settle(draft: Draft, ids: _Ids) -> bool:
     """Whether the ids have become groups. If not, the labels are in doubt."""
-    groups = _united(draft.groups, ids.column)
+    groups = united(wider(draft.groups, ids.column), ids.column)
     examples = few(ids.column.take(_labels(draft).filled).values)
     if _costs_little(draft, groups, ids) or (ids.are_announced and ids.give_the_class_away()):
         draft.groups = groups
@@ -187,11 +186,6 @@ def _columns(draft: Draft) -> tuple[list[str], list[str]]:
     if len(lengths) == 1:
         return [*spare, *levels, *parts[:-1]], parts[-1:]
     return [*spare, *levels, *parts[:1]], [*parts[1:], *varying(f"stem-{place}" for place in places)]
-
-
-def _united(first: Column[str], second: Column[str]) -> Column[str]:
-    """Images that share either are of one group."""
-    return wider(first, second).take(joined(len(first.codes), [chains(first.codes), chains(second.codes)]))
 
 
 def _pairs(rows: NDArray[np.integer]) -> int:

@@ -15,13 +15,12 @@ from moco.config.options import LayoutOptions
 from moco.samples.cache import stamp
 from moco.samples.files import Files, decoded
 from moco.samples.layouts import parquet, tables
-from moco.samples.layouts.cells import value_of
 from moco.samples.layouts.column import Column, side_by_side
 from moco.samples.layouts.draft import NONE, Draft, few, is_of_the_path, split_named, words_of
 from moco.samples.layouts.joined import Joined, apply_tables, is_a_selection
 from moco.samples.layouts.joins import Finder
+from moco.samples.layouts.owners import MOST_TABLES, may_have_groups
 from moco.samples.layouts.roles import (
-    GROUP_HEADS,
     Meaning,
     check_columns,
     has_columns,
@@ -32,16 +31,14 @@ from moco.samples.layouts.roles import (
 )
 from moco.samples.layouts.sidecars import Sidecars
 from moco.samples.layouts.splits import split_in_name
-from moco.samples.layouts.tables import JSON_SUFFIXES, TEXT_SUFFIXES, NamesImage, Table, plain_head
+from moco.samples.layouts.tables import JSON_SUFFIXES, TEXT_SUFFIXES, NamesImage, Table
 from moco.samples.listing import absolute, checksum, suffix_of
-from moco.samples.seen import GROUP_WORDS, plain_id
 
 TABLE_SUFFIXES = TEXT_SUFFIXES | JSON_SUFFIXES | {"parquet"}
 _UNREAD_SUFFIXES = frozenset("xlsx xls ods mat pkl pickle h5 hdf5 npy npz feather".split())
 _OUTPUT_WORDS = frozenset("submission submissions prediction predictions preds features duplicates".split())
 _LABEL_WORDS = frozenset("label labels annotation annotations truth classes".split())
 _EXPORT = "export them as CSV with the heads path and label"
-_MOST_TABLES = 2000
 _LARGEST_JSON = 2**26
 
 
@@ -116,8 +113,6 @@ def label_from_tables(draft: Draft, documents: Files, options: LayoutOptions, co
             draft.account.checksums.add(name, checksum(name, partial(documents.open, number)))
     others = groups_from_other_tables(draft, documents, options, [it.name for it in joined]) if options.labels else []
     check_columns([*columns_seen, *(each.table for each in joined)], options, others)
-    if draft.groups.values and not options.group_column:
-        unread = {name: flag for name, flag in unread.items() if not _widens_groups(draft, documents, name)}
     unused = unread | {each.name: False for each in joined if each.is_unused and not has_predictions(each.table)}
     _account_for_unused(draft, unused, options)
 
@@ -142,9 +137,9 @@ def groups_from_other_tables(
     names = enumerate(decoded(documents.names))
     candidates = [(number, name) for number, name in names if suffix_of(name) in TABLE_SUFFIXES and name not in used]
     finder, others = Finder(draft), []
-    for number, name in candidates[:_MOST_TABLES]:
+    for number, name in candidates[:MOST_TABLES]:
         found = None
-        if _may_have_groups(documents, number):
+        if may_have_groups(documents, number):
             found = _try_table(documents, number, finder, for_groups)
         elif suffix_of(name) in ("csv", "tsv"):  # the other kinds often come one for each image
             with suppress(UsageError):
@@ -158,39 +153,6 @@ def groups_from_other_tables(
             draft.account.checksums.add(name, checksum(name, partial(documents.open, number)))
             draft.note(f"{name}: groups from {found.meaning.sources['groups']}")
     return others
-
-
-def _widens_groups(draft: Draft, documents: Files, name: str) -> bool:
-    """A table that names no images may say whose each slide or video is."""
-    if suffix_of(name) not in TEXT_SUFFIXES:
-        return False
-    number = list(decoded(documents.names)).index(name)
-    if not _may_have_groups(documents, number):
-        return False
-    groups = set(map(plain_id, draft.groups.values))
-    with suppress(UsageError):
-        table = read_table(name, partial(documents.open, number), lambda cell: plain_id(cell) in groups)
-        heads = list(map(plain_head, table.heads))
-        columns = [heads.index(head) for head in GROUP_HEADS if head in heads]
-        for inner in columns[1:]:
-            pairs = (cells for _, cells in table.rows() if len(cells) > max(columns))
-            owners = {plain_id(cells[inner]): value_of(cells[columns[0]]) for cells in pairs}
-            if 2 * len(groups & owners.keys()) > len(groups):
-                draft.groups = draft.groups.map(partial(_owner, owners))
-                draft.account.checksums.add(name, checksum(name, partial(documents.open, number)))
-                draft.note(f"{name}: groups from {table.heads[columns[0]]}")
-                return True
-    return False
-
-
-def _owner(owners: Mapping[str, str | None], group: str) -> str:
-    return owners.get(plain_id(group)) or group
-
-
-def _may_have_groups(documents: Files, number: int) -> bool:
-    with documents.open(number) as file:
-        start = file.read(2**11).replace(b"\0", b"").lower()
-    return suffix_of(documents.name(number)) == "parquet" or any(word.encode() in start for word in GROUP_WORDS)
 
 
 def _account_for_unused(draft: Draft, unused: Mapping[str, bool], options: LayoutOptions) -> None:
@@ -251,7 +213,7 @@ def _found_tables(
             unread[name] = not _LABEL_WORDS.isdisjoint(words_of(name))
         else:
             candidates.append(number)
-    candidates = sorted(candidates, key=lambda number: documents.name(number).count("/"))[:_MOST_TABLES]
+    candidates = sorted(candidates, key=lambda number: documents.name(number).count("/"))[:MOST_TABLES]
     draft.watch(documents, candidates)
     joined = []
     for number in candidates:

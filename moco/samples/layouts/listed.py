@@ -32,6 +32,7 @@ from moco.samples.layouts.labelling import (
 )
 from moco.samples.layouts.manifest import INSIDE
 from moco.samples.layouts.masks import is_mask_name
+from moco.samples.layouts.owners import find_owners
 from moco.samples.layouts.roles import check_columns, image_columns, interpret
 from moco.samples.layouts.tables import PATH_HEADS, Table, has_image_suffix, plain_head
 from moco.samples.listing import checksum, suffix_of
@@ -84,12 +85,13 @@ def _follow(path: Path, table: Table, column: int, root: Path, options: LayoutOp
     draft = Draft(Files.loose(root, meaning.images))
     draft.masks = _masks(table, column, meaning.images)
     _fill(draft, Joined(replace(table, name=path.name), meaning, _first_mentions(meaning.images)), options)
-    others = []
+    beside = [each.path for each in os.scandir(path.parent) if suffix_of(each.name) in TABLE_SUFFIXES]
+    beside = sorted(os.path.relpath(each, root) for each in beside if each != str(path) and os.path.isfile(each))
+    documents, others = Files.loose(root, encoded(beside)), []
     if meaning.groups is None:
-        beside = [each.path for each in os.scandir(path.parent) if suffix_of(each.name) in TABLE_SUFFIXES]
-        beside = sorted(os.path.relpath(each, root) for each in beside if each != str(path) and os.path.isfile(each))
-        others = groups_from_other_tables(draft, Files.loose(root, encoded(beside)), options)
+        others = groups_from_other_tables(draft, documents, options)
         find_groups(draft, options)
+    find_owners(draft, documents, options)
     check_columns([table], options, others)
     weigh_ids(draft, options)
     if skipped:

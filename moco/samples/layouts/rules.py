@@ -20,6 +20,7 @@ from moco.samples.layouts.groups import find_groups
 from moco.samples.layouts.ids import weigh_ids
 from moco.samples.layouts.labelling import TABLE_SUFFIXES, label_from_tables
 from moco.samples.layouts.masks import leave_out_masks
+from moco.samples.layouts.owners import find_owners
 from moco.samples.layouts.splits import check_training, split_by_folders
 from moco.samples.layouts.tables import encoding_notes
 from moco.samples.listing import ARRAY, suffix_of
@@ -68,6 +69,7 @@ def index(root: Path, packs: Sequence[str], options: LayoutOptions) -> Samples:
     find_groups(draft, options)
     if draft.class_folders and not options.label_column:
         groups_if_no_split_shares_them(draft)
+    find_owners(draft, documents, options)
     weigh_ids(draft, options)
     check_training(draft, listing.tops, globs)
     _note_unread(draft, documents)
