@@ -191,8 +191,8 @@ class Decoder:
                 raise UnreadableImage("all of its values are missing")
             if raw.is_deep and self.checks_units and levels.is_off_scale(values.reshape(-1, values.shape[2]), ends):
                 raise NeedsAdvice(
-                    "it would be nearly blank in these weights' range: say which values are black and white with "
-                    "--value-range (moco check suggests one)"
+                    "it would be nearly blank or clipped in these weights' range: say which values are black and "
+                    "white with --value-range (moco check suggests one)"
                 )
             values = levels.scaled(values, ends, self.value_tails, top).round().astype(self.dtype)
         if raw.has_alpha:  # over white: what lies under a transparent pixel is often garbage

@@ -61,9 +61,15 @@ def _ends(values: NDArray[Any], lowest: float, highest: float) -> tuple[float, f
 
 
 def is_off_scale(pixels: NDArray[Any], ends: Sequence[float]) -> bool:
-    """Whether [pixels, bands] are plainly in other units: all below the range, mostly far above it, or fractions."""
+    """Whether [pixels, bands] are plainly in other units: all below the range, mostly far above it, or fractions.
+
+    A usual scale has no tails, so there it is enough that many lie well outside it, as those from -1 to 1 do.
+    """
     if not len(pixels := pixels[~np.isnan(pixels).any(1)]):
         return False
     low, high = np.array(ends[::2]), np.array(ends[1::2])
     are_fractions = np.abs(pixels).max() <= 2 and (pixels % 1).any() and (high - low > 100).all()
+    is_usual = (low == 0).all() and np.isin(high, (1, 255)).all()
+    if is_usual and (np.abs(pixels / high - 0.5) > 0.75).mean() > 0.25:
+        return True
     return bool(are_fractions or (pixels < low).all() or (np.median(pixels, 0) > 2 * high - low).all())

@@ -48,8 +48,9 @@ class Data:
         seen = dist.from_rank_zero(look, "to look at the data")
         if seen.is_off_scale and settings.origins.get("value_range") == Origin.WEIGHTS:
             raise UsageError(
-                f"these images would be nearly blank, since for these weights {_in_words(decoder.value_range or ())}: "
-                "say which values are black and white with --value-range (moco check suggests one)"
+                "these images would be nearly blank or clipped, since for these weights "
+                f"{_in_words(decoder.value_range or ())}: say which values are black and white with --value-range "
+                "(moco check suggests one)"
             )
         if settings.origins.get("band_names") == Origin.TYPED and not seen.has_names and samples.packed_bands is None:
             raise UsageError("--band-names: these images don't name their bands; choose by place with --bands")
@@ -183,6 +184,8 @@ def describe_data(data: Data, settings: Settings[InputOptions]) -> None:
     log_row("data", f"{name}: {_summary(samples)}; about {data.survey.typical_side} px{bands}")
     for note in samples.notes:
         log_row("", note)
+    if samples.groups is not None and not any("groups" in note for note in samples.notes):
+        log_row("", f"groups: {few(samples.group_names)}")
     if has_classes(samples):
         val = own_split(samples)[1]
         if len(val) and samples.splits[val[0]] == Split.TEST:
@@ -223,4 +226,4 @@ def _warnings(data: Data) -> Iterator[str]:
         classes = ", ".join(samples.classes[label] for label in unseen[:5])
         yield f"{len(unseen)} validation classes have no training images, and will score 0: {classes}"
     if data.survey.is_off_scale:
-        yield "the images are nearly blank in the --value-range that was given"
+        yield "the images are nearly blank or clipped in the --value-range that was given"

@@ -242,6 +242,11 @@ def test_a_range_that_is_given_clips_though_the_stored_one_does_not(probe_for):
     assert (stored(bright) < stored(brighter)).all()
 
 
+def test_values_from_minus_one_do_not_fit_a_range_from_zero():
+    fractions = np.random.default_rng(0).random((1000, 3))
+    assert [levels.is_off_scale(values, (0, 1)) for values in (1.2 * fractions, 2 * fractions - 1)] == [False, True]
+
+
 def test_a_few_spots_on_a_flat_background_set_the_range():
     pixels, extremes = np.zeros((10_000, 1)), np.array([[[0.0], [0.0]], [[0.0], [700.0]]])
     assert levels.measure(pixels, extremes)[0] == (0, 700)

@@ -136,6 +136,23 @@ def test_an_image_folder_from_python_has_its_paths_groups(pattern):
     assert sizes(from_torch(images, group_column="none")) == []
 
 
+def test_an_id_may_take_several_words():
+    people = [f"{first}_{last}" for first in NAMES[:4] for last in NAMES[4:8]]
+    write(pictures(f"{'ab'[(who + who // 4) % 2]}/{name}_{n}.png" for who, name in enumerate(people) for n in range(3)))
+    assert "--group-column 'stem-start'" in read_samples("data").warnings[0]
+    assert sizes(read_samples("data", LayoutOptions(group_column="stem-start"))) == [3] * 16
+
+
+@pytest.mark.parametrize("head", ["patient_id", "k"])
+@pytest.mark.parametrize("path", ["data", "data/labels.csv"])
+def test_a_second_table_is_joined_by_a_key(path, head):
+    labels = "".join(f"{n}.png,{CLASS[n]},A{n}\n" for n in range(48))
+    studies = "".join(f"A{n},{CODES[WHO[n]]}\n" for n in range(48))
+    write(pictures(f"{n}.png" for n in range(48)))
+    write({"labels.csv": "path,label,accession\n" + labels, "studies.csv": f"accession,{head}\n" + studies})
+    assert sizes(read_samples(path)) == [4] * 12
+
+
 def test_each_class_may_count_its_own():
     write(pictures(f"{'ab'[who % 2]}/P{who // 2 + 1}_{n % 4}.png" for n, who in enumerate(WHO)))
     assert sizes(read_samples("data")) == [8] * 6
@@ -161,6 +178,7 @@ ORDINARY = {
     "after the class": lambda n, label: f"{label}.{n}",
     "of two sources": lambda n, label: f"{label if n % 8 < 4 else 'IMG'}_{n}",
     "from three sides": lambda n, label: f"{('top', 'front', 'back')[n // 2 % 3]}_{n // 6}",
+    "named for class and side": lambda n, label: f"{label}_{('top', 'front', 'back')[n // 2 % 3]}_{n // 6}",
     "by the day": lambda n, label: f"IMG_202401{n // 12 + 10}_{n}",
     "downloaded": lambda n, label: (f"{label}-photo-{n}", f"images ({n})", f"w{'x' * n}", f"{label}let {n}")[
         n // 2 % 4

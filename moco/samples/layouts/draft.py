@@ -29,7 +29,8 @@ _SPLIT_NAMES = {
     **dict.fromkeys(("val", "valid", "validation", "validate", "dev"), Split.VAL),
     **dict.fromkeys(("test", "testing", "eval", "evaluation", "holdout", "heldout"), Split.TEST),
 }
-_OF_THE_PATH = re.compile(r"(folder(?!-)|stem)(?P<number>-?[1-9]\d?)")
+STEM_START = "stem-start"  # as a column, a file's name without its last part
+_OF_THE_PATH = re.compile(rf"(folder(?!-)|stem)(?P<number>-?[1-9]\d?)|{STEM_START}")
 _PARTS = re.compile(r"(?<![^\W_])(?=[a-f]*\d)[\da-f]{6,}(?![^\W_])|\d+|[^\W\d_]+", re.IGNORECASE)
 
 
@@ -179,6 +180,8 @@ class Draft:
         """Of the paths, or a spare one."""
         if not (match := _OF_THE_PATH.fullmatch(name)):
             return self.spare[name]
+        if name == STEM_START:
+            return Column.of("_".join(parts[:-1]) or None for parts in self.stems())
         number = int(match["number"])
 
         def pick(items: Sequence[str]) -> str | None:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from moco.config.options import LayoutOptions
 from moco.samples.layouts.column import Column, Label
-from moco.samples.layouts.draft import Draft, few, is_of_the_path, split_named
+from moco.samples.layouts.draft import STEM_START, Draft, few, is_of_the_path, split_named
 from moco.samples.layouts.groups import INDIVIDUAL_WORDS, united, wider
 from moco.samples.layouts.roles import is_id_head
 from moco.samples.layouts.splits import split_in_name
@@ -102,7 +102,9 @@ class _Ids:
         classes = len(np.unique(labels)) if _has_classes(self.draft) else 1
         if self.kappa < _LEAST_KAPPA or len(np.unique(ids)) <= classes:
             return False
-        are_finer = len(np.unique(ids)) >= 2 * classes and self._per_class >= (2 if classes > 1 else _MANY)
+        # Tags may go with a kind of image, and the start of a name may hold its class beside a view.
+        least = _MANY if classes == 1 or self.name == STEM_START else 2
+        are_finer = len(np.unique(ids)) >= 2 * classes and self._per_class >= least
         deviations = self.kappa * (_pairs(ids) * (1 - self._chance) / self._chance) ** 0.5
         # Words in the names of downloaded photos tell the class too, but many of those occur once.
         are_a_scheme = self.are_codes or (np.bincount(ids)[ids] > 1).mean() >= 0.9
@@ -184,8 +186,8 @@ def _columns(draft: Draft) -> tuple[list[str], list[str]]:
     levels = [name for name in levels if all(split_in_name(it) is None for it in draft.column(name).values)]
     parts = varying(f"stem{place}" for place in places)
     if len(lengths) == 1:
-        return [*spare, *levels, *parts[:-1]], parts[-1:]
-    return [*spare, *levels, *parts[:1]], [*parts[1:], *varying(f"stem-{place}" for place in places)]
+        return [*spare, *levels, *parts[:-1]], [*parts[-1:], STEM_START]
+    return [*spare, *levels, *parts[:1]], [*parts[1:], *varying(f"stem-{place}" for place in places), STEM_START]
 
 
 def _pairs(rows: NDArray[np.integer]) -> int:

@@ -208,7 +208,7 @@ def interpret(
             meaning.groups = wider(before, *take("groups", [number]))
     if not has_predictions(table):
         meaning.spare = {
-            table.heads[n] or str(n + 1): column for n, column in free.items() if _may_be_ids(table, n, column)
+            table.heads[n] or str(n + 1): column for n, column in free.items() if may_be_ids(table, n, column)
         }
     return meaning
 
@@ -351,7 +351,7 @@ def is_id_head(head: str) -> bool:
     return names_an_id and plain not in (*LABEL_HEADS, *PATH_HEADS, "id")
 
 
-def _may_be_ids(table: Table, number: int, column: Column[str]) -> bool:
+def may_be_ids(table: Table, number: int, column: Column[str]) -> bool:
     """Other labels and measurements tell the class too."""
     head = plain_head(table.heads[number])
     is_a_label = head.removesuffix("id").removesuffix("name").endswith(LABEL_HEADS)
