@@ -32,7 +32,7 @@ _MOST_LOST = 0.1  # of the images that would score, by being left out or by lack
 def weigh_ids(draft: Draft, options: LayoutOptions) -> None:
     """Unless a flag gives the groups. Those that were found already may grow."""
     labels = _labels(draft)
-    if options.group_column or options.group_pattern or not labels.values:
+    if options.group_column or options.group_pattern or not labels.filled.any():
         return
     some = copy(draft)
     some.keep(_firsts_of_each_class(labels))
@@ -115,7 +115,7 @@ class _Ids:
         values = self.column.values
         if self._per_class < _MANY or 2 * len(np.unique(self._units, axis=0)) > len(self._units):
             return False
-        if not self.draft.labels.values:
+        if len(self.draft.labels.values) < 2:
             return True
         if not is_of_the_path(self.name):
             return plain_head(self.name).removesuffix("id").removesuffix("no") in INDIVIDUAL_WORDS
@@ -154,9 +154,11 @@ def _place(name: str) -> str:
 
 
 def _labels(draft: Draft) -> Column[Label]:
-    """Without others, all images that have a mask are of one class."""
-    if draft.labels.values or draft.masks is None:
+    """One class is none. Without classes, all images that have a mask are of one class."""
+    if len(draft.labels.values) > 1:
         return draft.labels
+    if draft.masks is None:
+        return Column.empty(len(draft))
     return Column(np.asarray(draft.masks.is_valid(), np.int32) - 1, ["mask"])
 
 
