@@ -19,6 +19,7 @@ from moco.images.source import Source
 
 SAMPLE = 256
 _KEPT_SIDE = 64
+_MOST_OFF_SCALE = 0.2
 _LEAST_STD = 0.02
 
 
@@ -178,10 +179,16 @@ def _summary(raws: list[Raw], decoder: Decoder) -> Survey:
         has_windows=any(raw.is_windowed for raw in raws),
         has_names=any(raw.names for raw in raws),
         has_8_bits=not all(raw.is_deep for raw in raws),
-        is_off_scale=bool(values) and levels.is_off_scale(np.concatenate(values), decoder.value_range or (0, 1)),
+        is_off_scale=bool(values) and _are_off_scale(values, decoder.value_range or (0, 1)),
         mean=tuple(np.nanmean(sampled, 0).round(3).tolist()),
         std=tuple(np.nanstd(sampled, 0).clip(min=_LEAST_STD).round(3).tolist()),
     )
+
+
+def _are_off_scale(images: list[NDArray[Any]], ends: tuple[float, ...]) -> bool:
+    """As a whole; or so many of them that the others are only dark ones in the same units. Blank ones say nothing."""
+    off = sum(levels.is_off_scale(image, ends) and (image > np.array(ends[::2])).any() for image in images)
+    return int(off) > max(2, _MOST_OFF_SCALE * len(images)) or levels.is_off_scale(np.concatenate(images), ends)
 
 
 def _present(values: NDArray[Any]) -> NDArray[np.float32]:

@@ -124,6 +124,9 @@ def _divide(run: Run) -> Seen:
 def _check_flags(options: LinclsOptions, request: Request) -> None:
     typed, weights = request.given.typed, request.weights
     refuse_idle(typed, options.idle())
+    recipe = request.given.recipe
+    if typed.get("finetune") and "lr" in recipe.keys() - typed.keys() and not recipe.get("finetune"):
+        raise UsageError(f"the recipe's --lr {options.lr:g} is for a frozen backbone: give another, such as --lr 0.01")
     may_be_theirs = weights and weights.has_v3_keys and (options.multiprocessing_distributed or not weights.trained_on)
     is_settled = request.given.recipe or options.cache_features or options.finetune or "scale_lr" in typed
     if may_be_theirs and "lr" in typed and typed.get("batch_size") != 256 and not is_settled:

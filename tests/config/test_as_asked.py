@@ -57,6 +57,12 @@ def test_a_flag_that_would_be_ignored_is_refused(images, capsys, line):
     assert f"{words[-2]} has no effect" in refusal(capsys, *words)
 
 
+def test_a_probes_rate_does_not_ruin_a_backbone(pretrained, capsys):
+    command = ["lincls", "--pretrained", pretrained, "--config", "lincls", "--finetune", "--dry-run"]
+    assert "--lr 30 is for a frozen backbone" in refusal(capsys, *command)
+    succeed(*command, "--lr", 0.01)
+
+
 def test_such_a_flag_of_the_references_passes(images, capsys):
     succeed("pretrain", images, *TINY, "--cos", "--schedule", 3, "--dry-run")
     assert "--schedule has no effect with --cos" in capsys.readouterr().err

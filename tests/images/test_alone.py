@@ -247,6 +247,14 @@ def test_values_from_minus_one_do_not_fit_a_range_from_zero():
     assert [levels.is_off_scale(values, (0, 1)) for values in (1.2 * fractions, 2 * fractions - 1)] == [False, True]
 
 
+def test_dark_images_among_many_in_other_units_get_no_answer(probe_for, capsys):
+    write_classes("scaled", deep, seed=1)
+    paths = sorted(Path("scaled").glob("*/*"))
+    for path in paths[::3]:
+        Image.fromarray(pattern(60, 0) * np.uint16(256)).save(path)
+    assert "these images would be nearly blank" in refusal(capsys, "predict", probe_for(deep), "scaled")
+
+
 def test_a_few_spots_on_a_flat_background_set_the_range():
     pixels, extremes = np.zeros((10_000, 1)), np.array([[[0.0], [0.0]], [[0.0], [700.0]]])
     assert levels.measure(pixels, extremes)[0] == (0, 700)

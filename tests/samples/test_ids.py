@@ -153,6 +153,12 @@ def test_a_second_table_is_joined_by_a_key(path, head):
     assert sizes(read_samples(path)) == [4] * 12
 
 
+@pytest.mark.parametrize("shape", [(-1, 1), (1, -1)])
+def test_an_array_of_ids_may_be_a_column_or_a_row(shape):
+    np.savez("a.npz", x=RNG.integers(0, 256, (48, 9, 9), np.uint8), y=CLASS, subjects=WHO.reshape(shape))
+    assert sizes(read_samples("a.npz")) == [4] * 12
+
+
 def test_each_class_may_count_its_own():
     write(pictures(f"{'ab'[who % 2]}/P{who // 2 + 1}_{n % 4}.png" for n, who in enumerate(WHO)))
     assert sizes(read_samples("data")) == [8] * 6

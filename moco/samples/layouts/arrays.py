@@ -183,9 +183,9 @@ def _give_groups(draft: Draft, arrays: Arrays, options: LayoutOptions, used: set
     for key, values in arrays.items():
         split, role = _meaning(key)
         rows = np.flatnonzero(draft.splits == split)
-        if key not in used and role != "labels" and values.shape == rows.shape:
+        if key not in used and role != "labels" and values.shape in (rows.shape, (len(rows), 1), (1, len(rows))):
             head = "_".join(word for word in words_of(key) if split_named(word) is None)
-            draft.add_spare(head, rows, from_texts(values.astype(str)).map(str))
+            draft.add_spare(head, rows, from_texts(values.ravel().astype(str)).map(str))
             keys.setdefault(head, []).append(key)
     named = [head for head in keys if _meaning(head)[1] == "groups"]
     if options.group_column not in ("", NONE):
