@@ -197,14 +197,14 @@ def _stored(seen: Seen | None) -> dict[str, Any] | None:
     if not seen:
         return None
     hashes = torch.from_numpy(seen.hashes.view(np.uint8).copy())
-    return {"hashes": hashes, "groups": seen.groups, "is_complete": seen.is_complete}
+    return {"hashes": hashes, "groups": seen.groups, "is_complete": seen.is_complete, "kinds": list(seen.kinds)}
 
 
 def _seen(stored: Mapping[str, Any] | None) -> Seen | None:
     if stored is None:
         return None
     hashes = NOTHING.hashes if stored["hashes"] is None else stored["hashes"].numpy().view(HASH)
-    return Seen(hashes, tuple(stored["groups"]), stored["is_complete"])
+    return Seen(hashes, tuple(stored["groups"]), stored["is_complete"], tuple(stored.get("kinds", ())))
 
 
 def _portable(value: Any) -> Any:

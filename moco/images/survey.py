@@ -19,7 +19,8 @@ from moco.images.source import Source
 
 SAMPLE = 256
 _KEPT_SIDE = 64
-_MOST_OFF_SCALE = 0.2
+_MOST_OFF_SCALE = 0.2  # of the images
+_MOST_FAR_ABOVE = 0.15  # of the pixels
 _LEAST_STD = 0.02
 
 
@@ -179,16 +180,19 @@ def _summary(raws: list[Raw], decoder: Decoder) -> Survey:
         has_windows=any(raw.is_windowed for raw in raws),
         has_names=any(raw.names for raw in raws),
         has_8_bits=not all(raw.is_deep for raw in raws),
-        is_off_scale=bool(values) and _are_off_scale(values, decoder.value_range or (0, 1)),
+        is_off_scale=bool(values) and _are_off_scale(values, decoder),
         mean=tuple(np.nanmean(sampled, 0).round(3).tolist()),
         std=tuple(np.nanstd(sampled, 0).clip(min=_LEAST_STD).round(3).tolist()),
     )
 
 
-def _are_off_scale(images: list[NDArray[Any]], ends: tuple[float, ...]) -> bool:
-    """As a whole; or so many of them that the others are only dark ones in the same units. Blank ones say nothing."""
-    off = sum(levels.is_off_scale(image, ends) and (image > np.array(ends[::2])).any() for image in images)
-    return int(off) > max(2, _MOST_OFF_SCALE * len(images)) or levels.is_off_scale(np.concatenate(images), ends)
+def _are_off_scale(images: list[NDArray[Any]], decoder: Decoder) -> bool:
+    """As a whole, since a dark image may not show it. Hardly any values lay above a measured range."""
+    ends, pixels = decoder.value_range or (0, 1), np.concatenate(images)
+    low, high = np.array(ends[::2]), np.array(ends[1::2])
+    off = sum(levels.is_off_scale(image, ends) and (image > low).any() for image in images)
+    is_far_above = decoder.value_tails is not None and (pixels > 2 * high - low).mean() > _MOST_FAR_ABOVE
+    return bool(is_far_above or off > max(2, _MOST_OFF_SCALE * len(images)) or levels.is_off_scale(pixels, ends))
 
 
 def _present(values: NDArray[Any]) -> NDArray[np.float32]:

@@ -23,7 +23,7 @@ from moco.config.lincls import LOGISTIC, SGD_FLAGS, LinclsOptions
 from moco.config.options import refuse_idle
 from moco.config.resolve import resolve
 from moco.config.schedules import half_cosine, lr_factor
-from moco.config.spec import CROP_PHOTOS, CUSTOM
+from moco.config.spec import CROP, CROP_PHOTOS, CUSTOM, PAD, SQUASH
 from moco.engine.loop import Loop
 from moco.engine.objects import digest_of
 from moco.engine.request import Request, load_resumed
@@ -87,6 +87,8 @@ def _probe(request: Request, backbone: nn.Module | None, *, is_baseline: bool = 
         metric = source.metric if source and not options.finetune else None
         describe_data(run.data, run.settings)
         log_row("weights", str(request.weights.path) if request.weights else options.pretrained or options.resume)
+        if request.weights and request.weights.spec.fit in (PAD, SQUASH) and options.fit == CROP:
+            log_row("", f"images are cropped, where these weights saw all of them: --fit {request.weights.spec.fit}")
 
         seen = _divide(run)
         if options.finetune:

@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,13 +20,15 @@ class Seen:
     hashes: Hashes
     groups: tuple[str, ...] = ()
     is_complete: bool = True  # or else others have taught it too, which were not recorded
+    kinds: tuple[str, ...] = ()  # of the groups, where they are known: see `kind_of`
 
     def __bool__(self) -> bool:
         return len(self.hashes) > 0 or not self.is_complete
 
     def __or__(self, other: "Seen") -> "Seen":
         hashes = np.concatenate([self.hashes, other.hashes])
-        return Seen(hashes, (*self.groups, *other.groups), self.is_complete and other.is_complete)
+        kinds = tuple(sorted({*self.kinds, *other.kinds}))
+        return Seen(hashes, (*self.groups, *other.groups), self.is_complete and other.is_complete, kinds)
 
     def as_notes(self) -> dict[str, Any]:
         """For a file that is handed on, so without the groups' names, which may be patients'."""
@@ -34,11 +36,20 @@ class Seen:
             "hashes": base64.b64encode(self.hashes[:_MOST_NOTED].tobytes()).decode(),
             "groups": [disguised(name) for name in self.groups],
             "is_complete": self.is_complete and len(self.hashes) <= _MOST_NOTED,
+            "kinds": list(self.kinds),
         }
 
     @classmethod
     def of_notes(cls, notes: Mapping[str, Any]) -> "Seen":
-        return cls(np.frombuffer(base64.b64decode(notes["hashes"]), HASH), tuple(notes["groups"]), notes["is_complete"])
+        hashes = np.frombuffer(base64.b64decode(notes["hashes"]), HASH)
+        return cls(hashes, tuple(notes["groups"]), notes["is_complete"], tuple(notes.get("kinds", ())))
+
+
+def kind_of(texts: Iterable[str]) -> str:
+    """The widest that these heads or names speak of, if any. Ids of one kind say nothing of another's."""
+    text = " ".join(texts).lower()
+    word = next((word for word in GROUP_WORDS if word in text), "")
+    return "person" if word in GROUP_WORDS[:4] else word
 
 
 def plain_id(group: str) -> str:

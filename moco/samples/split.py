@@ -117,8 +117,11 @@ def divide(
     leaks[scoring] |= np.isin(units[scoring], units[teaching]) & (units[scoring] >= 0)
     columns = {"role": roles(len(samples), teaching, scoring), "unit": units, "leaks": leaks}
     samples = samples.with_columns(**{name: new for name, new in columns.items() if samples.column(name) is None})
-    taught = np.concatenate([hashes[np.isin(images, teaching)] for hashes in ways])
-    return samples, seen | Seen(taught, _group_names(samples, teaching))
+    teaches = np.isin(images, teaching)
+    taught = np.concatenate([ways[0][teaches], *(hashes[teaches & (hashes != ways[0])] for hashes in ways[1:])])
+    groups = _group_names(samples, teaching)
+    kinds = (samples.provenance.group_kind,) if groups and samples.provenance.group_kind else ()
+    return samples, seen | Seen(taught, groups, kinds=kinds)
 
 
 def undivided(samples: Samples) -> Samples:
@@ -216,6 +219,11 @@ def _group_names(samples: Samples, images: Indices) -> tuple[str, ...]:
 def _is_of_a_group(samples: Samples, images: Indices, seen: Seen) -> NDArray[np.bool_]:
     if samples.groups is None:
         return np.zeros(len(images), bool)
+    if (kind := samples.provenance.group_kind) and seen.kinds and kind not in seen.kinds:
+        raise UsageError(
+            f"the images that taught these weights are known by their {seen.kinds[0]}, and these by their {kind}: "
+            "group both alike with --group-column or, if these are all of other groups, give --group-column none"
+        )
     names = set(map(disguised, seen.groups))
     # The last entry serves the group -1.
     is_named = np.array([*(disguised(name) in names for name in samples.group_names), False])

@@ -83,6 +83,7 @@ class Provenance:
     label_tables: Mapping[str, int] = field(default_factory=dict)  # what --labels named, with checksums
     unmatched_globs: Sequence[str] = ()  # of --include and --exclude
     has_chosen_labels: bool = False  # of images that `moco select` chose, which are no random sample
+    group_kind: str = ""  # see `seen.kind_of`
     packed_band_names: Sequence[str] = ()  # of the bands that `moco pack` chose, which its pictures can't hold
     rival_masks: Sequence[str] = ()  # two of one image, if any has several
     others: bytes = b""  # see `pack_others`

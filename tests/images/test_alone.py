@@ -255,6 +255,13 @@ def test_dark_images_among_many_in_other_units_get_no_answer(probe_for, capsys):
     assert "these images would be nearly blank" in refusal(capsys, "predict", probe_for(deep), "scaled")
 
 
+def test_bright_values_on_a_dark_background_show_other_units(capsys):
+    for folder, times in {"old": 1, "new": 16}.items():
+        write_folder(Path(folder), {key: (100 + 12 * it.astype(np.uint16)) * times for key, it in fashion().items()})
+    succeed("lincls", "old", *RANDOM, "--output-dir", "probe")
+    assert "these images would be nearly blank or clipped" in refusal(capsys, "predict", "probe", "new")
+
+
 def test_a_few_spots_on_a_flat_background_set_the_range():
     pixels, extremes = np.zeros((10_000, 1)), np.array([[[0.0], [0.0]], [[0.0], [700.0]]])
     assert levels.measure(pixels, extremes)[0] == (0, 700)

@@ -272,3 +272,14 @@ def test_a_copy_in_grey_does_not_score(capsys):
             Path(f"data/{split}/{number % 2}").mkdir(parents=True, exist_ok=True)
             image.save(f"data/{split}/{number % 2}/{number}.jpg")
     assert "nothing to score on" in refusal(capsys, "knn", "random", "data", "-a", "convnet", "--image-size", 16)
+
+
+def test_a_copy_that_has_lost_its_transparency_does_not_score(capsys):
+    rng = np.random.default_rng(0)
+    for number in range(20):
+        image = noise(rng)
+        image.putalpha(noise(rng).convert("L").point(lambda value: 255 * (value > 128)))
+        for path, saved in {"train/{}/{}.png": image, "val/{}/{}.jpg": image.convert("RGB")}.items():
+            (place := Path("data", path.format(number % 2, number))).parent.mkdir(parents=True, exist_ok=True)
+            saved.save(place)
+    assert "nothing to score on" in refusal(capsys, "knn", "random", "data", "-a", "convnet", "--image-size", 16)

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 from helpers import refusal, succeed
-from test_evidence import TINY, hub_file, pictures
+from test_evidence import PROBE, TINY, hub_file, pictures
 from test_rules import RNG, picture, write
 from torchvision.datasets import ImageFolder
 
@@ -139,8 +139,8 @@ def test_an_image_folder_from_python_has_its_paths_groups(pattern):
 def test_an_id_may_take_several_words():
     people = [f"{first}_{last}" for first in NAMES[:4] for last in NAMES[4:8]]
     write(pictures(f"{'ab'[(who + who // 4) % 2]}/{name}_{n}.png" for who, name in enumerate(people) for n in range(3)))
-    assert "--group-column 'stem-start'" in read_samples("data").warnings[0]
-    assert sizes(read_samples("data", LayoutOptions(group_column="stem-start"))) == [3] * 16
+    assert "--group-column 'stem:-1'" in read_samples("data").warnings[0]
+    assert sizes(read_samples("data", LayoutOptions(group_column="stem:-1"))) == [3] * 16
 
 
 @pytest.mark.parametrize("head", ["patient_id", "k"])
@@ -157,6 +157,30 @@ def test_a_second_table_is_joined_by_a_key(path, head):
 def test_an_array_of_ids_may_be_a_column_or_a_row(shape):
     np.savez("a.npz", x=RNG.integers(0, 256, (48, 9, 9), np.uint8), y=CLASS, subjects=WHO.reshape(shape))
     assert sizes(read_samples("a.npz")) == [4] * 12
+
+
+def test_a_count_within_known_groups_is_no_id_though_each_class_writes_it_otherwise():
+    names = [f"a/patient{who}_{n}.png" for who in range(8) for n in range(4)]
+    write(pictures([*names, *(f"b/patient{who}_{n}.png" for who in range(8, 16) for n in "wxyz")]))
+    data = read_samples("data")
+    assert (sizes(data), list(data.warnings)) == ([4] * 16, [])
+
+
+def test_the_tiles_of_a_slide_stay_together_whatever_its_code_is_made_of():
+    names = [f"T-{('A7', 'BH')[who % 2]}-{CODES[who]}_{n % 2}_{n // 2 % 2}.png" for n, who in enumerate(WHO)]
+    rows = "".join(f"images/{name},masks/{name}\n" for name in names)
+    write(pictures(f"{kind}/{name}" for kind in ("images", "masks") for name in names))
+    write({"t.csv": "path,mask\n" + rows})
+    assert sizes(read_samples("data/t.csv")) == [4] * 12
+
+
+def test_slides_are_not_taken_for_other_patients(capsys):
+    for folder, heads in {"data": "patient,slide", "new": "note,slide"}.items():
+        rows = "".join(f"{n}.png,{CLASS[n]},{f'p{WHO[n]}' * (folder == 'data')},s{WHO[n]}\n" for n in range(48))
+        write(pictures(f"{n}.png" for n in range(48)) | {"t.csv": f"path,label,{heads}\n{rows}"}, folder)
+    succeed("lincls", "data", *PROBE, "--output-dir", "probe")
+    assert "by their person, and these by their slide" in refusal(capsys, "lincls", "new", "--resume", "probe", "-e")
+    succeed("lincls", "new", "--resume", "probe", "-e", "--group-column", "none")
 
 
 def test_each_class_may_count_its_own():

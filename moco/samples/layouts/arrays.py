@@ -194,6 +194,7 @@ def _give_groups(draft: Draft, arrays: Arrays, options: LayoutOptions, used: set
             raise UsageError(f"arrays have no column {options.group_column}: write a table with moco check --manifest")
     if not named:
         return set()
+    draft.account.group_heads += named
     draft.groups = reduce(wider, map(draft.spare.pop, named))
     draft.note(f"groups from {', '.join(key for head in named for key in keys[head])}")
     return {key for head in named for key in keys[head]}

@@ -226,6 +226,7 @@ class Listing:
         for head, cells in meaning.spare.items():
             if len(cells.values) < len(kept) or first < _MOST_SPARE:
                 self._spare.append((head, first + np.arange(len(kept)), cells.take(np.array(kept, np.int64))))
+        self.account.group_heads += meaning.group_heads
         self._class_order = self._class_order or meaning.class_order
         note = ", ".join([f"images from {column}", *meaning.account(), *(f"{other} left out" for other in others)])
         if note not in self.account.notes:

@@ -20,7 +20,7 @@ from moco.samples.cache import stamp
 from moco.samples.files import Files, decoded
 from moco.samples.layouts.column import Column, Label, distinct, numbered, side_by_side, usual_spellings
 from moco.samples.listing import Folder, absolute, checksum, without_suffix
-from moco.samples.seen import plain_id
+from moco.samples.seen import kind_of, plain_id
 from moco.samples.table import Checksums, Provenance, Samples, Split, Stamp, coded, pack_others
 
 NONE = "none"  # as the value of a flag, it turns a rule off
@@ -29,8 +29,7 @@ _SPLIT_NAMES = {
     **dict.fromkeys(("val", "valid", "validation", "validate", "dev"), Split.VAL),
     **dict.fromkeys(("test", "testing", "eval", "evaluation", "holdout", "heldout"), Split.TEST),
 }
-STEM_START = "stem-start"  # as a column, a file's name without its last part
-_OF_THE_PATH = re.compile(rf"(folder(?!-)|stem)(?P<number>-?[1-9]\d?)|{STEM_START}")
+_OF_THE_PATH = re.compile(r"(folder(?!-)|stem|stem:(?=-))(?P<number>-?[1-9]\d?)")
 _PARTS = re.compile(r"(?<![^\W_])(?=[a-f]*\d)[\da-f]{6,}(?![^\W_])|\d+|[^\W\d_]+", re.IGNORECASE)
 
 
@@ -49,6 +48,7 @@ class Account:
     label_tables: dict[str, int] = field(default_factory=dict)
     unmatched_globs: Sequence[str] = ()
     has_chosen_labels: bool = False
+    group_heads: list[str] = field(default_factory=list)
     packed_band_names: Sequence[str] = ()
     rival_masks: Sequence[str] = ()
     others: list[pa.Array] = field(default_factory=list)
@@ -180,9 +180,9 @@ class Draft:
         """Of the paths, or a spare one."""
         if not (match := _OF_THE_PATH.fullmatch(name)):
             return self.spare[name]
-        if name == STEM_START:
-            return Column.of("_".join(parts[:-1]) or None for parts in self.stems())
         number = int(match["number"])
+        if ":" in name:
+            return Column.of("_".join(parts[:number]) or None for parts in self.stems())
 
         def pick(items: Sequence[str]) -> str | None:
             return str(items[number - (number > 0)]) if len(items) >= abs(number) else None
@@ -225,6 +225,7 @@ class Draft:
             label_tables=account.label_tables,
             unmatched_globs=account.unmatched_globs,
             has_chosen_labels=account.has_chosen_labels,
+            group_kind=kind_of([*account.group_heads, *self.groups.values[:1]]),
             packed_band_names=account.packed_band_names,
             rival_masks=account.rival_masks,
             others=pack_others(account.others, account.checksums),
@@ -266,7 +267,7 @@ def split_named(name: str) -> Split | None:
 
 
 def is_of_the_path(column: str) -> bool:
-    """folder1 is the top level of folders; stem1 is the first part of a file's name, and stem-1 the last."""
+    """folder1 is the top level of folders; stem1 is the first part of a name, stem-1 the last, stem:-1 the rest."""
     return bool(_OF_THE_PATH.fullmatch(column))
 
 

@@ -51,6 +51,7 @@ def find_groups(draft: Draft, options: LayoutOptions) -> None:
         if len(patients.values) > 1:
             draft.watch(draft.files, range(len(draft)))
             draft.groups = wider(patients, draft.groups)
+            draft.account.group_heads.append("patient")
             draft.note(f"groups: the {len(patients.values):,} patients or studies that the DICOM files name")
     folders = wider(_from_folders(draft), _below_the_classes(draft, options))
     if _tell_individuals_apart(draft, folders):

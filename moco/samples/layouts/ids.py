@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moco.config.options import LayoutOptions
-from moco.samples.layouts.column import Column, Label
-from moco.samples.layouts.draft import STEM_START, Draft, few, is_of_the_path, split_named
+from moco.samples.layouts.column import Column, Label, side_by_side
+from moco.samples.layouts.draft import Draft, few, is_of_the_path, split_named
 from moco.samples.layouts.groups import INDIVIDUAL_WORDS, united, wider
 from moco.samples.layouts.roles import is_id_head
 from moco.samples.layouts.splits import split_in_name
@@ -97,13 +97,20 @@ class _Ids:
     def are_announced(self) -> bool:
         return not is_of_the_path(self.name) and is_id_head(self.name)
 
+    @property
+    def _vary_within_groups(self) -> bool:
+        """As the count of a patient's images does."""
+        rows = self.column.filled & self.draft.groups.filled
+        groups = self.draft.groups.take(rows)
+        return len(side_by_side([groups, self.column.take(rows)]).values) > 1.5 * len(groups.values)
+
     def give_the_class_away(self) -> bool:
         ids, labels = self._units.T
         classes = len(np.unique(labels)) if _has_classes(self.draft) else 1
-        if self.kappa < _LEAST_KAPPA or len(np.unique(ids)) <= classes:
+        if self.kappa < _LEAST_KAPPA or len(np.unique(ids)) <= classes or self._vary_within_groups:
             return False
         # Tags may go with a kind of image, and the start of a name may hold its class beside a view.
-        least = _MANY if classes == 1 or self.name == STEM_START else 2
+        least = _MANY if classes == 1 or self.name.startswith("stem:") else 2
         are_finer = len(np.unique(ids)) >= 2 * classes and self._per_class >= least
         deviations = self.kappa * (_pairs(ids) * (1 - self._chance) / self._chance) ** 0.5
         # Words in the names of downloaded photos tell the class too, but many of those occur once.
@@ -187,9 +194,10 @@ def _columns(draft: Draft) -> tuple[list[str], list[str]]:
     levels = varying(f"folder{depth + 1}" for depth in range(max(map(len, draft.folders.values))))
     levels = [name for name in levels if all(split_in_name(it) is None for it in draft.column(name).values)]
     parts = varying(f"stem{place}" for place in places)
+    starts = varying(f"stem:-{count}" for count in (3, 2, 1))
     if len(lengths) == 1:
-        return [*spare, *levels, *parts[:-1]], [*parts[-1:], STEM_START]
-    return [*spare, *levels, *parts[:1]], [*parts[1:], *varying(f"stem-{place}" for place in places), STEM_START]
+        return [*spare, *levels, *parts[:-1], *starts], parts[-1:]
+    return [*spare, *levels, *parts[:1], *starts], [*parts[1:], *varying(f"stem-{place}" for place in places)]
 
 
 def _pairs(rows: NDArray[np.integer]) -> int:

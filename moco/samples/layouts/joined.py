@@ -63,6 +63,7 @@ class Joined:
         if self.meaning.groups is not None:
             given = Column[str].empty(len(draft)).with_rows(*by_sample(self.meaning.groups, self.pairs)[:2])
             draft.groups = wider(given, draft.groups)
+            draft.account.group_heads += self.meaning.group_heads
         if not self.is_a_selection:
             for head, column in self.meaning.spare.items():
                 draft.add_spare(head, *by_sample(column, self.pairs)[:2])

@@ -145,13 +145,14 @@ def _look_around(path: Path, first: list[str], options: LayoutOptions, read_samp
         find_groups(draft, options)
     weigh_ids(draft, options)
     found = draft.finish()
+    kind = found.provenance.group_kind
     found = found.with_columns(**{name: whole.table[name].take(rows) for name in ("place", "stamp", "mask")})
     found = replace(
         found, provenance=whole.provenance, held=whole.held, packed_bands=whole.packed_bands, origin=str(around)
     )
     watched = [*whole.provenance.watched, stamp(path)] if whole.held is None else []
     listed_in, is_chosen = checksum(path.name, opener(path)), draft.account.has_chosen_labels
-    return found.with_provenance(listed_in=listed_in, watched=watched, has_chosen_labels=is_chosen)
+    return found.with_provenance(listed_in=listed_in, watched=watched, has_chosen_labels=is_chosen, group_kind=kind)
 
 
 def _fill(draft: Draft, joined: Joined, options: LayoutOptions) -> NDArray[np.int64]:

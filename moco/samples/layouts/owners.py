@@ -68,6 +68,7 @@ def _join(draft: Draft, table: tables.Table) -> list[str]:
             column = found.map(owners.get)
             if number in named[:1]:
                 draft.groups = wider(column, draft.groups)
+                draft.account.group_heads.append(table.heads[number])
             elif heads[number] and may_be_ids(table, number, column):
                 draft.spare.setdefault(table.heads[number], column)
         return [table.heads[number] for number in others]

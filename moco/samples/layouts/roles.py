@@ -66,6 +66,7 @@ class Meaning:
     splits: Column[Split] | None = None
     groups: Column[str] | None = None
     spare: dict[str, Column[str]] = field(default_factory=dict)  # see Draft
+    group_heads: list[str] = field(default_factory=list)
     class_order: Sequence[str] = ()
     sources: dict[str, str] = field(default_factory=dict)  # the titles of the columns of labels, splits and groups
     warnings: list[str] = field(default_factory=list)
@@ -137,6 +138,8 @@ def interpret(
         meaning.sources[role] = few(_title(table, number) for number in numbers)
         for number in numbers:
             free.pop(number, None)
+            if role == "groups":
+                meaning.group_heads.append(table.heads[number])
             if role == "groups" and (names := table.class_names.get(number)):  # each file may number them anew
                 by_number = {str(place): name for place, name in enumerate(names)}
                 columns[number] = columns[number].map(by_number.get)
