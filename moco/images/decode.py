@@ -256,7 +256,7 @@ class Decoder:
             self.checks_alpha and samples[..., -1].min() == top_of(samples.dtype)
         )
         has_alpha = samples.shape[2] in (2, 4) and (self._is_alpha(samples) if is_tiff else not is_band)
-        return Raw(upright(samples, turn), mode, size, has_alpha)
+        return Raw(upright(samples, turn), mode, size, has_alpha, turn=turn)
 
     def _from_jpeg(self, image: Image.Image, content: bytes) -> Pixels | None:
         """None leaves the file to Pillow. Both shrink by skipping fine frequencies, which saves decoding them."""

@@ -1,6 +1,6 @@
 """An image as its file stores it, and the ways in which reading one can fail."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,7 @@ class Raw:
     is_windowed: bool = False  # DICOM, from 0 to 1 as the file says to show it
     ct_window: tuple[float, float] | None = None  # as a value range; a CT's units mean the same on every scanner
     nodata: float | None = None  # the value that the file declares missing; deep samples have NaN for it
+    turn: int = 1  # EXIF's code, by which the samples were turned upright
     scale: float | None = None  # that a GeoTIFF declares for its first band
     is_inverted: bool = False  # whether the file stores white as 0, and these samples are its values turned over
     frames: int = 1  # of which this is one
@@ -47,6 +48,11 @@ class Raw:
     @property
     def bands(self) -> int:
         return int(self.samples.shape[2]) - self.has_alpha
+
+    def without_extras(self) -> "Raw":
+        """As a program saves it that drops transparency and EXIF."""
+        samples = upright(self.samples[..., : self.bands], {6: 8, 8: 6}.get(self.turn, self.turn))
+        return replace(self, samples=samples, has_alpha=False, turn=1)
 
     @property
     def is_grey(self) -> bool:

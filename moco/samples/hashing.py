@@ -46,23 +46,22 @@ def hash_images(source: Source, decoder: Decoder, indices: NDArray[np.int64]) ->
 
 
 def hash_each_way(source: Source, decoder: Decoder, indices: NDArray[np.int64]) -> list[Hashes]:
-    """As they are read; with any transparency dropped; and whatever range, window or bands are chosen."""
+    """As they are read; without transparency and EXIF; and whatever range, window or bands are chosen."""
     reading = replace(decoder, least_side=LEAST_SIDE)
-    has_alpha: set[int] = set()
+    have_extras: set[int] = set()
 
     def as_read(index: int) -> Hashes:
-        if (raw := reading.load_raw(source, index)).has_alpha:
-            has_alpha.add(index)
+        raw = reading.load_raw(source, index)
+        if raw.has_alpha or raw.turn != 1:
+            have_extras.add(index)
         return hash_of(raw, reading)
 
-    def opaque(index: int) -> Hashes:
-        raw = reading.load_raw(source, index)
-        return hash_of(replace(raw, samples=raw.samples[..., : raw.bands], has_alpha=False), reading)
-
     ways = [_hashes(as_read, indices)]
-    if (rows := np.isin(indices, list(set().union(*dist.all_gather_objects(has_alpha))))).any():
+    if (rows := np.isin(indices, list(set().union(*dist.all_gather_objects(have_extras))))).any():
         ways.append(ways[0].copy())
-        ways[-1][rows] = _hashes(opaque, indices[rows])
+        ways[-1][rows] = _hashes(
+            lambda i: hash_of(reading.load_raw(source, i).without_extras(), reading), indices[rows]
+        )
     if decoder.value_range or decoder.bands or decoder.band_names or decoder.channels:
         plain = Decoder(least_side=LEAST_SIDE, max_pixels=decoder.max_pixels, value_range=(0, np.inf))  # no windows
         ways.append(_hashes(lambda index: plain_hash_of(plain.load_raw(source, index)), indices))

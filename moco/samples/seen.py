@@ -12,6 +12,7 @@ import numpy as np
 from moco.samples.copies import HASH, Hashes
 
 GROUP_WORDS = ("patient", "subject", "participant", "donor", "lesion", "slide", "video")  # the widest first
+_DISGUISE = "sha256:"
 _MOST_NOTED = 500_000  # images; safetensors allows its header 100 MB
 
 
@@ -30,11 +31,20 @@ class Seen:
         kinds = tuple(sorted({*self.kinds, *other.kinds}))
         return Seen(hashes, (*self.groups, *other.groups), self.is_complete and other.is_complete, kinds)
 
+    def has_groups(self, names: Iterable[str]) -> list[bool]:
+        """One source may give an id whole, as NYU-1040, and another just its number. UCLA-1040 is someone else."""
+        marks = self._marks()
+        return [not marks.isdisjoint(map(_disguised, _spellings(name))) for name in names]
+
+    def _marks(self) -> set[str]:
+        numbers = (_number_in(name) for name in self.groups if not name.startswith(_DISGUISE))
+        return set(map(_disguised, [*self.groups, *(f"number {number}" for number in numbers if number)]))
+
     def as_notes(self) -> dict[str, Any]:
         """For a file that is handed on, so without the groups' names, which may be patients'."""
         return {
             "hashes": base64.b64encode(self.hashes[:_MOST_NOTED].tobytes()).decode(),
-            "groups": [disguised(name) for name in self.groups],
+            "groups": sorted(self._marks()),
             "is_complete": self.is_complete and len(self.hashes) <= _MOST_NOTED,
             "kinds": list(self.kinds),
         }
@@ -58,10 +68,23 @@ def plain_id(group: str) -> str:
     return " ".join(part.lstrip("0") or "0" for part in parts if part not in (*GROUP_WORDS, "id", "p")) or group
 
 
-def disguised(group: str) -> str:
-    if group.startswith("sha256:"):
+def _spellings(group: str) -> list[str]:
+    """Under which it may have been recorded."""
+    number = _number_in(group)
+    return [group, f"number {group}", *filter(None, [number])]
+
+
+def _number_in(group: str) -> str:
+    """Where it has just one, of three digits or more, and words besides. Smaller ones are often counted anew."""
+    parts = plain_id(group).split()
+    numbers = [part for part in parts if part.isdecimal()]
+    return numbers[0] if len(numbers) == 1 < len(parts) and len(numbers[0]) > 2 else ""
+
+
+def _disguised(group: str) -> str:
+    if group.startswith(_DISGUISE):
         return group
-    return "sha256:" + hashlib.sha256(plain_id(group).encode(errors="surrogatepass")).hexdigest()[:16]
+    return _DISGUISE + hashlib.sha256(plain_id(group).encode(errors="surrogatepass")).hexdigest()[:16]
 
 
 NOTHING = Seen(np.empty(0, HASH))

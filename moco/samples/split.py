@@ -19,7 +19,7 @@ from moco.images.decode import Decoder
 from moco.samples.copies import Hashes, chains, copy_sets, is_known, joined
 from moco.samples.draws import Indices, hold_out
 from moco.samples.hashing import hash_each_way
-from moco.samples.seen import NOTHING, Seen, disguised
+from moco.samples.seen import NOTHING, Seen
 from moco.samples.table import Role, Samples, Split
 
 # Among more images, the hold-out does not wait for all to be hashed. Copies that it parts are left out of the score.
@@ -224,9 +224,7 @@ def _is_of_a_group(samples: Samples, images: Indices, seen: Seen) -> NDArray[np.
             f"the images that taught these weights are known by their {seen.kinds[0]}, and these by their {kind}: "
             "group both alike with --group-column or, if these are all of other groups, give --group-column none"
         )
-    names = set(map(disguised, seen.groups))
-    # The last entry serves the group -1.
-    is_named = np.array([*(disguised(name) in names for name in samples.group_names), False])
+    is_named = np.array([*seen.has_groups(samples.group_names), False])  # the last entry serves the group -1
     return is_named[samples.groups[images]]
 
 

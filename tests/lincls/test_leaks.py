@@ -13,6 +13,7 @@ from pyarrow import feather
 
 from moco import api
 from moco.evaluate.scores import wilson_interval
+from moco.samples.seen import NOTHING, Seen
 
 pytestmark = pytest.mark.slow
 
@@ -283,3 +284,22 @@ def test_a_copy_that_has_lost_its_transparency_does_not_score(capsys):
             (place := Path("data", path.format(number % 2, number))).parent.mkdir(parents=True, exist_ok=True)
             saved.save(place)
     assert "nothing to score on" in refusal(capsys, "knn", "random", "data", "-a", "convnet", "--image-size", 16)
+
+
+@pytest.mark.parametrize("turn", [3, 6, 8])
+def test_a_copy_that_has_lost_its_exif_does_not_score(capsys, turn):
+    rng, exif = np.random.default_rng(0), Image.Exif()
+    exif[0x0112] = turn
+    for number in range(20):
+        image = noise(rng).resize((160, 120))
+        for split, settings in {"train": {"exif": exif}, "val": {}}.items():
+            Path(f"data/{split}/{number % 2}").mkdir(parents=True, exist_ok=True)
+            image.save(f"data/{split}/{number % 2}/{number}.jpg", **settings)
+    assert "nothing to score on" in refusal(capsys, "knn", "random", "data", "-a", "convnet", "--image-size", 16)
+
+
+def test_an_id_is_known_by_its_number_but_not_under_another_prefix():
+    seen = Seen(NOTHING.hashes, ("NYU-1040", "2050", "A-7"))
+    for record in (seen, Seen.of_notes(seen.as_notes())):
+        names = {"patient_1040": True, "nyu 1040": True, "NYU-2050": True, "UCLA-1040": False, "7": False}
+        assert record.has_groups(names) == list(names.values())
