@@ -94,6 +94,12 @@ DOUBTS = {
         "one numbers the classes and one names them",
         {"label_column": ("label",)},
     ),
+    "merged cells": (
+        pictures(FLAT)
+        | {"t.csv": lines(lambda n, name: f"{f'p{n}' * (n % 3 == 0)},{name},{n // 6}", "patient,path,label\n")},
+        "fill in any merged cells",
+        {"group_column": "patient"},
+    ),
     "-1 as a class or as none": (
         pictures(FLAT) | {"t.csv": lines(lambda n, name: f"{name},{n % 3 - 1}", "file,label\n")},
         "label in t.csv has -1 beside 0 and 1",
@@ -880,3 +886,19 @@ def test_a_selection_adds_to_the_table_beside_the_images_and_stays_one_in_a_mani
     write_manifest(Path("manifest.csv"), data, "data")
     for read_back in (data, read_samples("manifest.csv")):
         assert (np.bincount(read_back.labels + 1).tolist(), read_back.provenance.has_chosen_labels) == ([3, 3, 6], True)
+
+
+def test_a_rows_split_says_which_of_two_files_of_its_name_it_means():
+    files = [(split, n) for split, count in {"train": 8, "val": 4}.items() for n in range(count)]
+    rows = "".join(f"{n}.png,{split},{split}{n // 2}\n" for split, n in files)
+    write(pictures(f"{split}/{'ab'[n % 2]}/{n}.png" for split, n in files) | {"t.csv": "file,split,patient\n" + rows})
+    data = read_samples("data")
+    for row in range(len(data)):
+        split, _, name = data.source.name(row).split("/")
+        assert (data.splits[row], data.group_names[data.groups[row]]) == (split == "val", f"{split}{int(name[0]) // 2}")
+
+
+def test_the_images_in_cocos_json_may_name_their_videos():
+    images = [{"id": n, "file_name": name, "video_id": n // 3} for n, name in enumerate(CLASSES)]
+    write(pictures(CLASSES) | {"annotations.json": json.dumps({"images": images, "annotations": [{"id": 1}]})})
+    assert groups() == [3, 3, 3, 3]

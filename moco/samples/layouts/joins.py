@@ -76,6 +76,20 @@ class Finder:
         path = path.strip("/")
         return _UPLOADED.sub(r"\1", path) if "upload" in path and not self._is_known(path) else path
 
+    def join_each_split(
+        self, cells: pa.Array, beside: Folder, split: Split | None, splits: Column[Split] | None
+    ) -> Pairs:
+        """Where the splits' folders hold the same names, a row's own split says which it means."""
+        if splits is None or not len(cells) or len(np.unique(self._draft.splits)) < 2:
+            return self.join(cells, beside, split)
+        parts = []
+        for code in np.unique(splits.codes).tolist():
+            its = np.flatnonzero(splits.codes == code)
+            pairs = self.join(cells.take(its), beside, splits.at(its[0]) if code >= 0 else split)
+            parts.append(pairs._replace(rows=its[pairs.rows]))
+        rows, samples, ambiguous, by_folder = zip(*parts, strict=True)
+        return Pairs(np.concatenate(rows), np.concatenate(samples), sum(ambiguous), any(by_folder))
+
     def join(self, cells: pa.Array, beside: Folder, split: Split | None) -> Pairs:
         """Where a name occurs in several folders, the table's own folder and the split in its name decide."""
         depth = min(_DEEPEST, max(cell.rpartition(INSIDE)[2].strip("/").count("/") + 1 for cell in decoded(cells)))

@@ -67,7 +67,7 @@ def join_table(table: Table, finder: Finder, options: LayoutOptions, *, is_named
     meaning.warnings += rival_ids(table, finder.names_image) if meaning.sources else ()
     if split is None and beside:
         split = split_in_name(beside[-1])
-    pairs = finder.join(meaning.images, tuple(beside), split)
+    pairs = finder.join_each_split(meaning.images, tuple(beside), split, meaning.splits)
     if not len(pairs.rows) and not pairs.ambiguous:
         return None
     if pairs.by_folder and len(meaning.images.unique()) < len(meaning.images):
@@ -147,12 +147,16 @@ def groups_from_other_tables(
         if found is None:
             continue
         others.append(found.table)
-        found.give_groups(draft)
         draft.watch(documents, [number])
-        if found.meaning.groups is not None:
-            draft.account.checksums.add(name, checksum(name, partial(documents.open, number)))
-            draft.note(f"{name}: groups from {found.meaning.sources['groups']}")
+        _take_groups(draft, found, partial(documents.open, number))
     return others
+
+
+def _take_groups(draft: Draft, found: Joined, open_: Open) -> None:
+    found.give_groups(draft)
+    if found.meaning.groups is not None:
+        draft.account.checksums.add(found.name, checksum(found.name, open_))
+        draft.note(f"{found.name}: groups from {found.meaning.sources['groups']}")
 
 
 def _account_for_unused(draft: Draft, unused: Mapping[str, bool], options: LayoutOptions) -> None:
@@ -222,12 +226,24 @@ def _found_tables(
         else:
             name = documents.name(number)
             unread[name] = suffix_of(name) in JSON_SUFFIXES and _mentions_images(documents, number, finder)
+            if suffix_of(name) == "json":
+                _groups_from_json(draft, documents, number, finder, options)
     if draft.labels.values and not options.label_column:  # which no other key of theirs may replace
         options = replace(options, label_column=(NONE,))
     if (table := sidecars.table(options)) and (found := join_table(table, finder, options)):
         draft.watch(documents, sidecars.numbers)
         joined.append(replace(found, documents=sidecars.numbers))
     return joined, unread
+
+
+def _groups_from_json(draft: Draft, documents: Files, number: int, finder: Finder, options: LayoutOptions) -> None:
+    """Its labels can't be read, but it may say of each image which video it is of."""
+    name, open_ = documents.name(number), partial(documents.open, number)
+    if options.group_column or options.group_pattern:
+        return
+    with suppress(UsageError, ValueError, RecursionError):
+        if found := join_table(tables.images_in_json(name, open_), finder, LayoutOptions(label_column=(NONE,))):
+            _take_groups(draft, found, open_)
 
 
 def _try_table(documents: Files, number: int, finder: Finder, options: LayoutOptions) -> Joined | None:

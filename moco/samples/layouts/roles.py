@@ -169,6 +169,11 @@ def interpret(
     if groups:
         gaps = not columns[groups[0]].filled.all()
         meaning.groups = reduce(completed, take("groups", groups if gaps else groups[:1]))
+        if not options.group_column and _is_merged(columns[groups[0]]):
+            meaning.warnings.append(
+                f"in {table.name}, each {_title(table, groups[0])} is in one row, and many rows have none: fill in any "
+                f"merged cells or, if those rows are of no group, give --group-column '{_title(table, groups[0])}'"
+            )
     is_sure = True
     if not options.label_column:
         labels = tags or _stated_labels(table, free)
@@ -270,6 +275,11 @@ def _read(
         n for n, its in builders.items() if its.known.keys() & {"-1", "-1.0"} and its.known.keys() & {"0", "0.0"}
     }
     return paths.build(), columns, uncertain
+
+
+def _is_merged(column: Column[str]) -> bool:
+    """A spreadsheet saves a cell that spans several rows in the first of them."""
+    return 1 < len(column.values) == column.filled.sum() <= 0.75 * len(column.codes) and bool(column.filled[0])
 
 
 def _names_splits(head: str, column: Column[str]) -> bool:

@@ -108,6 +108,15 @@ def from_json(name: str, open_: Open, names_image: NamesImage) -> Table:
     return table
 
 
+def images_in_json(name: str, open_: Open) -> Table:
+    """The records under `images`, as COCO's format has them beside others that are not read."""
+    with open_() as file:
+        content = json.load(file)
+    records = content.get("images") if isinstance(content, dict) else None
+    listed = [flattened(it) for it in records if isinstance(it, dict)] if isinstance(records, list) else []
+    return from_records(name, lambda: enumerate(listed, 1))
+
+
 def flattened(record: Mapping[str, Any], depth: int = 0) -> dict[str, Any]:
     """Nested objects become columns, and those in a list give lists. Predictions and skipped tasks give none."""
     flat: dict[str, Any] = {}
