@@ -16,7 +16,7 @@ from moco.config.options import LayoutOptions
 from moco.samples.layouts.column import Column, Label, side_by_side
 from moco.samples.layouts.draft import Draft, few, is_of_the_path, split_named
 from moco.samples.layouts.groups import INDIVIDUAL_WORDS, united, wider
-from moco.samples.layouts.roles import is_id_head
+from moco.samples.layouts.heads import is_id_head
 from moco.samples.layouts.splits import split_in_name
 from moco.samples.layouts.tables import plain_head
 from moco.samples.table import Split

@@ -12,8 +12,9 @@ from moco.samples.layouts import tables
 from moco.samples.layouts.column import Column, Label
 from moco.samples.layouts.draft import Draft
 from moco.samples.layouts.groups import wider
+from moco.samples.layouts.heads import has_predictions
 from moco.samples.layouts.joins import Pairs, by_sample
-from moco.samples.layouts.roles import Meaning, has_predictions
+from moco.samples.layouts.roles import Meaning
 from moco.samples.layouts.tables import Table
 from moco.samples.table import Split
 

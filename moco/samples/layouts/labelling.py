@@ -17,18 +17,12 @@ from moco.samples.files import Files, decoded
 from moco.samples.layouts import parquet, tables
 from moco.samples.layouts.column import Column, side_by_side
 from moco.samples.layouts.draft import NONE, Draft, few, is_of_the_path, split_named, words_of
+from moco.samples.layouts.heads import has_predictions
+from moco.samples.layouts.image_columns import image_columns, rival_ids
 from moco.samples.layouts.joined import Joined, apply_tables, is_a_selection
 from moco.samples.layouts.joins import Finder
 from moco.samples.layouts.owners import MOST_TABLES, may_have_groups
-from moco.samples.layouts.roles import (
-    Meaning,
-    check_columns,
-    has_columns,
-    has_predictions,
-    image_columns,
-    interpret,
-    rival_ids,
-)
+from moco.samples.layouts.roles import Meaning, check_columns, has_columns, interpret
 from moco.samples.layouts.sidecars import Sidecars
 from moco.samples.layouts.splits import split_in_name
 from moco.samples.layouts.tables import JSON_SUFFIXES, TEXT_SUFFIXES, NamesImage, Table

@@ -22,6 +22,7 @@ from moco.samples.layouts.draft import NONE, Draft, few
 from moco.samples.layouts.globs import Globs
 from moco.samples.layouts.groups import find_groups
 from moco.samples.layouts.ids import weigh_ids
+from moco.samples.layouts.image_columns import image_columns
 from moco.samples.layouts.joined import Joined, apply_tables
 from moco.samples.layouts.joins import Finder, Pairs
 from moco.samples.layouts.labelling import (
@@ -33,7 +34,7 @@ from moco.samples.layouts.labelling import (
 from moco.samples.layouts.manifest import INSIDE
 from moco.samples.layouts.masks import is_mask_name
 from moco.samples.layouts.owners import find_owners
-from moco.samples.layouts.roles import check_columns, image_columns, interpret
+from moco.samples.layouts.roles import check_columns, interpret
 from moco.samples.layouts.tables import PATH_HEADS, Table, has_image_suffix, plain_head
 from moco.samples.listing import checksum, suffix_of
 from moco.samples.table import Samples, Split

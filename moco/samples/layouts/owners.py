@@ -13,7 +13,7 @@ from moco.samples.layouts.cells import value_of
 from moco.samples.layouts.column import Column
 from moco.samples.layouts.draft import Draft
 from moco.samples.layouts.groups import wider
-from moco.samples.layouts.roles import GROUP_HEADS, is_id_head, may_be_ids
+from moco.samples.layouts.heads import GROUP_HEADS, is_id_head, may_be_ids
 from moco.samples.listing import checksum, suffix_of, without_suffix
 from moco.samples.seen import GROUP_WORDS, plain_id
 

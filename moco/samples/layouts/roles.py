@@ -1,13 +1,10 @@
-"""What a table's columns mean: which one names the images, and which give their labels, splits and groups."""
+"""Giving a table's columns their roles: labels, splits, groups, or none."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
-from itertools import pairwise
-from typing import NamedTuple
 
-import numpy as np
 import pyarrow as pa
 
 from common.errors import UsageError
@@ -17,44 +14,39 @@ from moco.config.options import LayoutOptions
 from moco.samples.files import NamesBuilder
 from moco.samples.layouts.cells import (
     YES,
-    YES_OR_NO,
     Verbatim,
     as_labels,
     as_path,
     has_boxes,
     is_binary,
     is_folder_of,
-    is_number,
     read_cells,
-    value_of,
 )
-from moco.samples.layouts.column import EMPTY, Column, ColumnBuilder, Label, distinct, side_by_side
+from moco.samples.layouts.column import Column, ColumnBuilder, Label, distinct
 from moco.samples.layouts.draft import NONE, as_paths, few, is_of_the_path, split_named
-from moco.samples.layouts.groups import INDIVIDUAL_WORDS, completed, wider
-from moco.samples.layouts.masks import is_mask_name
+from moco.samples.layouts.groups import completed, wider
+from moco.samples.layouts.heads import (
+    GROUP_HEADS,
+    has_predictions,
+    may_be_ids,
+    place_of,
+    title_of,
+)
+from moco.samples.layouts.label_columns import (
+    Columns,
+    beside_one_hot,
+    doubts_about,
+    from_binary,
+    likely_labels,
+    stated_labels,
+    tags_of_manifest,
+)
 from moco.samples.layouts.splits import split_in_name
-from moco.samples.layouts.tables import PATH_HEADS, Table, has_image_suffix, names_of, plain_head
-from moco.samples.seen import GROUP_WORDS
+from moco.samples.layouts.tables import Table, names_of, plain_head
 from moco.samples.table import Split
 
-LABEL_HEADS = tuple(
-    "label labels class classname category target labelname finelabel classid categoryid tags findinglabels "
-    "species diagnosis dx breed choice choices".split()
-)
 _SPLIT_HEADS = frozenset("split set subset partition phase dataset usage".split())
-GROUP_HEADS = tuple(word + id_ for word in GROUP_WORDS for id_ in ("id", "no", "number", "name", ""))
-GROUP_HEADS += ("caseid", "studyid")
-_SAYS_IMAGE = re.compile("image|img|photo|picture|frame|file|path", re.IGNORECASE)
-_PREDICTED = re.compile(r"pred(iction|icted)?s?(class|label)?")
-# They describe the file, or a place in it or on the earth.
-_NO_CLASS = re.compile(
-    r"[xyzwh](min|max)?|(min|max)[xy]|width|height|left|top|right|bottom|bbox|size|lat(itude)?|lon(g|gitude)?|"
-    r"index|id|unnamed|k?fold|age|date|time|confidence|score|text|caption|url|licen[sc]e|author|chosen"
-)
-_FEW_TAGS = 3  # so few columns of yes and no may as well be remarks, such as is_blurry
 _MOST_VALUES = 100_000  # a column with more different ones is no label, and is not kept unless a flag names it
-
-Columns = dict[int, Column[str]]  # by their numbers in the table
 
 
 @dataclass
@@ -80,41 +72,6 @@ class Meaning:
         return [f"{role} from {titles}" for role, titles in self.sources.items()]
 
 
-def image_columns(table: Table, names_image: Callable[[str], bool]) -> list[int]:
-    """Those that name images in most rows, the likeliest first. Masks come last, and labels are none."""
-    return list(_ranks(table, names_image))
-
-
-def rival_ids(table: Table, names_image: Callable[[str], bool]) -> Iterator[str]:
-    """A doubt, where two columns name the images equally well. A count of the rows fits numbered files too."""
-    for (best, rank), (other, its) in pairwise(list(_ranks(table, names_image).items())[:2]):
-        if rank == its and rank.lacks_suffix and any(cells[other] != cells[best] for cells in table.sample()):
-            yield (
-                f"in {table.name}, both {_title(table, best)} and {_title(table, other)} may name the images: give "
-                "the right one the head image"
-            )
-
-
-class _Rank(NamedTuple):
-    is_mask: bool
-    lacks_suffix: bool
-    fewer_names: int
-    says_nothing: bool
-
-
-def _ranks(table: Table, names_image: Callable[[str], bool]) -> dict[int, _Rank]:
-    sample = table.sample()
-    ranks = {}
-    for number, head in enumerate(table.heads):
-        named = [cells[number] for cells in sample if cells[number] and names_image(cells[number])]
-        is_path = any(map(has_image_suffix, named))
-        if named and 2 * len(named) >= len(sample) and (is_path or plain_head(head) not in LABEL_HEADS):
-            is_mask = is_mask_name(head) or is_mask_name(named[0])
-            ranks[number] = _Rank(is_mask, not is_path, -len(set(named)), not _SAYS_IMAGE.search(head))
-    order = sorted(ranks, key=lambda number: (ranks[number], plain_head(table.heads[number]) not in PATH_HEADS))
-    return {number: ranks[number] for number in order}
-
-
 def interpret(
     table: Table,
     images: int | None,
@@ -135,7 +92,7 @@ def interpret(
     free = dict(columns)  # those that have no role yet
 
     def take(role: str, numbers: Sequence[int]) -> list[Column[str]]:
-        meaning.sources[role] = few(_title(table, number) for number in numbers)
+        meaning.sources[role] = few(title_of(table, number) for number in numbers)
         for number in numbers:
             free.pop(number, None)
             if role == "groups":
@@ -148,7 +105,7 @@ def interpret(
     def headed(*heads: str) -> list[int]:
         return [number for head in heads for number in free if plain_head(table.heads[number]) == head]
 
-    tags = _tags_of_manifest(table, columns)
+    tags = tags_of_manifest(table, columns)
     for number in tags:
         del free[number]
     numbered = [number for number, column in free.items() if _numbers_splits(table.heads[number], column)]
@@ -170,15 +127,16 @@ def interpret(
         gaps = not columns[groups[0]].filled.all()
         meaning.groups = reduce(completed, take("groups", groups if gaps else groups[:1]))
         if not options.group_column and _is_merged(columns[groups[0]]):
+            title = title_of(table, groups[0])
             meaning.warnings.append(
-                f"in {table.name}, each {_title(table, groups[0])} is in one row, and many rows have none: fill in any "
-                f"merged cells or, if those rows are of no group, give --group-column '{_title(table, groups[0])}'"
+                f"in {table.name}, each {title} is in one row, and many rows have none: fill in any "
+                f"merged cells or, if those rows are of no group, give --group-column '{title}'"
             )
     is_sure = True
     if not options.label_column:
-        labels = tags or _stated_labels(table, free)
+        labels = tags or stated_labels(table, free)
         if not labels and not has_predictions(table):
-            labels = _likely_labels(table, free, len(paths))
+            labels = likely_labels(table, free, len(paths))
             is_sure = is_vouched_for or len(labels) > 1 or all(has_boxes(columns[number]) for number in labels)
     named = headed("group", "groupid")[:1]
     if named and not groups and not options.group_column and (named != labels or not is_sure):  # alone, it is the label
@@ -189,24 +147,24 @@ def interpret(
         meaning.class_order = distinct(table.class_names.get(labels[0], ()))
         meaning.labels = as_labels(take("labels", labels)[0], meaning.class_order)
         if not options.label_column:
-            meaning.warnings += _doubts(table, labels[0], columns, uncertain)
+            meaning.warnings += doubts_about(table, labels[0], columns, uncertain)
     elif labels and is_sure and all(is_binary(columns[number]) for number in labels):
         if not options.label_column and (unsure := sorted(uncertain.intersection(labels))):
             meaning.warnings.append(
-                f"{_title(table, unsure[0])} in {table.name} has -1 beside 0 and 1: replace it, or name each column "
+                f"{title_of(table, unsure[0])} in {table.name} has -1 beside 0 and 1: replace it, or name each column "
                 "of labels with --label-column to count it as 0"
             )
-        if not options.label_column and not tags and (odd := _beside_one_hot([columns[n] for n in labels])) is not None:
+        if not options.label_column and not tags and (odd := beside_one_hot([columns[n] for n in labels])) is not None:
             meaning.warnings.append(
-                f"without {_title(table, labels[odd])}, the columns of {table.name} give each image one class: name "
+                f"without {title_of(table, labels[odd])}, the columns of {table.name} give each image one class: name "
                 "each column of labels with --label-column"
             )
         meaning.class_order = [table.heads[number] or str(place) for place, number in enumerate(labels)]
-        meaning.labels = _from_binary(take("labels", labels), meaning.class_order, are_tags=bool(tags))
+        meaning.labels = from_binary(take("labels", labels), meaning.class_order, are_tags=bool(tags))
     elif labels and options.label_column:
         meaning.labels = as_paths(take("labels", labels))
     elif labels:
-        titles = few((_title(table, number) for number in labels), 6)
+        titles = few((title_of(table, number) for number in labels), 6)
         meaning.label_warnings.append(f"{table.name} may have labels in {titles}: choose with --label-column")
     for number in groups[1:]:  # a video may hold two subjects
         ids, before = columns[number], meaning.groups
@@ -242,16 +200,6 @@ def _numbers(table: Table, names: Iterable[str]) -> list[int]:
     known |= {name: number for number, head in enumerate(table.heads) for name in names_of(head)}
     known |= {head.casefold(): number for number, head in enumerate(table.heads) if head}
     return [known[name.casefold()] for name in names if name.casefold() in known]
-
-
-def _title(table: Table, number: int) -> str:
-    return table.heads[number] or f"column {number + 1}"
-
-
-def _place(table: Table, number: int, value: str) -> str:
-    cells = ((row.line, cell) for row in table.rows() for cell in row.cells[number : number + 1])
-    lines = (line for line, cell in cells if value in (cell, value_of(cell)))
-    return f"{table.name}, line {next(lines)}"
 
 
 def _read(
@@ -309,135 +257,7 @@ def _splits(table: Table, number: int, column: Column[str]) -> Column[Split]:
     if (unknown := column.filled & ~splits.filled).any():
         value = column.values[column.codes[unknown.argmax()]]
         raise UsageError(
-            f"{_place(table, number, value)}: the split is {value!r}; expected train, val, test or unused. "
+            f"{place_of(table, number, value)}: the split is {value!r}; expected train, val, test or unused. "
             "Mend it, or give --split-column none"
         )
     return splits
-
-
-def has_predictions(table: Table) -> bool:
-    return any(_PREDICTED.fullmatch(plain_head(head)) for head in table.heads)
-
-
-def _tags_of_manifest(table: Table, columns: Columns) -> list[int]:
-    """They may have any names, such as patient or test."""
-    heads = table.heads
-    numbers = list(range(1, len(heads) - 2))
-    is_ours = [*heads[:1], *heads[-2:]] == ["path", "split", "group"] and heads[1:-2] != ["label"]
-    return numbers if is_ours and all(number in columns and is_binary(columns[number]) for number in numbers) else []
-
-
-def _stated_labels(table: Table, columns: Columns) -> list[int]:
-    """Those that are declared or headed as labels: one, or several that don't agree or that hold yes and no."""
-    declared = [number for number in columns if number in table.class_names]
-    eligible = [n for n in declared or columns if not any(map(has_image_suffix, columns[n].values[:9]))]
-    heads = {number: plain_head(table.heads[number]) for number in eligible}
-    headed = [number for wanted in LABEL_HEADS for number, head in heads.items() if head == wanted]
-    if plain := [number for number in headed if heads[number] in ("label", "labels")]:
-        headed = plain
-    if not headed and not any(head.endswith("x") and head != "index" for head in heads.values()):
-        headed = [number for number, head in heads.items() if head == "y"]
-    headed = [number for number in headed if columns[number].values] or headed
-    agree = all(np.array_equal(columns[number].codes, columns[headed[0]].codes) for number in headed)
-    return (headed[:1] if agree else headed) or declared
-
-
-def _doubts(table: Table, label: int, columns: Columns, uncertain: set[int]) -> Iterator[str]:
-    """About the one column that was taken for the labels."""
-    title, classes = _title(table, label), set(columns[label].values)
-    if label in uncertain and classes == {"0", "1"} and label not in table.class_names:
-        yield (
-            f"{title} in {table.name} has -1 beside 0 and 1: if it is a third class, rename it; if it is no label, "
-            "name the column with --label-column"
-        )
-    for number, column in columns.items():
-        head = plain_head(table.heads[number])
-        is_rival = head.endswith("label") and not _PREDICTED.fullmatch(head) and set(column.values) == classes
-        pairs = side_by_side([column, columns[label]]).values if is_rival else []
-        if any(len(set(pair) - {None}) > 1 for pair in pairs):
-            yield f"{table.name} has other labels in {title}, {table.heads[number]}: choose with --label-column"
-
-
-def is_id_head(head: str) -> bool:
-    plain = plain_head(head)
-    names_an_id = plain.endswith("id") or plain in (*INDIVIDUAL_WORDS, "mrn")
-    return names_an_id and plain not in (*LABEL_HEADS, *PATH_HEADS, "id")
-
-
-def may_be_ids(table: Table, number: int, column: Column[str]) -> bool:
-    """Other labels and measurements tell the class too."""
-    head = plain_head(table.heads[number])
-    is_a_label = head.removesuffix("id").removesuffix("name").endswith(LABEL_HEADS)
-    is_measured = bool(_NO_CLASS.fullmatch(head)) and head not in ("id", "date", "author")
-    return not (is_a_label or is_measured or is_binary(column))
-
-
-def _likely_labels(table: Table, columns: Columns, rows: int) -> list[int]:
-    """Many columns of yes and no, or else all that might be the label."""
-    columns = {n: column for n, column in columns.items() if not any(map(has_image_suffix, column.values[:9]))}
-    candidates = [n for n in _outside_boxes(table, columns) if _may_be_classes(table, n, columns, rows)]
-    if answers := _of_yes_and_no(table, columns):
-        heads = {number: plain_head(table.heads[number]) for number in answers}
-        tags = [number for number, head in heads.items() if len(head) == 1 or not _NO_CLASS.fullmatch(head)]
-        rivals = [n for n in candidates if n not in answers and not is_id_head(table.heads[n])]
-        return sorted([*tags, *rivals]) if len(tags) <= _FEW_TAGS else tags
-    return [number for number in candidates if len(columns[number].values) > 1] or candidates
-
-
-def _of_yes_and_no(table: Table, columns: Columns) -> list[int]:
-    """Two or more. Without a header, all columns must be so."""
-    binary = [number for number, column in columns.items() if column.values and is_binary(column)]
-    if not binary:
-        return []
-    for number, column in columns.items():
-        _check_answers(table, number, column)
-    has_heads = any(plain_head(table.heads[number]) for number in columns)
-    return binary if len(binary) > 1 and (has_heads or len(binary) == len(columns)) else []
-
-
-def _check_answers(table: Table, number: int, column: Column[str]) -> None:
-    """A stray word must not cost a table one of its columns of yes and no."""
-    word = next((value for value in column.values if value.lower() not in YES_OR_NO and not is_number(value)), None)
-    if word and column.where(lambda value: value.lower() in YES_OR_NO).sum() >= 0.9 * column.filled.sum():
-        raise UsageError(
-            f"{_place(table, number, word)}: {_title(table, number)} is {word!r}, among 0 and 1. "
-            "Mend it, or name the labels with --label-column"
-        )
-
-
-def _outside_boxes(table: Table, columns: Columns) -> list[int]:
-    """Without a header, the last four numbers in a row are a box."""
-    if any(plain_head(table.heads[number]) for number in columns):
-        return list(columns)
-    numeric = {number for number, column in columns.items() if all(map(is_number, column.values))}
-    runs = (range(last - 3, last + 1) for last in sorted(numeric, reverse=True))
-    box = next(filter(numeric.issuperset, runs), range(0))
-    return [number for number in columns if number not in box]
-
-
-def _may_be_classes(table: Table, number: int, columns: Columns, rows: int) -> bool:
-    """Ids are none, which differ in every row, nor are measurements, unless they are a few grades."""
-    head = plain_head(table.heads[number])
-    values = as_labels(columns[number]).values
-    has_fractions = any(is_number(value) and not value.isdigit() for value in columns[number].values[:999])
-    is_id = len(values) == rows > 1 and (bool(head) or rows > 3 or len(_outside_boxes(table, columns)) > 1)
-    is_measured = has_fractions and len(values) > min(10, rows / 3)
-    return bool(values) and not (is_measured or is_id or _NO_CLASS.fullmatch(head))
-
-
-def _beside_one_hot(columns: Sequence[Column[str]]) -> int | None:
-    """The place of the one column that keeps three or more others from being classes."""
-    answers = np.array([column.where(lambda value: value.lower() in YES) for column in columns])
-    counts = answers.sum(0)
-    odd = (place for place, its in enumerate(answers) if its.any() and (counts - its == 1).all())
-    return next(odd, None) if len(columns) > 3 and len(counts) >= 4 * len(columns) else None
-
-
-def _from_binary(columns: Sequence[Column[str]], names: Sequence[str], *, are_tags: bool) -> Column[Label]:
-    """Where no row has two, they are classes, and a row without any has no label."""
-    answers = [column.map(lambda value: value.lower() in YES or None) for column in columns]
-    sets = side_by_side(answers).map(lambda row: tuple(name for name, yes in zip(names, row, strict=True) if yes))
-    is_one_hot = max(map(len, sets.values), default=0) <= 1 and not are_tags
-    labels: Column[Label] = sets.map(lambda tags: (tags[0] if tags else None) if is_one_hot else tags)
-    labels.codes[~np.any([column.filled for column in columns], 0)] = EMPTY
-    return labels

@@ -10,8 +10,8 @@ from typing import Any
 from moco.config.options import LayoutOptions
 from moco.samples.files import Files
 from moco.samples.layouts.draft import Draft
+from moco.samples.layouts.heads import GROUP_HEADS, LABEL_HEADS
 from moco.samples.layouts.joins import Finder
-from moco.samples.layouts.roles import GROUP_HEADS, LABEL_HEADS
 from moco.samples.layouts.splits import split_in_name
 from moco.samples.layouts.tables import SAMPLE_ROWS, Table, flattened, from_records, names_of, plain_head
 from moco.samples.listing import suffix_of, without_suffix
