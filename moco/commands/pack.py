@@ -7,7 +7,6 @@ import shutil
 import tarfile
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tifffile
@@ -86,21 +85,17 @@ def _write_shards(folder: Path, samples: Samples, decoder: Decoder, options: Pac
     if samples.classes:
         names = "".join(" ".join(name.splitlines()) + "\n" for name in samples.classes)
         (folder / CLASS_NAMES).write_text(names, "utf-8", errors="backslashreplace")
-    bands = options.bands or samples.packed_bands
-    record: dict[str, Any] = {
+    record = {
         "classes": [*samples.classes],
         "tags": [*samples.tags.names] if samples.tags else [],
-        "bands": bands,
+        "bands": options.bands or samples.packed_bands,
+        "band_names": decoder.band_names or samples.provenance.packed_band_names,
+        # Packing hides the names and tables that these two came from, and settles nothing.
+        "doubts": [*samples.warnings] if samples.has_label.any() else [],
+        "has_chosen_labels": samples.provenance.has_chosen_labels,
     }
-    record |= {"band_names": decoder.band_names or samples.provenance.packed_band_names, **_provisos(samples)}
     (folder / PACK_RECORD).write_text(json.dumps(record))
     return written
-
-
-def _provisos(samples: Samples) -> dict[str, Any]:
-    """Packing hides the names and tables that these came from, and settles nothing."""
-    doubts = [*samples.warnings] if samples.has_label.any() else []
-    return {"doubts": doubts, "has_chosen_labels": samples.provenance.has_chosen_labels}
 
 
 def _encode(samples: Samples, index: int, decoder: Decoder, options: PackOptions) -> dict[str, bytes]:

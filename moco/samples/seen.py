@@ -11,7 +11,8 @@ import numpy as np
 
 from moco.samples.copies import HASH, Hashes
 
-GROUP_WORDS = ("patient", "subject", "participant", "donor", "lesion", "slide", "video")  # the widest first
+PERSON_WORDS = ("patient", "subject", "participant", "donor")
+GROUP_WORDS = (*PERSON_WORDS, "lesion", "slide", "video")  # the widest first
 _DISGUISE = "sha256:"
 _MOST_NOTED = 500_000  # images; safetensors allows its header 100 MB
 
@@ -59,7 +60,7 @@ def kind_of(texts: Iterable[str]) -> str:
     """The widest that these heads or names speak of, if any. Ids of one kind say nothing of another's."""
     text = " ".join(texts).lower()
     word = next((word for word in GROUP_WORDS if word in text), "")
-    return "person" if word in GROUP_WORDS[:4] else word
+    return "person" if word in PERSON_WORDS else word
 
 
 def plain_id(group: str) -> str:

@@ -17,7 +17,7 @@ from moco.samples.layouts.column import Column, side_by_side
 from moco.samples.layouts.draft import Draft, Shard, few, words_of
 from moco.samples.layouts.splits import PLAIN_WORDS, is_plainly_a_split
 from moco.samples.listing import Folder, is_dicom
-from moco.samples.seen import GROUP_WORDS
+from moco.samples.seen import GROUP_WORDS, PERSON_WORDS
 from moco.samples.table import Split
 
 _TRIED = 64  # files, to see whether there is DICOM among them, or ids in their names
@@ -33,7 +33,7 @@ _ID = r"(?<![a-z])({})[-_ ]?(?:id|no)?[-_ ]?(?:{})"
 _NUMBER = r"(?=\d*[a-f][\da-f])[\da-f]{6,}(?![\da-z])|[a-z]?\d+"  # or a hash; but 007a and 007b are both 007
 _ANY_NAME = rf"{_NUMBER}|(?<=[-_ ])[\da-z]+"  # after a word that has numbers in other files
 _ANY_ID = re.compile(_ID.format("|".join(sorted(INDIVIDUAL_WORDS)), _NUMBER))
-_PEOPLE = "patient|subject|participant|donor"
+_PEOPLE = "|".join(PERSON_WORDS)
 _A_PERSON = re.compile(_ID.format(_PEOPLE, _ANY_NAME))  # also by initials
 _A_NUMBERED_PERSON = re.compile(_ID.format(_PEOPLE, _NUMBER) + r"(?![\da-z]*\.\w+$)")  # patient1.png is a mere count
 _ORIGINAL = re.compile(r"^.+(?=\.rf\.[0-9a-f]{32})")  # as Roboflow names the augmented variants of one image

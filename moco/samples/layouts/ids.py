@@ -37,13 +37,14 @@ def weigh_ids(draft: Draft, options: LayoutOptions) -> None:
     some = copy(draft)
     some.keep(_firsts_of_each_class(labels))
     general, particular = _columns(some)
-    tried = [_Ids(some, name) for name in [*general, *particular]]
-    for best in sorted(filter(_Ids.give_the_class_away, tried), key=lambda ids: -ids.kappa * ids.column.filled.mean()):
+    tried = {name: _Ids(some, name) for name in [*general, *particular]}
+    telling = filter(_Ids.give_the_class_away, tried.values())
+    for best in sorted(telling, key=lambda ids: -ids.kappa * ids.column.filled.mean()):
         ids = _Ids(draft, best.name)
         if ids.give_the_class_away() and not _settle(draft, ids):
             return
     for name in general:
-        if not draft.groups.values and _Ids(some, name).are_a_series():
+        if not draft.groups.values and tried[name].are_a_series():
             _settle(draft, _Ids(draft, name))
             return
 
